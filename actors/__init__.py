@@ -1,0 +1,1 @@
+"""The request actors, the batch actor, and the Runtime that supervises them."""

@@ -1,0 +1,1 @@
+"""HTTP protocols, the command line and the benchmark."""

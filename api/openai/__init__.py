@@ -1,0 +1,1 @@
+"""OpenAI's chat and text completion protocols."""

@@ -1,0 +1,1 @@
+"""Settings, their TOML form, and presets."""

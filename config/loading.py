@@ -1,0 +1,140 @@
+"""Reads settings from TOML and from overrides, and says what is wrong with them."""
+
+import codecs
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+from msgspec import inspect
+
+from stepfuse.config.errors import ConfigError, explain
+from stepfuse.config.settings import Settings
+
+# Settings that name a file or folder. In a TOML file they are relative to that file.
+_PATHS = ("model.id", "model.chat_template")
+
+
+class Config(Settings, frozen=True, kw_only=True):
+    """The settings of one runtime. Make one with `Config.load` or `Config.from_dict`."""
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Read a TOML file. `overrides` has dotted keys: `{"composition.max_rows": 4}`."""
+        file = Path(path).expanduser()
+        tables = _read_toml(file)
+        for key in _PATHS:
+            value = _get(tables, key)
+            if isinstance(value, str) and value and os.path.exists(file.parent / value):
+                _put(tables, key, str(file.parent / value))
+        return cls.from_dict(tables, overrides)
+
+    @classmethod
+    def from_dict(
+        cls, tables: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Take nested tables, shaped as the TOML file is."""
+        merged: dict[str, Any] = {}
+        for key, value in (*tables.items(), *(overrides or {}).items()):
+            _put(merged, key, value)
+        _check_names(merged)
+        try:
+            return msgspec.convert(merged, cls)
+        except msgspec.ValidationError as error:
+            path, complaint = explain(error)
+            raise ConfigError(f"{path}: {complaint}") from None
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Overrides from `KEY=VALUE` strings. A value is TOML, or else a bare string."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not key:
+            raise ConfigError(f"--set takes KEY=VALUE, such as composition.max_rows=4: {assignment}")
+        try:
+            overrides[key] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            overrides[key] = text
+    return overrides
+
+
+def read_text(file: Path) -> str:
+    """A text file as editors save it: UTF-8 or UTF-16, with any mark and any line ends."""
+    try:
+        data = file.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"can't read {file}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{file} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def setting_types() -> dict[str, tuple[inspect.Type, ...]]:
+    """The types that each table and setting may have, by dotted name."""
+
+    def walk(table: inspect.Type, prefix: str) -> Iterator[tuple[str, tuple[inspect.Type, ...]]]:
+        for entry in table.fields if isinstance(table, inspect.StructType) else ():
+            kinds = entry.type.types if isinstance(entry.type, inspect.UnionType) else (entry.type,)
+            yield prefix + entry.name, kinds
+            for kind in kinds:
+                yield from walk(kind, f"{prefix}{entry.name}.")
+
+    return dict(walk(inspect.type_info(Settings), ""))
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(file))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{file} is not valid TOML: {error}") from None
+
+
+def _get(tables: Any, key: str) -> Any:
+    for name in key.split("."):
+        tables = tables.get(name) if isinstance(tables, dict) else None
+    return tables
+
+
+def _put(tables: dict[str, Any], key: str, value: Any) -> None:
+    name, _, rest = str(key).partition(".")
+    entries = {rest: value} if rest else value
+    if isinstance(entries, Mapping):
+        if not isinstance(tables.get(name), dict):
+            tables[name] = {}
+        for inner, entry in entries.items():
+            _put(tables[name], inner, entry)
+    elif not (value is True and isinstance(tables.get(name), dict)):  # "on" keeps a table's keys
+        tables[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _check_names(tables: dict[str, Any], prefix: str = "") -> None:
+    known = setting_types()
+    for name, value in tables.items():
+        key = prefix + name
+        if key not in known:
+            raise ConfigError(f"{key} is not a setting; {_suggest(name, prefix, known)}")
+        for kind in known[key]:
+            if isinstance(kind, inspect.StructType) and isinstance(value, dict):
+                _check_names(value, f"{key}.")
+            elif isinstance(kind, inspect.LiteralType) and value not in kind.values:
+                choices = [str(choice) for choice in kind.values]
+                near = difflib.get_close_matches(str(value).lower(), choices, n=1)
+                hint = f"did you mean {near[0]}? " if near else ""
+                raise ConfigError(f"{key} can't be {value!r}; {hint}it takes {', '.join(choices)}")
+
+
+def _suggest(name: str, prefix: str, known: Iterable[str]) -> str:
+    parts = [key.rpartition(".") for key in known]
+    siblings = [leaf for table, dot, leaf in parts if table + dot == prefix]
+    spelled = name.lower().replace("-", "_")
+    elsewhere = ["".join(part) for part in parts if part[2] == spelled and part[2] not in siblings]
+    near = elsewhere or difflib.get_close_matches(spelled, siblings, n=1)
+    return f"did you mean {near[0]}?" if near else f"the choices are {', '.join(siblings)}"

@@ -1,0 +1,102 @@
+"""Every setting, with its type and its default."""
+
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Repetition = Annotated[float, Meta(ge=0.01, le=100)]
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def byte_count(size: int | str) -> int:
+    """The bytes in a size such as `4GiB`, `1.5 GB` or `1024`."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?|)b?", str(size).strip().lower())
+    count = int(float(match[1]) * _UNITS[match[2]]) if match else 0
+    if count < 1:
+        raise ValueError(f'{size!r} is not a size such as "512MiB" or "4GiB"')
+    return count
+
+
+class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class ModelSettings(Table, frozen=True, kw_only=True):
+    id: str = ""
+    aliases: tuple[str, ...] = ()
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    max_context: Annotated[int, Meta(ge=2)] | None = None
+    chat_template: str | None = None
+
+
+class SamplingDefaults(Table, frozen=True, kw_only=True):
+    """Unset values come from the model's generation_config.json, and then from OpenAI's."""
+
+    max_tokens: Count | None = None
+    temperature: Temperature | None = None
+    top_p: Fraction | None = None
+    top_k: TopK | None = None
+    min_p: Fraction | None = None
+    repetition_penalty: Repetition | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+
+
+class Limits(Table, frozen=True, kw_only=True):
+    body_bytes: Count = 32 * 2**20
+    queue: Count = 4096
+
+
+class ServerSettings(Table, frozen=True, kw_only=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8000
+    keep_alive_seconds: Seconds = 5.0
+    limits: Limits = field(default_factory=Limits)
+
+
+class PagedKV(Table, frozen=True, kw_only=True):
+    block_size: Annotated[int, Meta(ge=1, le=8192)] | None = None
+    direct: bool | None = None
+
+
+class CompositionSettings(Table, frozen=True, kw_only=True):
+    """What the caller chose. `presets.resolve` fills in the rest."""
+
+    preset: Literal["none", "auto"] = "none"
+    max_rows: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    mixed_prefill: bool | None = None
+    mixed_token_budget: Count | None = None
+    prefill_tail_split: bool | None = None
+    vector_greedy_sampling: bool | None = None
+    compiled_decode: bool | None = None
+    paged_kv: PagedKV | bool | None = None
+
+
+class MemorySettings(Table, frozen=True, kw_only=True):
+    kv_budget: int | str | None = None
+    prefix_cache: bool = True
+
+    def __post_init__(self) -> None:
+        if self.kv_budget is not None:
+            try:
+                byte_count(self.kv_budget)
+            except ValueError as error:
+                raise ValueError(f"kv_budget: {error}") from None
+
+
+class Settings(Table, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    model: ModelSettings = field(default_factory=ModelSettings)
+    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
+    server: ServerSettings = field(default_factory=ServerSettings)
+    composition: CompositionSettings = field(default_factory=CompositionSettings)
+    memory: MemorySettings = field(default_factory=MemorySettings)

@@ -1,0 +1,1 @@
+"""Synchronous MLX work: models, the packed forward, KV memory and sampling."""

@@ -1,0 +1,52 @@
+"""The array library that sampling runs on.
+
+On a GPU that is MLX, so that only tokens leave the device. MLX's CPU build has no vector `exp`,
+`log` or `sort`, and NumPy can read its memory without a copy, so there it is NumPy. The two agree
+on all but what is wrapped here.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+
+class OnDevice:
+    xp: Any = mx
+
+    def view(self, array: mx.array) -> Any:
+        return array
+
+    def to_device(self, array: Any) -> mx.array:
+        return array if isinstance(array, mx.array) else mx.array(array)
+
+    def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Join elementwise operations into one kernel."""
+        return mx.compile(function, shapeless=True)
+
+    def put(self, target: Any, columns: Any, values: Any) -> Any:
+        return mx.put_along_axis(target, columns, values, axis=1)
+
+    def start(self, *arrays: Any) -> None:
+        mx.async_eval(*arrays)
+
+
+class OnHost(OnDevice):
+    xp: Any = np
+
+    def view(self, array: mx.array) -> Any:
+        wide = array.astype(mx.float32)
+        mx.eval(wide)  # releases the GIL while it waits, which the conversion would not
+        return np.asarray(wide)
+
+    def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+    def put(self, target: Any, columns: Any, values: Any) -> Any:
+        target = target.copy()
+        np.put_along_axis(target, columns, values, axis=1)
+        return target
+
+    def start(self, *arrays: Any) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Fast matrix products for MLX's Linux CPU build."""

@@ -1,0 +1,285 @@
+// The cblas_sgemm that MLX's Linux build calls, in place of the reference BLAS that it bundles.
+//
+// A product takes one of three routes:
+//   - B was packed by stepfuse_pack: the panel kernel, for any number of rows;
+//   - a few rows times a transposed B: a streaming kernel, since BLAS would repack B on each call;
+//   - anything else: OpenBLAS, a slice for each thread.
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#if defined(__AVX512F__)
+enum { LANES = 16, ROWS = 8 };
+#elif defined(__AVX__)
+enum { LANES = 8, ROWS = 6 };
+#else
+enum { LANES = 4, ROWS = 6 };
+#endif
+enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 };
+
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef void sgemm(int, int, int, int, int, int, float, const float *, int, const float *, int,
+                   float, float *, int);
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+typedef struct Product {
+  int order, a_form, b_form, m, n, k;
+  float alpha, beta;
+  const float *a, *b;
+  float *c;
+  long lda, ldb, ldc;
+  void (*columns)(const struct Product *, int from, int to);
+  int stride;  // columns that a thread takes at a time
+} Product;
+
+static sgemm *blas;
+static uint64_t signature[2];
+
+// ---- Threads. They claim columns as they go, so a thread that loses its core holds up little.
+
+static struct {
+  int helpers;
+  pthread_mutex_t owner, bed;
+  pthread_cond_t alarm;
+  const Product *product;
+  atomic_int unclaimed, unfinished, asleep;
+} pool = {0, PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+
+static void claim_columns(void) {
+  int left = pool.unclaimed;
+  while (left > 0) {
+    if (!atomic_compare_exchange_weak(&pool.unclaimed, &left, left - 1)) continue;
+    const Product *p = pool.product;
+    int from = ((p->n + p->stride - 1) / p->stride - left) * p->stride;
+    p->columns(p, from, MIN(from + p->stride, p->n));
+    pool.unfinished--;
+    left = pool.unclaimed;
+  }
+}
+
+static double seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+static void *help(void *unused) {
+  for (;;) {
+    claim_columns();
+    // A forward's next product comes sooner than a sleeping thread wakes.
+    double bedtime = seconds() + 500e-6;
+    while (!pool.unclaimed && seconds() < bedtime) sched_yield();
+    if (pool.unclaimed) continue;
+    pthread_mutex_lock(&pool.bed);
+    pool.asleep++;
+    while (!pool.unclaimed) pthread_cond_wait(&pool.alarm, &pool.bed);
+    pool.asleep--;
+    pthread_mutex_unlock(&pool.bed);
+  }
+  return unused;
+}
+
+static void run(Product *p, int shares_per_thread) {
+  int small = (double)(p->m + 4) * p->n * p->k < 5e5;
+  if (small || !pool.helpers || pthread_mutex_trylock(&pool.owner)) {
+    p->columns(p, 0, p->n);
+    return;
+  }
+  int share = p->n / (shares_per_thread * (pool.helpers + 1));
+  p->stride = (share / (2 * LANES) + 1) * 2 * LANES;
+  pool.product = p;
+  pool.unclaimed = pool.unfinished = (p->n + p->stride - 1) / p->stride;
+  if (pool.asleep) {
+    pthread_mutex_lock(&pool.bed);
+    pthread_cond_broadcast(&pool.alarm);
+    pthread_mutex_unlock(&pool.bed);
+  }
+  claim_columns();
+  while (pool.unfinished) sched_yield();
+  pthread_mutex_unlock(&pool.owner);
+}
+
+// ---- Packed weights. A panel holds two vectors of columns for each k, in the order that they are
+// read. A row's sums don't depend on the rows beside it, so batching can't change a bit of them.
+
+typedef struct {
+  uint64_t signature[2];
+  int32_t bits;   // 32, 16 (bfloat16), or 8, 4, 2 (affine). A word holds its lane of 32 / bits vectors
+  int32_t group;  // if affine, the k that share scales and biases, which precede their codes
+  int32_t gated;  // the vectors are gate and up columns, and the result is silu(gate) * up
+  int32_t padding[9];
+} Header;
+
+static int panel_width(int gated) { return gated ? LANES : 2 * LANES; }
+
+static long panel_vectors(long k, int bits, int group) {
+  return k * bits / 16 + (group ? k / group * 4 : 0);
+}
+
+long stepfuse_packed_bytes(long n, long k, int bits, int group, int gated) {
+  long panels = (n + panel_width(gated) - 1) / panel_width(gated);
+  return sizeof(Header) + panels * panel_vectors(k, bits, group) * sizeof(floats);
+}
+
+// `sources` has the weights, [n, k] or [2n, k] with the gate first, then float32 scales and biases
+// if they are affine. `packed` starts out zeroed.
+void stepfuse_pack(long n, long k, int bits, int group, int gated, const void *sources[3],
+                   Header *packed) {
+  *packed = (Header){{signature[0], signature[1]}, bits, group, gated};
+  long span = group ? group : k;
+  for (long row = 0; row < (gated ? 2 * n : n); row++) {
+    long column = row % n, half = gated ? row / n : column / LANES % 2;
+    uint32_t *lane = (uint32_t *)(packed + 1) + column % LANES +
+                     column / panel_width(gated) * panel_vectors(k, bits, group) * LANES;
+    for (long first = row * k; first < (row + 1) * k; first += span) {
+      for (int source = 1; group && source < 3; source++, lane += 2 * LANES) {
+        lane[half * LANES] = ((const uint32_t *)sources[source])[first / group];
+      }
+      for (long i = 0; i < span; i++) {
+        long from = (first + i) * bits, to = (2 * i + half) * bits;
+        uint32_t word = bits == 16 ? ((const uint16_t *)sources[0])[first + i]
+                                   : ((const uint32_t *)sources[0])[from >> 5] >> (from & 31);
+        lane[(to >> 5) * LANES] |= (word & (~0u >> (32 - bits))) << (to & 31);
+      }
+      lane += span * bits / 16 * LANES;
+    }
+  }
+}
+
+INLINE void dequantise(const floats *from, floats *to, long k, int bits, int group) {
+  for (long done = 0; done < k; done += group) {
+    floats scales[2] = {from[0], from[1]}, biases[2] = {from[2], from[3]};
+    from += 4;
+    for (int word = 0; word < group * bits / 16; word++, from++) {
+      __builtin_prefetch((const char *)from + 1024);
+#pragma GCC unroll 16
+      for (int i = 0; i < 32 / bits; i++) {
+        ints codes = (ints)((words)*from >> (i * bits)) & ((1 << bits) - 1);
+        *to++ = __builtin_convertvector(codes, floats) * scales[i % 2] + biases[i % 2];
+      }
+    }
+  }
+}
+
+INLINE floats silu(floats x) {
+  // exp(-x) = 2^whole * exp(rest), with |rest| <= ln(2) / 2. Past 87 the exponent would overflow.
+  ints sign = (ints)-x & INT32_MIN, size = (ints)x & INT32_MAX, limit = (ints)((floats){} + 87.f);
+  ints inside = size < limit;
+  floats y = (floats)(sign | (size & inside) | (limit & ~inside));
+  floats rounded = y * 1.44269504f + 12582912.f, whole = rounded - 12582912.f;
+  floats rest = y - whole * 0.693359375f + whole * 2.12194440e-4f, series = (floats){} + 1.f;
+  for (int term = 7; term; term--) series = 1.f + series * rest * (1.f / term);
+  return x / (1.f + series * (floats)(((words)rounded + 127) << 23));
+}
+
+INLINE void panel_rows(const Product *p, const floats *panel, int row, int column, int rows,
+                       int narrow) {
+  floats first[ROWS] = {}, second[ROWS] = {};
+  const float *a = p->a + row * p->lda;
+  for (long i = 0; i < p->k; i++, panel += narrow ? 1 : 2) {
+    __builtin_prefetch((const char *)panel + 2048);
+    floats x = narrow ? (floats)((words)panel[0] << 16) : panel[0];
+    floats y = narrow ? (floats)((words)panel[0] & 0xffff0000u) : panel[1];
+#pragma GCC unroll 8
+    for (int r = 0; r < rows; r++) {
+      first[r] += a[r * p->lda + i] * x;
+      second[r] += a[r * p->lda + i] * y;
+    }
+  }
+  int gated = ((const Header *)p->b)->gated, width = MIN(panel_width(gated), p->n - column);
+#pragma GCC unroll 8
+  for (int r = 0; r < rows; r++) {
+    floats sums[2] = {first[r], second[r]};
+    if (gated) sums[0] = silu(sums[0]) * sums[1];
+    memcpy(p->c + (row + r) * p->ldc + column, sums, width * sizeof(float));
+  }
+}
+
+static void packed_columns(const Product *p, int from, int to) {
+  const Header *header = (const Header *)p->b;
+  int bits = header->bits, group = header->group, narrow = bits == 16;
+  int width = panel_width(header->gated);
+  floats *scratch = group ? aligned_alloc(sizeof(floats), 2 * p->k * sizeof(floats)) : 0;
+  for (int column = from; column < to; column += width) {
+    const floats *panel = (const floats *)(header + 1);
+    panel += column / width * panel_vectors(p->k, bits, group);
+    if (bits == 2) dequantise(panel, scratch, p->k, 2, group);
+    if (bits == 4) dequantise(panel, scratch, p->k, 4, group);
+    if (bits == 8) dequantise(panel, scratch, p->k, 8, group);
+    if (group) panel = scratch;
+    for (int row = 0; row < p->m; row += ROWS) {
+#define CASE(rows)                                                 \
+  case rows:                                                       \
+    narrow ? panel_rows(p, panel, row, column, MIN(rows, ROWS), 1) \
+           : panel_rows(p, panel, row, column, MIN(rows, ROWS), 0); \
+    break;
+      switch (MIN(ROWS, p->m - row)) {
+        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8)
+      }
+    }
+  }
+  free(scratch);
+}
+
+// ---- Ordinary matrices.
+
+static void streamed_columns(const Product *p, int from, int to) {
+  typedef float quad __attribute__((vector_size(16)));
+  for (long column = from; column < to; column++) {
+    const float *b = p->b + column * p->ldb;
+    for (long row = 0; row < p->m; row++) {
+      const float *a = p->a + row * p->lda;
+      union { floats whole; quad part[LANES / 4]; } sums = {};
+      for (long i = 0; i < p->k; i += LANES) {
+        __builtin_prefetch(b + i + 512);
+        sums.whole += *(const floats *)(a + i) * *(const floats *)(b + i);
+      }
+      quad sum = sums.part[0];
+      for (int i = 1; i < LANES / 4; i++) sum += sums.part[i];
+      p->c[row * p->ldc + column] = (sum[0] + sum[2]) + (sum[1] + sum[3]);
+    }
+  }
+}
+
+static void blas_columns(const Product *p, int from, int to) {
+  const float *b = p->b + from * (p->b_form == PLAIN ? 1 : p->ldb);
+  blas(p->order, p->a_form, p->b_form, p->m, to - from, p->k, p->alpha, p->a, p->lda, b, p->ldb,
+       p->beta, p->c + from, p->ldc);
+}
+
+void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float alpha,
+                 const float *a, int lda, const float *b, int ldb, float beta, float *c, int ldc) {
+  Product p = {order, a_form, b_form, m, n, k, alpha, beta, a, b, c, lda, ldb, ldc, blas_columns};
+  int linear = a_form == PLAIN && b_form == TRANSPOSED && alpha == 1 && beta == 0;
+  if (order != ROW_MAJOR) {
+    blas_columns(&p, 0, n);
+  } else if (linear && (long)n * k >= 4 && !memcmp(b, signature, sizeof signature)) {
+    p.columns = packed_columns;
+    run(&p, m > ROWS ? 8 : 4);
+  } else if (linear && m <= 4 && k % LANES == 0) {
+    p.columns = streamed_columns;
+    run(&p, 4);
+  } else {
+    run(&p, 1);
+  }
+}
+
+// `random` is 16 bytes that mark packed weights: no ordinary matrix starts with them.
+void stepfuse_start(sgemm *single_threaded, int threads, const void *random) {
+  blas = single_threaded;
+  memcpy(signature, random, sizeof signature);
+  pthread_t thread;
+  while (pool.helpers < threads - 1 && !pthread_create(&thread, 0, help, 0)) {
+    pthread_detach(thread);
+    pool.helpers++;
+  }
+}

@@ -1,0 +1,124 @@
+"""The reader whose kernels write and read pages in place, whatever the rows' lengths."""
+
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from stepfuse.runtime.cuda.kernels import kernel
+from stepfuse.runtime.kv.pool import Geometry
+from stepfuse.runtime.kv.reader import Inputs, Ints, Rotary, Run
+
+TILE = 16
+"""Queries and keys that a warp takes at a time. Cells must hold a multiple of it."""
+
+# Enough warps to fill an H100 a few times over. Fewer tiles than this are split along their keys.
+_WARPS = 4096
+_MOST_SPLITS = 32
+
+
+def obstacle(geometries: list[Geometry], has_sinks: bool) -> str | None:
+    """Why the kernels can't serve a model, if they can't."""
+    if int(mx.device_info().get("compute_capability_major", 0)) < 8:
+        return "it needs a GPU of compute capability 8.0 or later"
+    if has_sinks:
+        return "the model has attention sinks"
+    for geometry in geometries:
+        if geometry.key_dim != geometry.value_dim or geometry.key_dim not in (64, 128, 256):
+            return f"the model's head size is {geometry.key_dim}, and not 64, 128 or 256"
+    return None
+
+
+class Plan(NamedTuple):
+    geometry: Geometry
+    pool: int
+    splits: int
+    setup: Ints
+    places: Ints
+    """Each token's cell and offset."""
+    tiles: Ints
+    """Each tile's first query and its count, and the start and length of its page table."""
+    page_tables: Ints
+
+
+class DirectReader:
+    in_place = True
+
+    def plan(self, geometry: Geometry, runs: list[Run], inputs: Inputs) -> Plan:
+        group = geometry.heads // geometry.kv_heads
+        width = runs[0].holding.shelf.width
+        places: list[tuple[int, int]] = []
+        tiles: list[tuple[int, int, int, int]] = []
+        tables: list[int] = []
+        for run in runs:
+            table = [cell.index for cell in run.holding.cells]
+            places += [(table[p // width % len(table)], p % width) for p in range(run.start, run.end)]
+            end = (run.first + run.size) * group
+            for first in range(run.first * group, end, TILE):
+                tiles.append((first, min(TILE, end - first), len(tables), len(table)))
+            tables += table
+        padded = np.zeros(max(8192, 1 << len(tables).bit_length()), np.int32)
+        padded[: len(tables)] = tables
+        splits = min(max(_WARPS // (len(tiles) * geometry.kv_heads), 1), _MOST_SPLITS)
+        parts = (inputs.ints(values) for values in ([width, splits], places, tiles, padded))
+        return Plan(geometry, inputs.pool(runs[0].holding), splits, *parts)
+
+    def attention(
+        self, plan: Plan, ints: mx.array, positions: mx.array, pools: list[list[mx.array]]
+    ) -> "DirectAttention":
+        return DirectAttention(plan, ints, positions, pools[plan.pool])
+
+
+class DirectAttention:
+    def __init__(self, plan: Plan, ints: mx.array, positions: mx.array, pool: list[mx.array]) -> None:
+        self._pool, self._splits = pool, plan.splits
+        self._geometry = geometry = plan.geometry
+        self._setup, self._places = plan.setup.of(ints), plan.places.of(ints)
+        self._layout = [plan.tiles.of(ints), plan.page_tables.of(ints), positions, self._setup]
+        self._sizes: list[tuple[str, Any]] = [
+            ("T", geometry.dtype),
+            ("H", geometry.heads),
+            ("KV", geometry.kv_heads),
+            ("D", geometry.key_dim),
+        ]
+
+    def __call__(
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: Any = None
+    ) -> mx.array:
+        return self.fused(layer, mx.concatenate([q, k, v], axis=1), None, None, scale)
+
+    def fused(
+        self, layer: int, qkv: mx.array, rotary: Rotary | None, norm: mx.array | None, scale: float
+    ) -> mx.array:
+        geometry, splits = self._geometry, self._splits
+        shape = (len(qkv), geometry.heads, geometry.key_dim)
+        pool = self._pool[2 * layer : 2 * layer + 2]
+        tables = rotary.tables if rotary else qkv
+        (q,) = kernel("store", EPS=rotary.eps if rotary else 0.0)(
+            inputs=[qkv, tables, qkv if norm is None else norm, *pool, self._places, self._setup],
+            template=[*self._sizes, ("ROTATE", rotary is not None), ("NORM", norm is not None)],
+            grid=(-(-qkv.shape[1] // 4) * 128, len(qkv), 1),
+            threadgroup=(128, 1, 1),
+            output_shapes=[shape],
+            output_dtypes=[geometry.dtype],
+        )
+        part_type = geometry.dtype if splits == 1 else mx.float32
+        out: mx.array
+        out, weight = kernel("attend", SCALE=scale)(
+            inputs=[q, *pool, *self._layout],
+            template=[*self._sizes, ("Out", part_type), ("WINDOW", geometry.window or 0)],
+            grid=(-(-len(self._layout[0]) * splits // 4) * 128, geometry.kv_heads, 1),
+            threadgroup=(128, 1, 1),
+            output_shapes=[(*shape[:2], splits * shape[2]), (*shape[:2], splits)],
+            output_dtypes=[part_type, mx.float32],
+        )
+        if splits > 1:
+            (out,) = kernel("merge")(
+                inputs=[out, weight, self._setup],
+                template=self._sizes,
+                grid=(q.size, 1, 1),
+                threadgroup=(shape[2], 1, 1),
+                output_shapes=[shape],
+                output_dtypes=[geometry.dtype],
+            )
+        return out

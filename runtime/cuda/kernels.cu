@@ -1,0 +1,268 @@
+// Bodies for mx.fast.cuda_kernel, which adds each signature and the constants in capitals.
+// kernels.py cuts this file at the `// ==` lines, and puts the header before every body.
+//
+// A pool is [cells, KV, width, D]. `setup` holds the width and the number of splits.
+
+// == header
+
+// A warp's 16x16 by 16x8 product. Lane 4g + t holds, as pairs, columns 2t and 2t + 8 of rows g and
+// g + 8 of the left factor, and rows 2t and 2t + 8 of column g of the right one.
+template <typename T>
+struct Tile {
+  using Pair = unsigned;
+  static constexpr bool BRAIN = cuda::std::is_same_v<T, __nv_bfloat16>;
+
+  static __device__ void load(const T* from, Pair (&to)[4]) {
+    uint4 bits = __ldg(reinterpret_cast<const uint4*>(from));
+    to[0] = bits.x, to[1] = bits.y, to[2] = bits.z, to[3] = bits.w;
+  }
+  static __device__ Pair pack(float x, float y) {
+    Pair pair;
+    if constexpr (BRAIN) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
+    else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
+    return pair;
+  }
+  static __device__ Pair zip(Pair a, Pair b, int half) {
+    return __byte_perm(a, b, half ? 0x7632 : 0x5410);
+  }
+  static __device__ void multiply_add(float (&c)[4], const Pair (&a)[4], Pair b0, Pair b1) {
+#define MMA(type)                                                                       \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (BRAIN) MMA("bf16");
+    else MMA("f16");
+  }
+};
+
+// Tensor cores would round float32, so it takes the same steps with shuffles.
+template <>
+struct Tile<float> {
+  using Pair = float2;
+
+  static __device__ void load(const float* from, Pair (&to)[4]) {
+    for (int i = 0; i < 4; i++) to[i] = reinterpret_cast<const Pair*>(from)[i];
+  }
+  static __device__ Pair pack(float x, float y) { return {x, y}; }
+  static __device__ Pair zip(Pair a, Pair b, int half) {
+    return half ? Pair{a.y, b.y} : Pair{a.x, b.x};
+  }
+  static __device__ float dot(Pair a, int a_lane, Pair b, int b_lane) {
+    return __shfl_sync(~0u, a.x, a_lane) * __shfl_sync(~0u, b.x, b_lane) +
+           __shfl_sync(~0u, a.y, a_lane) * __shfl_sync(~0u, b.y, b_lane);
+  }
+  static __device__ void multiply_add(float (&c)[4], const Pair (&a)[4], Pair b0, Pair b1) {
+    int lane = threadIdx.x % 32;
+#pragma unroll 1
+    for (int t = 0; t < 4; t++) {
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        int row = lane / 4 * 4 + t, column = (lane % 4 * 2 + i % 2) * 4 + t;
+        c[i] += dot(a[i / 2], row, b0, column) + dot(a[i / 2 + 2], row, b1, column);
+      }
+    }
+  }
+};
+
+__device__ inline float warp_sum(float x) {
+  for (int gap = 16; gap; gap /= 2) x += __shfl_xor_sync(~0u, x, gap);
+  return x;
+}
+
+// == store
+// A warp takes one head of one token. It norms and rotates queries and keys, returns the queries,
+// and writes keys and values into the pools. Attention reads those queries, so it runs after.
+
+int head = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
+size_t token = blockIdx.y;
+if (head >= H + 2 * KV) return;
+const T* from = qkv + (token * (H + 2 * KV) + head) * D;
+float x[D / 32], squares = 0;
+for (int i = 0; i < D / 32; i++) {
+  x[i] = float(from[lane + 32 * i]);
+  squares += x[i] * x[i];
+}
+if (NORM && head < H + KV) {
+  float factor = rsqrtf(warp_sum(squares) / D + EPS);
+  for (int i = 0; i < D / 32; i++) x[i] = float(T(x[i] * factor) * norm[head * D + lane + 32 * i]);
+}
+if (ROTATE && head < H + KV) {
+  for (int i = 0; i < D / 64; i++) {
+    float cosine = tables[token * D + lane + 32 * i];
+    float sine = tables[token * D + D / 2 + lane + 32 * i];
+    float low = x[i], high = x[i + D / 64];
+    x[i] = low * cosine - high * sine;
+    x[i + D / 64] = low * sine + high * cosine;
+  }
+}
+T* to = q + (token * H + head) * D;
+if (head >= H) {
+  size_t plane = size_t(places[2 * token]) * KV + (head - H) % KV;
+  to = const_cast<T*>(head < H + KV ? keys : values) + (plane * setup[0] + places[2 * token + 1]) * D;
+}
+for (int i = 0; i < D / 32; i++) to[lane + 32 * i] = T(x[i]);
+
+// == attend
+// A warp takes a tile (up to 16 consecutive queries of one row, counted over tokens and the heads
+// that share a KV head), and one split of its keys, 16 at a time. The order of a head's dimensions
+// doesn't matter to a dot product, so lanes take them as 16-byte loads deliver them.
+
+using Math = Tile<T>;
+using Pair = typename Math::Pair;
+constexpr int G = H / KV;
+int width = setup[0], splits = setup[1], kv = blockIdx.y;
+int item = blockIdx.x * 4 + threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+int split = item % splits;
+if (item / splits >= tiles_shape[0]) return;
+const int* tile = tiles + item / splits * 4;
+int first = tile[0], count = tile[1], pages = tile[3];
+const int* table = page_tables + tile[2];
+
+int position[2];
+size_t query[2];
+for (int r = 0; r < 2; r++) {
+  int flat = first + min(g + 8 * r, count - 1);
+  position[r] = positions[flat / G];
+  query[r] = size_t(flat / G) * H + kv * G + flat % G;
+}
+int low = WINDOW ? max(positions[first / G] - WINDOW + 1, 0) / 16 * 16 : 0;
+int high = positions[(first + count - 1) / G] + 1;
+int share = max((high - low + 16 * splits - 1) / (16 * splits), 2) * 16;
+low += split * share;
+high = min(high, low + share);
+
+Pair queries[2][D / 32][4];
+#pragma unroll
+for (int i = 0; i < D / 16; i++) Math::load(q + query[i % 2] * D + i / 2 * 32 + t * 8, queries[i % 2][i / 2]);
+
+float sums[D / 8][4] = {}, most[2] = {-1e30f, -1e30f}, total[2] = {};
+int page = table[low / width % pages];
+for (int key = low; key < high; key += 16) {
+  size_t at = ((size_t(page) * KV + kv) * width + key % width) * D;
+  page = table[(key + 16) / width % pages];
+  Pair k[2][D / 32][4], v[D / 64][4][4];
+#pragma unroll
+  for (int i = 0; i < D / 16; i++) {
+    Math::load(keys + at + (g + i % 2 * 8) * D + i / 2 * 32 + t * 8, k[i % 2][i / 2]);
+  }
+#pragma unroll
+  for (int i = 0; i < D / 16; i++) {
+    Math::load(values + at + (2 * t + i % 2 + i % 4 / 2 * 8) * D + i / 4 * 64 + g * 8, v[i / 4][i % 4]);
+  }
+
+  float scores[2][4] = {};
+#pragma unroll
+  for (int i = 0; i < D / 16; i++) {
+    int c = i / 2, p = i % 2 * 2;
+    Pair a[4] = {queries[0][c][p], queries[1][c][p], queries[0][c][p + 1], queries[1][c][p + 1]};
+    Math::multiply_add(scores[0], a, k[0][c][p], k[0][c][p + 1]);
+    Math::multiply_add(scores[1], a, k[1][c][p], k[1][c][p + 1]);
+  }
+
+  Pair weights[4];
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    float s[4], top = most[r];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      int age = position[r] - (key + 2 * t + i % 2 + i / 2 * 8);
+      bool visible = age >= 0 && (!WINDOW || age < WINDOW);
+      s[i] = visible ? scores[i / 2][2 * r + i % 2] * (SCALE * 1.44269504f) : -3e38f;
+      top = fmaxf(top, s[i]);
+    }
+    top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+    top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+    float fade = exp2f(most[r] - top);
+    most[r] = top;
+#pragma unroll
+    for (int i = 0; i < 4; i++) s[i] = exp2f(s[i] - top);
+    total[r] = total[r] * fade + s[0] + s[1] + s[2] + s[3];
+    weights[r] = Math::pack(s[0], s[1]);
+    weights[r + 2] = Math::pack(s[2], s[3]);
+#pragma unroll
+    for (int i = 0; i < D / 8; i++) sums[i][2 * r] *= fade, sums[i][2 * r + 1] *= fade;
+  }
+#pragma unroll
+  for (int i = 0; i < D / 8; i++) {
+    int c = i / 8, p = i % 8 / 2;
+    Math::multiply_add(sums[i], weights, Math::zip(v[c][0][p], v[c][1][p], i % 2),
+                       Math::zip(v[c][2][p], v[c][3][p], i % 2));
+  }
+}
+
+#pragma unroll
+for (int r = 0; r < 2; r++) {
+  total[r] += __shfl_xor_sync(~0u, total[r], 1);
+  total[r] += __shfl_xor_sync(~0u, total[r], 2);
+}
+#pragma unroll
+for (int r = 0; r < 2; r++) {
+  if (g + 8 * r >= count) continue;
+  size_t part = query[r] * splits + split;
+  if (t == 0) weight[part] = total[r] > 0 ? most[r] + log2f(total[r]) : -3e38f;
+  if (total[r] == 0) continue;
+  float inverse = 1 / total[r];
+#pragma unroll
+  for (int i = 0; i < D / 32; i++) {
+    AlignedVector<Out, 8> eight;
+#pragma unroll
+    for (int j = 0; j < 8; j++) eight[j] = Out(sums[i / 2 * 8 + j][2 * r + i % 2] * inverse);
+    *reinterpret_cast<decltype(eight)*>(out + part * D + i / 2 * 64 + t * 16 + i % 2 * 8) = eight;
+  }
+}
+
+// == merge
+// A block averages one query's splits, of which there are at most 32. An empty one wrote no part.
+
+size_t query = blockIdx.x;
+int splits = setup[1], lane = threadIdx.x % 32;
+float mine = lane < splits ? weight[query * splits + lane] : -3e38f, most = mine;
+for (int gap = 16; gap; gap /= 2) most = fmaxf(most, __shfl_xor_sync(~0u, most, gap));
+mine = exp2f(mine - most);
+float sum = 0, total = warp_sum(mine);
+#pragma unroll
+for (int split = 0; split < 32; split++) {
+  float share = __shfl_sync(~0u, mine, split);
+  sum += share * (share > 0 ? parts[(query * splits + split) * D + threadIdx.x] : 0.f);
+}
+out[query * D + threadIdx.x] = T(sum / total);
+
+// == add_norm
+// A block of 512 takes one token: the residual sum, and its RMS norm.
+
+using Eight = AlignedVector<T, 8>;
+constexpr int ROUNDS = (N / 8 + 511) / 512;
+size_t row = size_t(blockIdx.x) * (N / 8);
+Eight kept[ROUNDS];
+float squares = 0;
+for (int round = 0, at = threadIdx.x; round < ROUNDS && at < N / 8; round++, at += 512) {
+  Eight a = reinterpret_cast<const Eight*>(x)[row + at];
+  Eight b = reinterpret_cast<const Eight*>(delta)[row + at];
+  for (int i = 0; i < 8; i++) {
+    a[i] = a[i] + b[i];
+    squares += float(a[i]) * float(a[i]);
+  }
+  reinterpret_cast<Eight*>(sum)[row + at] = kept[round] = a;
+}
+__shared__ float of_warp[16];
+squares = warp_sum(squares);
+if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = squares;
+__syncthreads();
+float factor = rsqrtf(warp_sum(threadIdx.x % 32 < 16 ? of_warp[threadIdx.x % 32] : 0.f) / N + EPS);
+for (int round = 0, at = threadIdx.x; round < ROUNDS && at < N / 8; round++, at += 512) {
+  Eight a = kept[round], w = reinterpret_cast<const Eight*>(weight)[at];
+  for (int i = 0; i < 8; i++) a[i] = T(float(a[i]) * factor) * w[i];
+  reinterpret_cast<Eight*>(normed)[row + at] = a;
+}
+
+// == gate
+// `both` is [tokens, 2 * N]: the gate, then the up projection.
+
+using Eight = AlignedVector<T, 8>;
+size_t at = blockIdx.x * blockDim.x + threadIdx.x, row = size_t(blockIdx.y) * (N / 8);
+if (at >= N / 8) return;
+Eight a = reinterpret_cast<const Eight*>(both)[2 * row + at];
+Eight b = reinterpret_cast<const Eight*>(both)[2 * row + N / 8 + at];
+for (int i = 0; i < 8; i++) a[i] = T(float(a[i]) / (1 + __expf(-float(a[i]))) * float(b[i]));
+reinterpret_cast<Eight*>(out)[row + at] = a;

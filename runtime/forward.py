@@ -1,0 +1,117 @@
+"""The packed forward: tokens from any number of sequences, with no padding between them."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from stepfuse.runtime.kv.memory import Sequence
+from stepfuse.runtime.kv.pool import Geometry
+from stepfuse.runtime.kv.reader import Inputs, Ints, Reader, Run, Selection, select
+from stepfuse.runtime.kv.shelf import round_up
+from stepfuse.runtime.models.seam import Layer, Network
+
+# Tracing costs a few steps' worth of host time, so a shape is compiled only once it has recurred.
+SIGHTINGS_TO_COMPILE = 3
+_COMPILED_SHAPES = 64
+
+
+class Span(NamedTuple):
+    """The next `size` tokens of a sequence. The last `wanted` of them get logits."""
+
+    sequence: Sequence
+    size: int
+    wanted: int
+
+
+class Graph(NamedTuple):
+    """A forward that has been built and not started."""
+
+    logits: mx.array | None
+    early: mx.array
+    """Evaluating this starts the first part of the forward."""
+    everything: list[Any]
+    compiled: bool
+
+
+class _Shape(NamedTuple):
+    plans: tuple[Hashable, ...]
+    positions: Ints
+    keep: Selection
+
+
+class Forward:
+    def __init__(self, network: Network, layers: list[Geometry], reader: Reader, compile: bool) -> None:
+        self.groups = Counter(layers)
+        """The number of layers in each group. A sequence's holdings are in this order."""
+        self._places = [
+            (list(self.groups).index(geometry), layers[:at].count(geometry))
+            for at, geometry in enumerate(layers)
+        ]
+        self._network, self._reader, self._compile = network, reader, compile
+        self._sightings: Counter[Hashable] = Counter()
+        self._compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
+
+    def build(self, spans: list[Span], tokens: mx.array) -> Graph:
+        """`tokens` are the spans' own, in order. The caller advances the sequences' lengths."""
+        wanted = sum(span.wanted for span in spans)
+        decoding = wanted == len(tokens) == len(spans)
+        if decoding and self._reader.in_place and (spare := round_up(wanted) - wanted):
+            # Padding repeats the last row, and so writes what that row writes.
+            spans = spans + spans[-1:] * spare
+            tokens = mx.concatenate([tokens, mx.broadcast_to(tokens[-1:], (spare,))])
+        inputs = Inputs()
+        shape = self._plan(spans, inputs)
+        pools = [pool.addresses if self._reader.in_place else pool.arrays for pool in inputs.pools]
+        compiled = None
+        if decoding and self._compile:
+            compiled = self._compiled_for(shape, tuple(pool[0].shape for pool in pools))
+        logits, early, last, written = (compiled or partial(self._run, shape))(tokens, inputs.array(), pools)
+        for pool, arrays in zip(inputs.pools, written, strict=False):
+            pool.arrays = arrays
+        if not wanted:
+            return Graph(None, early, [last, written], False)
+        logits = logits if len(logits) == wanted else logits[:wanted]
+        return Graph(logits, early, [logits, written], compiled is not None)
+
+    def _plan(self, spans: list[Span], inputs: Inputs) -> _Shape:
+        positions: list[int] = []
+        keep: list[int] = []
+        runs: list[list[Run]] = [[] for _ in self.groups]
+        for sequence, size, wanted in spans:
+            first, start = len(positions), sequence.length
+            positions += range(start, start + size)
+            keep += range(first + size - wanted, first + size)
+            for group, holding in zip(runs, sequence.holdings, strict=True):
+                holding.wrote(start + size)
+                group.append(Run(holding, first, start, size))
+        plans = (self._reader.plan(*pair, inputs) for pair in zip(self.groups, runs, strict=True))
+        return _Shape(tuple(plans), inputs.ints(positions), inputs.selection(keep or [0]))
+
+    def _run(
+        self, shape: _Shape, tokens: mx.array, ints: mx.array, pools: list[list[mx.array]]
+    ) -> tuple[mx.array, mx.array, mx.array, list[list[mx.array]]]:
+        positions = shape.positions.of(ints)
+        keep = partial(select, selection=shape.keep, ints=ints)
+        groups = [self._reader.attention(plan, ints, positions, pools) for plan in shape.plans]
+        layers = [Layer(positions, keep, groups[group], index) for group, index in self._places]
+        logits = self._network(tokens, layers)
+        written = [] if self._reader.in_place else pools
+        return logits, layers[len(layers) // 4].output, layers[-1].output, written
+
+    def _compiled_for(self, shape: _Shape, pools: Hashable) -> Callable[..., Any] | None:
+        key = (shape, pools)
+        if key in self._compiled:
+            self._compiled.move_to_end(key)
+            return self._compiled[key]
+        if len(self._sightings) > 1024:
+            self._sightings.clear()
+        self._sightings[key] += 1
+        if self._sightings[key] < SIGHTINGS_TO_COMPILE:
+            return None
+        if len(self._compiled) == _COMPILED_SHAPES:
+            self._compiled.popitem(last=False)
+        self._compiled[key] = mx.compile(partial(self._run, shape))
+        return self._compiled[key]

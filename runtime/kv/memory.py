@@ -1,0 +1,167 @@
+"""One byte budget over live sequences and cached prefixes. Plain Python: no tensor is touched."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from stepfuse.runtime.kv.prefixes import Prefix, PrefixIndex, Tokens, common_length
+from stepfuse.runtime.kv.shelf import Budget, NoRoom, Shelf
+from stepfuse.runtime.kv.store import Holding, Store
+
+# Waiting a forward for another row to compute a shared prefix must save at least this many tokens.
+_WORTH_WAITING = 16
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Tokens, of which the first `length` are in the KV. Without holdings, `length` is 0."""
+
+    stores: list[Store]
+    scope: str
+    tokens: Tokens = field(default_factory=lambda: array("i"))
+    length: int = 0
+    holdings: list[Holding] = field(default_factory=list)
+
+    @property
+    def behind(self) -> int:
+        return len(self.tokens) - self.length
+
+    @property
+    def floor(self) -> int:
+        return max(holding.floor for holding in self.holdings)
+
+
+class Memory:
+    def __init__(self, budget: Budget, stores: list[Store], caching: bool, min_hit: int) -> None:
+        self.budget = budget
+        self.prefixes = PrefixIndex()
+        self._stores = stores
+        self._caching = caching
+        self._min_hit = min_hit
+        self._live: dict[Sequence, None] = {}
+
+    def longest_row(self, limit: int) -> int:
+        """The most tokens, up to `limit`, that one row can hold within the budget."""
+
+        def cost(length: int) -> int:
+            return sum(store.bytes_for(length) for store in self._stores)
+
+        return bisect_right(range(1, limit + 1), self.budget.limit, key=cost)
+
+    def should_wait(self, sequence: Sequence, reusable: int, busy: list[Sequence]) -> bool:
+        """Whether one of `busy` is about to compute much of what `sequence` needs."""
+        tokens = sequence.tokens[:reusable]
+        coming = 0
+        for other in busy:
+            if other.scope == sequence.scope and other.behind:
+                shared = common_length(tokens, other.tokens)
+                if shared > other.length:
+                    coming = max(coming, shared)
+        worth = max(_WORTH_WAITING, self._min_hit)
+        return coming >= worth and coming - self._best_source(sequence.scope, tokens)[1] >= worth
+
+    def reserve(self, sequence: Sequence, end: int, reusable: int = 0) -> bool:
+        """Make room up to `end`, evicting as needed. False if only preemption would help.
+
+        A sequence that holds nothing starts from a match on its first `reusable` tokens.
+        """
+        if sequence.holdings:
+            return self._with_room(lambda: self._extend(sequence, end))
+        return self._with_room(lambda: self._start(sequence, end, reusable)) or (
+            # A live source can't be evicted, and copying it needs room of its own.
+            reusable > 0 and self._with_room(lambda: self._start(sequence, end, 0))
+        )
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer what a sequence has computed to later ones."""
+        if not self._caching or sequence.length < self._min_hit:
+            return
+        tokens = sequence.tokens[: sequence.length]
+        if known := self.prefixes.covering(sequence.scope, tokens, sequence.floor):
+            self.prefixes.touch(known)
+        else:
+            self._with_room(lambda: self.prefixes.add(self._save(sequence, sequence.length)))
+
+    def release(self, sequence: Sequence) -> None:
+        for holding in sequence.holdings:
+            holding.release()
+        sequence.holdings, sequence.length = [], 0
+        self._live.pop(sequence, None)
+
+    def relax(self) -> None:
+        for shelf in self._shelves():
+            shelf.relax()
+
+    def clear(self) -> None:
+        for sequence in list(self._live):
+            self.release(sequence)
+        while self.prefixes.evict():
+            pass
+        self.relax()
+
+    def _start(self, sequence: Sequence, end: int, reusable: int) -> None:
+        source, length = self._best_source(sequence.scope, sequence.tokens[:reusable])
+        prefix = self._save(source, length) if isinstance(source, Sequence) else source
+        if isinstance(source, Prefix):
+            self.prefixes.touch(source)
+        sequence.holdings, sequence.length = [store.hold() for store in sequence.stores], length
+        try:
+            if prefix:
+                for holding, saved in zip(sequence.holdings, prefix.saved, strict=True):
+                    holding.restore(saved, length, end)
+            self._extend(sequence, end)
+            self._live[sequence] = None
+        except BaseException:
+            self.release(sequence)
+            raise
+        finally:
+            if prefix and prefix is not source:
+                prefix.release()
+
+    def _extend(self, sequence: Sequence, end: int) -> None:
+        if end > sequence.length:
+            for holding in sequence.holdings:
+                holding.reserve(sequence.length, end)
+
+    def _best_source(self, scope: str, tokens: Tokens) -> tuple[Prefix | Sequence | None, int]:
+        best: Prefix | Sequence | None
+        best, longest = self.prefixes.find(scope, tokens)
+        for other in self._live:
+            if other.scope == scope and other.length > longest:
+                length = min(common_length(tokens, other.tokens), other.length)
+                if length > longest and length >= other.floor:
+                    best, longest = other, length
+        return (best, longest) if longest >= self._min_hit else (None, 0)
+
+    def _save(self, sequence: Sequence, length: int) -> Prefix:
+        prefix = Prefix(sequence.scope, sequence.tokens[:length], [])
+        try:
+            for holding in sequence.holdings:
+                prefix.saved.append(holding.save(length))
+        except BaseException:
+            prefix.release()
+            raise
+        return prefix
+
+    def _with_room(self, attempt: Callable[[], None]) -> bool:
+        # An attempt that fails on one shelf may have grown another. Trimming that one can't help
+        # twice, so each failure after a trim evicts.
+        trimmed = False
+        while True:
+            try:
+                attempt()
+            except NoRoom as short:
+                others = [shelf for shelf in self._shelves() if shelf is not short.shelf]
+                if not trimmed and sum(shelf.trim() for shelf in others):
+                    trimmed = True
+                elif self.prefixes.evict():
+                    trimmed = False
+                else:
+                    return False
+            else:
+                return True
+
+    def _shelves(self) -> Iterator[Shelf]:
+        for store in self._stores:
+            yield from store.shelves()

@@ -1,0 +1,210 @@
+"""The reader made of ordinary MLX operations. Slabs are read where they lie; pages are gathered."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from stepfuse.runtime.backend import Device
+from stepfuse.runtime.kv.pages import Pages
+from stepfuse.runtime.kv.pool import Geometry
+from stepfuse.runtime.kv.reader import Inputs, Ints, Rotary, Run, Selection, select
+from stepfuse.runtime.kv.slabs import length_class
+
+# Rows with up to this many tokens share an attention call, padded to the most among them.
+_SHARED_SIZE = 8
+# A read spans this many idle slots rather than split in two.
+_GAP = 3
+
+
+class Write(NamedTuple):
+    pool: int
+    tokens: Selection
+    cells: Ints
+    offsets: Ints
+
+
+class Read(NamedTuple):
+    pool: int
+    cells: Selection
+    """A range of slots, or a page table `[rows, kv_heads, pages]` into the pool's head planes."""
+    queries: Selection
+    size: int
+    """Queries a row."""
+    keys: int
+    mask: Literal["none", "causal", "positions"]
+
+
+class Plan(NamedTuple):
+    geometry: Geometry
+    writes: tuple[Write, ...]
+    reads: tuple[Read, ...]
+    order: Selection
+    """Where each token's output lies among those of all reads."""
+
+
+class PortableReader:
+    in_place = False
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def plan(self, geometry: Geometry, runs: list[Run], inputs: Inputs) -> Plan:
+        by_pool: dict[int, list[Run]] = {}
+        for run in runs:
+            by_pool.setdefault(inputs.pool(run.holding), []).append(run)
+        writes, reads = [], []
+        order, filled = [0] * sum(run.size for run in runs), 0
+        for pool, members in by_pool.items():
+            writes.append(_plan_write(pool, members, inputs))
+            for rows in self._share_calls(members):
+                read = self._plan_read(geometry, pool, rows, inputs)
+                reads.append(read)
+                for run in rows:
+                    if run:
+                        order[run.first : run.first + run.size] = range(filled, filled + run.size)
+                    filled += read.size
+        return Plan(geometry, tuple(writes), tuple(reads), inputs.selection(order))
+
+    def attention(
+        self, plan: Plan, ints: mx.array, positions: mx.array, pools: list[list[mx.array]]
+    ) -> "PortableAttention":
+        # Metal's one-token kernel knows grouped heads and masks. Elsewhere a masked call is two
+        # matmuls, which run faster with a group's queries as the rows of one matrix.
+        return PortableAttention(plan, ints, positions, pools, self._device.kind != "metal")
+
+    def _share_calls(self, runs: list[Run]) -> Iterator[list[Run | None]]:
+        """The rows of each attention call. None stands for an idle slot between two rows."""
+        yield from ([run] for run in runs if run.size > _SHARED_SIZE)
+        small = [run for run in runs if run.size <= _SHARED_SIZE]
+        if isinstance(runs[0].holding, Pages):
+
+            def kind(run: Run) -> int:
+                return length_class(run.end, min(self._device.short, 512))
+
+            yield from (list(rows) for _, rows in groupby(sorted(small, key=kind), kind))
+            return
+        rows: list[Run | None] = []
+        last = 0
+        for slot, run in sorted((run.holding.cells[0].index, run) for run in small):
+            if rows and slot - last - 1 > _GAP:
+                yield rows
+                rows = []
+            rows += [*[None] * (slot - last - 1 if rows else 0), run]
+            last = slot
+        if rows:
+            yield rows
+
+    def _plan_read(
+        self, geometry: Geometry, pool: int, rows: list[Run | None], inputs: Inputs
+    ) -> Read:
+        runs = [run for run in rows if run]
+        holding, width = runs[0].holding, runs[0].holding.shelf.width
+        size, keys = max(run.size for run in runs), max(run.end for run in runs)
+        mask: Literal["none", "causal", "positions"] = "positions"
+        if size > _SHARED_SIZE and keys <= (geometry.window or keys):
+            mask = "causal"
+        else:
+            grain = max(self._device.grain, 1 << max(keys.bit_length() - 4, 0))
+            keys = -(-keys // grain) * grain
+        cells: Selection
+        if isinstance(holding, Pages):
+            table = np.zeros((len(runs), -(-keys // width)), np.int32)
+            for row, run in zip(table, runs, strict=True):
+                pages = [cell.index for cell in run.holding.cells[: len(row)]]
+                row[:] = pages + pages[-1:] * (len(row) - len(pages))
+            heads = np.arange(geometry.kv_heads)[:, None]
+            cells = inputs.ints(table[:, None] * geometry.kv_heads + heads)
+        else:
+            cells = range(holding.cells[0].index, holding.cells[0].index + len(rows))
+            keys = min(keys, width)
+        # Padding repeats a real query. Its output is never selected.
+        padded = [run or runs[0] for run in rows]
+        queries = [run.first + min(at, run.size - 1) for run in padded for at in range(size)]
+        return Read(pool, cells, inputs.selection(queries), size, keys, mask)
+
+
+def _plan_write(pool: int, runs: list[Run], inputs: Inputs) -> Write:
+    width = runs[0].holding.shelf.width
+    tokens: list[int] = []
+    cells, offsets = [], []
+    for run in runs:
+        tokens += range(run.first, run.first + run.size)
+        held = run.holding.cells
+        for position in range(run.start, run.end):
+            cells.append([held[position // width % len(held)].index])
+            offsets.append([position % width])
+    return Write(pool, inputs.selection(tokens), inputs.ints(cells), inputs.ints(offsets))
+
+
+class PortableAttention:
+    def __init__(
+        self,
+        plan: Plan,
+        ints: mx.array,
+        positions: mx.array,
+        pools: list[list[mx.array]],
+        fold: bool,
+    ) -> None:
+        self._plan, self._ints, self._pools, self._fold = plan, ints, pools, fold
+        heads = mx.arange(plan.geometry.kv_heads, dtype=mx.int32)
+        self._places = [(w.cells.of(ints), heads, w.offsets.of(ints)) for w in plan.writes]
+        self._masks = [self._mask(read, positions) for read in plan.reads]
+
+    def __call__(
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: Any = None
+    ) -> mx.array:
+        plan, ints = self._plan, self._ints
+        for write, place in zip(plan.writes, self._places, strict=True):
+            self._pools[write.pool][2 * layer][place] = select(k, write.tokens, ints)
+            self._pools[write.pool][2 * layer + 1][place] = select(v, write.tokens, ints)
+        parts = [
+            self._read(read, mask, layer, select(q, read.queries, ints), scale, sinks)
+            for read, mask in zip(plan.reads, self._masks, strict=True)
+        ]
+        return select(mx.concatenate(parts), plan.order, ints)
+
+    def fused(
+        self, layer: int, qkv: mx.array, rotary: Rotary, norm: mx.array | None, scale: float
+    ) -> mx.array:
+        heads, kv_heads = self._plan.geometry.heads, self._plan.geometry.kv_heads
+        turned = rotary(qkv[:, : heads + kv_heads], norm)
+        return self(layer, turned[:, :heads], turned[:, heads:], qkv[:, heads + kv_heads :], scale)
+
+    def _read(
+        self, read: Read, mask: Any, layer: int, q: mx.array, scale: float, sinks: Any
+    ) -> mx.array:
+        keys, values = (self._fetch(read, self._pools[read.pool][2 * layer + i]) for i in (0, 1))
+        rows, heads = len(keys), q.shape[1]
+        if read.size == 1 and self._fold and sinks is None:
+            q = q.reshape(rows, keys.shape[1], -1, q.shape[2])
+            out = mx.softmax((q * scale) @ keys.swapaxes(2, 3) + mask, -1, precise=True) @ values
+        else:
+            q = q.reshape(rows, read.size, heads, -1).swapaxes(1, 2)
+            out = mx.fast.scaled_dot_product_attention(
+                q, keys, values, scale=scale, mask=mask, sinks=sinks
+            ).swapaxes(1, 2)
+        return out.reshape(rows * read.size, heads, -1)
+
+    def _fetch(self, read: Read, pool: mx.array) -> mx.array:
+        """`[rows, kv_heads, keys, dim]`."""
+        if isinstance(read.cells, range):
+            return pool[read.cells.start : read.cells.stop, :, : read.keys]
+        planes = pool.reshape(-1, *pool.shape[2:])[:, : read.keys]
+        pages = planes[read.cells.of(self._ints)]
+        return pages.reshape(*pages.shape[:2], -1, pool.shape[3])[:, :, : read.keys]
+
+    def _mask(self, read: Read, positions: mx.array) -> mx.array | str | None:
+        if read.mask != "positions":
+            return "causal" if read.mask == "causal" else None
+        geometry = self._plan.geometry
+        at = select(positions, read.queries, self._ints).reshape(-1, 1, read.size, 1)
+        age = at - mx.arange(read.keys, dtype=mx.int32)
+        if geometry.window:
+            width = self._pools[read.pool][0].shape[2]
+            visible = (age + width) % width < mx.minimum(at + 1, geometry.window)
+        else:
+            visible = age >= 0
+        return mx.where(visible, 0, -mx.inf).astype(geometry.dtype)

@@ -1,0 +1,131 @@
+"""Accounts for KV memory. A shelf is a set of equal cells: the slots of a slab, or pages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+
+class Pool(Protocol):
+    """The tensors behind a shelf: `cells` by `width` tokens, for each of a group's layers."""
+
+    def resize(self, keep: Sequence[int], cells: int, width: int) -> None:
+        """Take the new shape, with the cells in `keep` at the front."""
+
+    def read(self, cell: int, length: int) -> Any:
+        """A copy of the first tokens of a cell."""
+
+    def write(self, cell: int, copy: Any, length: int) -> None: ...
+
+
+class Medium(NamedTuple):
+    """How to store the KV of one group of layers."""
+
+    token_bytes: int
+    new_pool: Callable[[], Pool]
+
+
+class NoRoom(Exception):
+    def __init__(self, shelf: "Shelf | None" = None) -> None:
+        self.shelf = shelf
+
+
+@dataclass
+class Budget:
+    limit: int
+    used: int = 0
+
+    @property
+    def free(self) -> int:
+        return self.limit - self.used
+
+
+@dataclass(eq=False)
+class Cell:
+    index: int
+    need: int
+    """The tokens that must survive if the shelf gets narrower."""
+    refs: int = 1
+
+
+def round_up(size: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, ...: few sizes mean few copies and few shapes."""
+    step = 1 << max((size - 1).bit_length() - 2, 0)
+    return -(-size // step) * step
+
+
+class Shelf:
+    """Grows as cells are taken and shrinks as they are returned. All of it counts as used."""
+
+    def __init__(self, medium: Medium, budget: Budget, growth: int = 1) -> None:
+        self.pool = medium.new_pool()
+        self.width = 0
+        self._cells: list[Cell | None] = []
+        self._taken = 0
+        self._token_bytes = medium.token_bytes
+        self._budget = budget
+        self._growth = growth
+
+    def __len__(self) -> int:
+        return self._taken
+
+    @property
+    def bytes(self) -> int:
+        return len(self._cells) * self.width * self._token_bytes
+
+    def take(self, count: int, need: int) -> list[Cell]:
+        """The lowest free cells, each at least `need` wide. All of them, or NoRoom."""
+        self._fit(self._taken + count, need)
+        taken, index = [], -1
+        for _ in range(count):
+            index = self._cells.index(None, index + 1)
+            self._cells[index] = cell = Cell(index, need)
+            taken.append(cell)
+        self._taken += count
+        return taken
+
+    def widen(self, cell: Cell, need: int) -> None:
+        self._fit(self._taken, need)
+        cell.need = max(cell.need, need)
+
+    def drop(self, cells: Sequence[Cell]) -> None:
+        for cell in cells:
+            assert cell.refs > 0, "a cell was freed twice"
+            cell.refs -= 1
+            if not cell.refs:
+                self._cells[cell.index] = None
+                self._taken -= 1
+
+    def relax(self) -> None:
+        """Give back memory if most of it is spare. The slack keeps a busy shelf from flapping."""
+        if self._taken * self._widest() * 4 * self._growth <= len(self._cells) * self.width:
+            self.trim()
+
+    def trim(self) -> bool:
+        """Give back all spare memory, and say whether there was any."""
+        before = self.bytes
+        self._resize(self._taken, self._widest())
+        return self.bytes < before
+
+    def _widest(self) -> int:
+        return max((cell.need for cell in self._cells if cell), default=0)
+
+    def _fit(self, count: int, need: int) -> None:
+        if count <= len(self._cells) and need <= self.width:
+            return
+        width = max(need, self._widest())
+        affordable = (self._budget.free + self.bytes) // (width * self._token_bytes)
+        if count > affordable:
+            raise NoRoom(self)
+        wanted = len(self._cells) if count <= len(self._cells) else round_up(count * self._growth)
+        self._resize(min(wanted, affordable), width)
+
+    def _resize(self, count: int, width: int) -> None:
+        if (count, width) == (len(self._cells), self.width):
+            return
+        live = [cell for cell in self._cells if cell]
+        self.pool.resize([cell.index for cell in live], count, width)
+        for index, cell in enumerate(live):
+            cell.index = index
+        self._budget.used -= self.bytes
+        self._cells, self.width = [*live, *[None] * (count - len(live))], width
+        self._budget.used += self.bytes

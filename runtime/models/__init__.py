@@ -1,0 +1,1 @@
+"""Loading mlx-lm's models and running packed tokens through them."""

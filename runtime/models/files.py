@@ -1,0 +1,43 @@
+"""Finds a model's files, in a folder or on the hub, and reads what needs no MLX."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from stepfuse.config.errors import ModelError
+
+_FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+
+
+def locate(model_id: str) -> Path:
+    folder = Path(model_id).expanduser()
+    if not folder.exists():
+        if model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1:
+            raise ModelError(f"model folder {model_id} doesn't exist")
+        folder = _download(model_id)
+    if not (folder / "config.json").is_file():
+        raise ModelError(f"{model_id} is not a model folder: it has no config.json")
+    if not any(folder.glob("model*.safetensors")):
+        raise ModelError(f"{model_id} has no model*.safetensors; convert it with mlx_lm.convert")
+    return folder
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """A model's JSON file, or nothing if it is absent."""
+    try:
+        content = json.loads(file.read_bytes()) if file.exists() else {}
+    except (OSError, ValueError) as error:
+        raise ModelError(f"can't read {file}: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{file} doesn't hold a JSON object")
+    return content
+
+
+def _download(model_id: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model_id, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise ModelError(f"{model_id} is not a folder, and the hub doesn't give it: {reason}") from None

@@ -1,0 +1,113 @@
+"""The Llama and Qwen decoder in as few operations as it takes. It is optional, and probed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from stepfuse.runtime.cuda import kernels
+from stepfuse.runtime.models.projections import Projection, gated, joined
+from stepfuse.runtime.models.seam import Layer
+
+_FAMILY = {f"mlx_lm.models.{name}" for name in ("llama", "qwen2", "qwen3")}
+_LINEAR = {nn.Linear: {"weight", "bias"}, nn.QuantizedLinear: {"weight", "bias", "scales", "biases"}}
+
+
+def can_fuse(model: Any) -> bool:
+    if type(model).__module__ not in _FAMILY or getattr(model.args, "rope_traditional", False):
+        return False
+    projections = [module for name, module in model.named_modules() if name.endswith("_proj")]
+    return all(set(module) <= _LINEAR.get(type(module), set()) for module in projections)
+
+
+class Block(NamedTuple):
+    qkv: Projection
+    head_norm: mx.array | None
+    """The weights of the query heads' norm and then the key heads', `[heads, dim]`."""
+    scale: float
+    output: Projection
+    mlp_norm: mx.array
+    hidden: Projection
+    down: Projection
+    next_norm: mx.array
+
+
+class FusedNetwork:
+    """Takes the model's layers apart as it goes, so that the weights never exist twice."""
+
+    def __init__(self, model: Any, dtype: mx.Dtype, cuda_kernels: bool) -> None:
+        trunk, args = model.model, model.args
+        first = trunk.layers[0].self_attn
+        self._dtype, self._eps, self._rope = dtype, float(args.rms_norm_eps), first.rope
+        self._head_dim = first.q_proj.weight.shape[0] // first.n_heads
+        self._add_norm: Callable[[mx.array, mx.array, mx.array, float], tuple[mx.array, mx.array]]
+        self._add_norm, activation = _add_norm, _gate
+        if cuda_kernels and args.hidden_size % 8 == 0 and args.intermediate_size % 8 == 0:
+            self._add_norm, activation = kernels.add_norm, kernels.gate
+        norms = [layer.input_layernorm for layer in trunk.layers] + [trunk.norm]
+        self._first_norm, *next_norms = (norm.weight.astype(dtype) for norm in norms)
+        self._blocks = [_block(trunk.layers.pop(0), norm, dtype, activation) for norm in next_norms]
+        self._embedding = trunk.embed_tokens
+        self._head = joined([model.get("lm_head", trunk.embed_tokens)], dtype)
+        if "scales" in self._embedding:
+            self._embedding.set_dtype(dtype)
+        # Rotating this gives the cosines and sines, however the model scales its frequencies.
+        self._unit = (mx.arange(self._head_dim) < self._head_dim // 2).astype(mx.float32)
+        mx.eval(self._first_norm, self._unit, self._embedding, self._rope)
+
+    def __call__(self, tokens: mx.array, layers: list[Layer]) -> mx.array:
+        count, eps = len(tokens), self._eps
+        rotary = Rotation(self._rope, layers[0].offset, self._unit, eps)
+        h = self._embedding(tokens).astype(self._dtype)
+        x = mx.fast.rms_norm(h, self._first_norm, eps)
+        for block, layer in zip(self._blocks, layers, strict=True):
+            qkv = block.qkv(x).reshape(count, -1, self._head_dim)
+            layer.output = layer.attention.fused(layer.index, qkv, rotary, block.head_norm, block.scale)
+            h, x = self._add_norm(h, block.output(layer.output.flatten(1)), block.mlp_norm, eps)
+            h, x = self._add_norm(h, block.down(block.hidden(x)), block.next_norm, eps)
+        return self._head(layers[0].keep(x))
+
+
+class Rotation:
+    def __init__(self, rope: Any, positions: mx.array, unit: mx.array, eps: float) -> None:
+        self._rope, self._positions, self.eps = rope, positions, eps
+        units = mx.contiguous(mx.broadcast_to(unit, (len(positions), 1, 1, len(unit))))
+        self.tables: mx.array = rope(units, offset=positions).flatten(1)
+
+    def __call__(self, heads: mx.array, norm: mx.array | None) -> mx.array:
+        if norm is not None:
+            heads = mx.fast.rms_norm(heads, None, self.eps) * norm
+        turned: mx.array = self._rope(heads[:, :, None], offset=self._positions)
+        return turned.squeeze(2)
+
+
+def _block(layer: Any, next_norm: mx.array, dtype: mx.Dtype, activation: Projection) -> Block:
+    attention, mlp = layer.self_attn, layer.mlp
+    head_norm = None
+    if "q_norm" in attention:
+        weights = [attention.q_norm.weight] * attention.n_heads
+        head_norm = mx.stack(weights + [attention.k_norm.weight] * attention.n_kv_heads).astype(dtype)
+    block = Block(
+        joined([attention.q_proj, attention.k_proj, attention.v_proj], dtype),
+        head_norm,
+        attention.scale,
+        joined([attention.o_proj], dtype),
+        layer.post_attention_layernorm.weight.astype(dtype),
+        gated(mlp.gate_proj, mlp.up_proj, dtype, activation),
+        joined([mlp.down_proj], dtype),
+        next_norm,
+    )
+    mx.eval([part for part in block if isinstance(part, mx.array)])
+    return block
+
+
+def _add_norm(x: mx.array, delta: mx.array, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
+    total = x + delta
+    return total, mx.fast.rms_norm(total, weight, eps)
+
+
+def _gate(both: mx.array) -> mx.array:
+    gate, up = mx.split(both, 2, axis=-1)
+    out: mx.array = nn.silu(gate) * up
+    return out

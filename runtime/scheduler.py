@@ -1,0 +1,128 @@
+"""Decides which rows share the next forward, and how many tokens each brings. No MLX here."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stepfuse.config.presets import Composition
+from stepfuse.runtime.kv.memory import Memory, Sequence
+from stepfuse.runtime.steps import Logprob, Open, Step
+
+# A row this close to caught up, past its prompt, counts as decoding.
+_DECODE_SPAN = 64
+
+
+@dataclass(eq=False)
+class Row:
+    id: int
+    open: Open
+    sequence: Sequence
+    step: Step | None = None
+    ahead: Any = None
+    """Logits that were computed before the Step that wants them came."""
+    scored: list[Logprob] = field(default_factory=list)
+    cached: int | None = None
+    suspect: bool = False
+    """It was in a forward that failed, and runs alone until it is answered."""
+
+    @property
+    def proposed(self) -> tuple[int, ...]:
+        return self.step.proposed if self.step else ()
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are still needed. A prefix hit stops before it."""
+        end = len(self.sequence.tokens)
+        if self.step and self.step.score:
+            return end - len(self.step.known) + len(self.scored)
+        return end - 1
+
+    @property
+    def prefilling(self) -> bool:
+        sequence = self.sequence
+        return sequence.length < self.open.prompt_length - 1 or sequence.behind > _DECODE_SPAN
+
+
+class Work(NamedTuple):
+    row: Row
+    known: int
+    completes: bool
+    """These are the step's last known tokens, so its proposals ride along and it is sampled."""
+
+
+class Scheduler:
+    def __init__(self, composition: Composition, memory: Memory, chunk: int, row_chunk: int) -> None:
+        self.preemptions = 0
+        self._composition, self._memory = composition, memory
+        self._chunk, self._row_chunk = chunk, row_chunk
+        self._prefilled_last = False
+
+    def plan(self, rows: list[Row]) -> list[Work]:
+        """Empty only if no row has a Step, or the first can't fit even alone."""
+        return self._cut(self._admit(rows))
+
+    def queue(self, rows: list[Row]) -> list[Row]:
+        """The rows that have a place: oldest first, but every request's first before any's second."""
+        seen: Counter[int] = Counter()
+        ranked = []
+        for row in rows:
+            if row.step:
+                seen[row.open.request] += 1
+                ranked.append((seen[row.open.request], row.open.request, row.id, row))
+        waiting = [row for *_, row in sorted(ranked)]
+        suspects = [row for row in waiting if row.suspect]
+        return suspects[:1] or waiting[: self._composition.max_rows]
+
+    def preempt(self, row: Row) -> None:
+        """The row keeps its tokens, and computes their KV again when it next runs."""
+        self._memory.release(row.sequence)
+        row.ahead = None
+
+    def _admit(self, rows: list[Row]) -> list[Row]:
+        placed = self.queue(rows)
+        admitted: list[Row] = []
+        full = False
+        for at, row in enumerate(placed):
+            if not row.sequence.holdings:
+                # Nothing starts ahead of a row that waits for memory, so that it can't starve.
+                busy = [other.sequence for other in admitted]
+                if full or self._memory.should_wait(row.sequence, row.first_wanted, busy):
+                    continue
+            if self._reserve(row, rows, placed, at):
+                admitted.append(row)
+            else:
+                full = True
+        return admitted
+
+    def _reserve(self, row: Row, rows: list[Row], placed: list[Row], at: int) -> bool:
+        sequence = row.sequence
+        started = bool(sequence.holdings)
+        end = len(sequence.tokens) + len(row.proposed)
+        while not self._memory.reserve(sequence, end, row.first_wanted):
+            # Rows without a place go first. Only a row that has begun displaces later running ones.
+            victims = [*placed[at + 1 :] * started, *(r for r in rows if r not in placed)]
+            victim = next((r for r in reversed(victims) if r.sequence.holdings), None)
+            if victim is None:
+                return False
+            self.preempt(victim)
+            self.preemptions += 1
+        if row.cached is None:
+            row.cached = sequence.length
+        return True
+
+    def _cut(self, rows: list[Row]) -> list[Work]:
+        composition = self._composition
+        decode = [Work(row, row.sequence.behind, True) for row in rows if not row.prefilling]
+        prefill = [row for row in rows if row.prefilling]
+        if decode and prefill and not composition.mixed_prefill:
+            decode, prefill = (decode, []) if self._prefilled_last else ([], prefill)
+        self._prefilled_last = bool(prefill)
+        budget = composition.mixed_token_budget if decode else self._chunk
+        work = decode
+        for row in prefill:
+            behind = row.sequence.behind
+            known = min(behind - composition.prefill_tail_split, budget, self._row_chunk)
+            if known:
+                work.append(Work(row, known, known == behind))
+                budget -= known
+        return work

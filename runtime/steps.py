@@ -1,0 +1,114 @@
+"""The messages between request actors and the engine. They hold plain values only."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from stepfuse.config.presets import Composition
+from stepfuse.config.settings import Fraction, Penalty, Repetition, Temperature, TopK
+
+MAX_PROPOSED = 64
+
+
+class Message(Struct, frozen=True, kw_only=True, tag=True):
+    pass
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    temperature: Temperature = 1.0
+    top_p: Fraction = 1.0
+    top_k: TopK = 0
+    min_p: Fraction = 0.0
+    repetition_penalty: Repetition = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = field(default_factory=dict)
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    """None for no logprobs, else the number of alternatives to give beside each token's."""
+
+
+class Open(Message, frozen=True, kw_only=True):
+    sampling: Sampling
+    seed: int
+    choice: int
+    prompt_length: int
+    request: int
+    """The same for all choices of a request, and larger for a later request."""
+    scope: str = ""
+    """Rows share KV only within a scope. It names all that shapes KV beside the tokens."""
+
+
+class Step(Message, frozen=True, kw_only=True):
+    known: tuple[int, ...]
+    """Tokens that aren't in the KV yet. They are never verified."""
+    proposed: tuple[int, ...] = ()
+    """Tokens that are kept as far as they equal the model's own samples."""
+    masks: tuple[bytes | None, ...] = ()
+    """One bit a token, for each sampled position: one more than there are proposals."""
+    score: bool = False
+    """Give the logprobs of `known[1:]`."""
+    ahead: bool = False
+    """The next Step will probably be just the sampled token."""
+
+
+class Close(Message, frozen=True):
+    pass
+
+
+class Logprob(Struct, frozen=True):
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+class Outcome(Message, frozen=True, kw_only=True):
+    tokens: tuple[int, ...]
+    """The accepted proposals and one more token, which is not in the KV yet."""
+    logprobs: tuple[Logprob, ...]
+    known_logprobs: tuple[Logprob, ...]
+    rejected: bool
+    rejected_at: int
+    """The number of proposals that were accepted."""
+    draft_catchup_token: int | None
+    """After full acceptance, the last proposal: a drafter has not seen it yet."""
+    target_length: int
+    draft_length: int
+    cached: int
+    """Tokens of the row's first Step that a prefix hit supplied."""
+
+
+class Failure(Message, frozen=True):
+    reason: str
+
+
+class Load(Struct, frozen=True, kw_only=True):
+    """What the engine holds now, and its totals so far."""
+
+    rows: int = 0
+    kv_bytes: int = 0
+    cached_prefixes: int = 0
+    forwards: int = 0
+    compiled_forwards: int = 0
+    forward_rows: int = 0
+    forward_tokens: int = 0
+    preemptions: int = 0
+
+
+class Report(Struct, frozen=True):
+    answers: dict[int, Outcome | Failure]
+    busy: bool
+    """Steps are still waiting, so the engine should be called again without new ones."""
+    load: Load
+
+
+class Traits(Struct, frozen=True, kw_only=True):
+    """What is fixed once a model has loaded."""
+
+    device: str
+    dtype: str
+    vocabulary: int
+    max_context: int
+    context_is_budget: bool
+    """The KV budget, and not the model or a setting, is what limits the context."""
+    kv_budget: int
+    composition: Composition

@@ -1,0 +1,63 @@
+"""The one thread that loads, evaluates and frees everything MLX."""
+
+import asyncio
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class DeviceThread:
+    """Runs calls in order. A cancelled caller stops waiting, but a call that began goes on."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._ended: Future[None] = Future()
+        threading.Thread(target=self._serve, name="stepfuse-device", daemon=True).start()
+
+    async def call(self, function: Callable[[], T], then: Callable[[], None] | None = None) -> T:
+        """`then` runs right after `function`, while its result is on the way. It must not raise."""
+        future: Future[T] = Future()
+
+        def job() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                _drop_locals(error)
+                future.set_exception(error)
+            else:
+                if then:
+                    then()
+
+        self._calls.put(job)
+        return await asyncio.wrap_future(future)
+
+    async def close(self, last: Callable[[], Any]) -> None:
+        """End the thread after `last`, which runs even if the caller is cancelled."""
+        self._calls.put(last)
+        self._calls.put(None)
+        await asyncio.shield(asyncio.wrap_future(self._ended))
+
+    def _serve(self) -> None:
+        try:
+            while job := self._calls.get():
+                job()
+                del job
+        finally:
+            if mx := sys.modules.get("mlx.core"):
+                mx.clear_streams()
+            self._ended.set_result(None)
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """A traceback would carry this thread's arrays to the event loop."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,62 @@
+"""Runs made-up requests before real ones, since MLX builds each kernel when it is first used."""
+
+from itertools import count
+
+from stepfuse.config.errors import ModelError
+from stepfuse.runtime.backend import Device
+from stepfuse.runtime.engine import Engine
+from stepfuse.runtime.forward import SIGHTINGS_TO_COMPILE
+from stepfuse.runtime.kv.shelf import round_up
+from stepfuse.runtime.steps import Close, Failure, Open, Sampling, Step, Traits
+
+_GREEDY = Sampling(temperature=0)
+_EVERYTHING = Sampling(
+    top_p=0.9, top_k=40, min_p=0.01, repetition_penalty=1.1, presence_penalty=0.1, logprobs=2
+)
+
+
+def warm_up(engine: Engine, traits: Traits, device: Device) -> None:
+    drill = _Drill(engine, traits)
+    most = traits.composition.max_rows
+    if device.kind == "cpu":
+        # A CPU builds only fused elementwise kernels, which vary with shapes only at 1.
+        for rows in {1, min(2, most)}:
+            drill.run([2] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 1)
+    else:
+        for rows in sorted({min(round_up(size), most) for size in range(1, most + 1)}):
+            drill.run([4] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 2)
+        for length in sorted({round_up(size) for size in range(8, device.chunk + 1)}):
+            drill.run([length], _GREEDY, 1)
+        for sampling in (_GREEDY, Sampling(), Sampling(top_p=0.9), _EVERYTHING):
+            for lengths in ([100], [40, 300, 300], [100] * 12):
+                for masked in (False, True):
+                    drill.run(lengths, sampling, 2, masked)
+    engine.reset()
+
+
+class _Drill:
+    def __init__(self, engine: Engine, traits: Traits) -> None:
+        self._engine, self._traits, self._ids = engine, traits, count(-(2**40))
+
+    def run(self, lengths: list[int], sampling: Sampling, steps: int, masked: bool = False) -> None:
+        """Rows of one length have one prompt, so that prefixes are shared as well."""
+        traits = self._traits
+        steps = min(steps, traits.max_context - 1)
+        masks = (b"\xff" * -(-traits.vocabulary // 8),) * masked
+        messages: list[tuple[int, Open | Step | Close]] = []
+        left = {}
+        for length in lengths:
+            row, size = next(self._ids), min(length, traits.max_context - steps)
+            left[row] = steps
+            opening = Open(sampling=sampling, seed=0, choice=0, prompt_length=size, request=row)
+            prompt = (length % traits.vocabulary,) * size
+            messages += [(row, opening), (row, Step(known=prompt, masks=masks, ahead=steps > 1))]
+        while messages or any(left.values()):
+            answers, messages = self._engine.step(messages).answers, []
+            self._engine.run_ahead()
+            for row, answer in answers.items():
+                if isinstance(answer, Failure):
+                    raise ModelError(f"warming up, {answer.reason}")
+                left[row] -= 1
+                step = Step(known=answer.tokens, masks=masks, ahead=left[row] > 1)
+                messages.append((row, step if left[row] else Close()))
