@@ -50,6 +50,15 @@ class Config(Settings, frozen=True, kw_only=True):
             raise ConfigError(f"{path}: {complaint}") from None
 
 
+def as_tables(settings: Settings) -> dict[str, Any]:
+    """Nested tables of the values that are set, as TOML can hold them."""
+
+    def pruned(table: dict[str, Any]) -> dict[str, Any]:
+        return {k: pruned(v) if isinstance(v, dict) else v for k, v in table.items() if v is not None}
+
+    return pruned(msgspec.to_builtins(settings))
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """Overrides from `KEY=VALUE` strings. A value is TOML, or else a bare string."""
     overrides = {}

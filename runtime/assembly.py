@@ -8,6 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from stepfuse.config.errors import ConfigError, ModelError
+from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve
 from stepfuse.config.settings import Settings, byte_count
 from stepfuse.runtime import backend
@@ -41,6 +42,7 @@ def open_engine(folder: Path, settings: Settings) -> Iterator[tuple[Engine, Trai
     before = mx.set_cache_limit(spare)
     try:
         with _wired(device):
+            log.info("warming up")
             warm_up(engine, traits, device)
             yield engine, traits
     finally:

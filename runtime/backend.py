@@ -10,13 +10,11 @@ from typing import NamedTuple
 from unittest import mock
 
 import psutil
-import structlog
 
 from stepfuse.config.errors import ModelError
 from stepfuse.config.presets import DeviceKind
 from stepfuse.runtime.cpu import blas
-
-log = structlog.get_logger("stepfuse")
+from stepfuse.config.log import log
 
 
 class Device(NamedTuple):

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import mlx.core as mx
-import structlog
 
 from stepfuse.runtime.arrays import OnDevice
 from stepfuse.runtime.execution import Logits, Samples, span_of
@@ -15,8 +14,7 @@ from stepfuse.runtime.kv.store import Store
 from stepfuse.runtime.sampling import Sampler
 from stepfuse.runtime.scheduler import Row, Scheduler, Work
 from stepfuse.runtime.steps import MAX_PROPOSED, Close, Failure, Load, Open, Outcome, Report, Step
-
-log = structlog.get_logger("stepfuse")
+from stepfuse.config.log import log
 
 
 class Guess(NamedTuple):
@@ -200,6 +198,8 @@ def _fault(row: Row, step: Step) -> str | None:
         return f"can't have more than {MAX_PROPOSED} proposals"
     if len(step.masks) not in (0, len(step.proposed) + 1):
         return "needs one mask for each sampled position, or none"
+    if step.score >= len(step.known):
+        return "can't score its first known token"
     if step.score and row.open.sampling.logprobs is None:
         return "can't score tokens in a row without logprobs"
     return None

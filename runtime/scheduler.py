@@ -32,10 +32,8 @@ class Row:
     @property
     def first_wanted(self) -> int:
         """The first position whose logits are still needed. A prefix hit stops before it."""
-        end = len(self.sequence.tokens)
-        if self.step and self.step.score:
-            return end - len(self.step.known) + len(self.scored)
-        return end - 1
+        unscored = self.step.score - len(self.scored) if self.step else 0
+        return len(self.sequence.tokens) - 1 - unscored
 
     @property
     def prefilling(self) -> bool:

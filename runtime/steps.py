@@ -1,6 +1,6 @@
 """The messages between request actors and the engine. They hold plain values only."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct, field
 
@@ -45,8 +45,8 @@ class Step(Message, frozen=True, kw_only=True):
     """Tokens that are kept as far as they equal the model's own samples."""
     masks: tuple[bytes | None, ...] = ()
     """One bit a token, for each sampled position: one more than there are proposals."""
-    score: bool = False
-    """Give the logprobs of `known[1:]`."""
+    score: int = 0
+    """Give the logprobs of this many known tokens, counted from the last. The first has none."""
     ahead: bool = False
     """The next Step will probably be just the sampled token."""
 
@@ -55,7 +55,7 @@ class Close(Message, frozen=True):
     pass
 
 
-class Logprob(Struct, frozen=True):
+class Logprob(NamedTuple):
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...]

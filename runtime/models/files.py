@@ -1,10 +1,13 @@
 """Finds a model's files, in a folder or on the hub, and reads what needs no MLX."""
 
 import json
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stepfuse.config.errors import ModelError
+from stepfuse.config.log import log
 
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 
@@ -36,8 +39,17 @@ def read_json(file: Path) -> dict[str, Any]:
 def _download(model_id: str) -> Path:
     from huggingface_hub import snapshot_download
 
+    fetch = partial(snapshot_download, model_id, allow_patterns=_FILES, ignore_patterns=["*/*"])
+    with suppress(Exception):
+        # A whole copy in the cache is used as it is, so a restart needs no network.
+        folder = Path(fetch(local_files_only=True))
+        shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+        needed = {"tokenizer_config.json", *(shards or ["model.safetensors"])}
+        if all((folder / name).exists() for name in needed):
+            return folder
+    log.info("downloading", model=model_id)
     try:
-        return Path(snapshot_download(model_id, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+        return Path(fetch())
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ModelError(f"{model_id} is not a folder, and the hub doesn't give it: {reason}") from None

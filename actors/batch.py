@@ -1,0 +1,106 @@
+"""The batch actor: takes steps from every row, has them fused into a forward, and answers each."""
+
+from functools import partial
+from itertools import count
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.streams.memory import MemoryObjectSendStream
+
+from stepfuse.config.errors import GenerationError, OverloadedError
+from stepfuse.runtime.steps import Close, Failure, Load, Open, Outcome, Step
+from stepfuse.runtime.thread import DeviceThread
+
+if TYPE_CHECKING:
+    from stepfuse.runtime.engine import Engine
+
+Envelope = tuple[int, Open | Step | Close]
+
+# How long the rows that were just answered get to send their next steps and stay together.
+_PATIENCE = 0.003
+
+
+class RowChannel:
+    """A request actor's end of its row. Closing it frees the row."""
+
+    def __init__(self, row_id: int, inbox: MemoryObjectSendStream[Envelope]) -> None:
+        self.answers, self._received = anyio.create_memory_object_stream[Outcome | Failure](1)
+        self._id, self._inbox, self._open = row_id, inbox, True
+
+    async def ask(self, step: Step) -> Outcome:
+        self._inbox.send_nowait((self._id, step))
+        answer = await self._received.receive()
+        if isinstance(answer, Failure):
+            raise GenerationError(answer.reason)
+        return answer
+
+    def answer(self, answer: Outcome | Failure) -> bool:
+        if self._open:
+            self.answers.send_nowait(answer)
+        return self._open
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._inbox.send_nowait((self._id, Close()))
+            self.answers.close()
+            self._received.close()
+
+
+class BatchActor:
+    def __init__(self, engine: "Engine", device: DeviceThread, capacity: int) -> None:
+        self.load = Load()
+        self._engine, self._device, self._capacity = engine, device, capacity
+        self._rows: dict[int, RowChannel] = {}
+        self._ids = count()
+        # A row has at most an Open, a Step and a Close on the way, so no send ever waits.
+        self._inbox, self._received = anyio.create_memory_object_stream[Envelope](3 * capacity)
+
+    def open(self, openings: list[Open]) -> list[RowChannel]:
+        """All of a request's rows, or none."""
+        if len(self._rows) + len(openings) > self._capacity:
+            raise OverloadedError(f"the queue is full: server.limits.queue is {self._capacity} choices")
+        rows = {next(self._ids): opening for opening in openings}
+        for row_id, opening in rows.items():
+            self._rows[row_id] = RowChannel(row_id, self._inbox)
+            self._inbox.send_nowait((row_id, opening))
+        return [self._rows[row_id] for row_id in rows]
+
+    async def run(self) -> None:
+        answered: set[int] = set()
+        busy = False
+        while True:
+            messages = await self._gather(answered, busy)
+            step = partial(self._engine.step, messages)
+            report = await self._device.call(step, then=self._engine.run_ahead)
+            self.load, busy = report.load, report.busy
+            answered = {row for row, answer in report.answers.items() if self._rows[row].answer(answer)}
+
+    def close(self) -> None:
+        for row in self._rows.values():
+            row.close()
+        self._inbox.close()
+        self._received.close()
+
+    async def _gather(self, awaited: set[int], busy: bool) -> list[Envelope]:
+        messages: list[Envelope] = []
+
+        def take(envelope: Envelope) -> None:
+            messages.append(envelope)
+            awaited.discard(envelope[0])
+            if isinstance(envelope[1], Close):
+                del self._rows[envelope[0]]
+
+        def take_waiting() -> None:
+            for _ in range(self._received.statistics().current_buffer_used):
+                take(self._received.receive_nowait())
+
+        with anyio.move_on_after(_PATIENCE):
+            while awaited:
+                take(await self._received.receive())
+                take_waiting()
+        take_waiting()
+        if not messages and not busy:
+            take(await self._received.receive())
+            take_waiting()
+        return messages

@@ -1,0 +1,1 @@
+"""Constraints on a reply: what users may give, how it is compiled, and a row's state in it."""

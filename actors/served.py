@@ -1,0 +1,90 @@
+"""What the event loop knows of the loaded model, and how it is loaded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+
+from stepfuse.actors.text.chat import ChatTemplate
+from stepfuse.actors.text.vocabulary import Vocabulary
+from stepfuse.config.errors import ConfigError, ModelError, explain
+from stepfuse.config.log import log
+from stepfuse.config.presets import Composition, resolve
+from stepfuse.config.settings import SamplingDefaults, Settings
+from stepfuse.runtime import backend
+from stepfuse.runtime.models.files import locate, read_json
+from stepfuse.runtime.steps import Traits
+
+if TYPE_CHECKING:
+    from stepfuse.runtime.engine import Engine
+
+
+class Served(NamedTuple):
+    traits: Traits
+    vocabulary: Vocabulary
+    template: ChatTemplate
+    defaults: dict[str, Any]
+    """Sampling values for requests that leave them out."""
+
+
+@contextmanager
+def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
+    """Enter and leave this on the device thread."""
+    folder = model_folder(settings)
+    log.info("loading", model=settings.model.id)
+    backend.import_mlx_lm()
+    from stepfuse.runtime.assembly import open_engine
+
+    generation = read_json(folder / "generation_config.json")
+    defaults = _defaults(generation, settings.sampling)
+    tokenizer = _tokenizer(folder)
+    config = read_json(folder / "config.json")
+    eos = set(tokenizer.eos_token_ids)
+    for source in (generation, config, config.get("text_config") or {}):
+        declared = source.get("eos_token_id")
+        eos.update(declared if isinstance(declared, list) else [declared])
+    with open_engine(folder, settings) as (engine, traits):
+        eos = {token for token in eos if token in range(traits.vocabulary)}
+        vocabulary = Vocabulary(tokenizer.backend_tokenizer, traits.vocabulary, eos)
+        template = ChatTemplate(tokenizer, vocabulary, settings.model.chat_template)
+        yield engine, Served(traits, vocabulary, template, defaults)
+
+
+def model_folder(settings: Settings) -> Path:
+    if not settings.model.id:
+        raise ConfigError("model.id is not set: name a model on the hub, or a folder")
+    return locate(settings.model.id)
+
+
+def composition_for(settings: Settings) -> Composition:
+    """As it resolves on this device, for a model that the device's kernels can serve."""
+    return resolve(settings.composition, backend.start().kind)
+
+
+def _tokenizer(folder: Path) -> Any:
+    from mlx_lm.utils import load_tokenizer
+
+    try:
+        tokenizer = load_tokenizer(folder, {"trust_remote_code": False})
+        if tokenizer.backend_tokenizer.get_vocab_size(with_added_tokens=False) < 16:
+            raise ValueError("its vocabulary file is missing")
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise ModelError(f"can't load the tokenizer in {folder}: {reason}") from error
+    return tokenizer
+
+
+def _defaults(generation: dict[str, Any], chosen: SamplingDefaults) -> dict[str, Any]:
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    values = {name: generation[name] for name in names if generation.get(name) is not None}
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0.0
+    values |= {k: v for k, v in msgspec.structs.asdict(chosen).items() if v is not None}
+    try:
+        msgspec.convert(values, SamplingDefaults)
+    except msgspec.ValidationError as error:
+        name, complaint = explain(error)
+        raise ModelError(f"generation_config.json: {name}: {complaint}; set sampling.{name}") from None
+    return values

@@ -1,0 +1,124 @@
+"""One admitted request: runs its choices' actors, and carries their events to the one reader."""
+
+from collections import Counter
+from typing import Self
+
+import anyio
+import msgspec
+
+from stepfuse.actors.batch import RowChannel
+from stepfuse.actors.planning import Plan
+from stepfuse.actors.request import RequestActor
+from stepfuse.actors.types import Choice, Delta, Done, Result, Usage
+from stepfuse.config.errors import GenerationError, StepfuseError
+from stepfuse.config.log import log
+
+# When this many deltas are unread, the request's actors pause and their rows give up their places.
+BUFFER = 32
+
+
+class Stream:
+    """Yields each `Delta` and then one `Done`. A request that fails raises in place of the `Done`."""
+
+    def __init__(self, plans: list[Plan], choices: list[tuple[RequestActor, RowChannel]]) -> None:
+        self.plans = plans
+        self._choices = choices
+        self._deltas, self._unread = anyio.create_memory_object_stream[Delta](BUFFER)
+        self._scope = anyio.CancelScope()
+        self._ending: Done | StepfuseError | None = None
+        self._over = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta | Done:
+        if self._over:
+            raise StopAsyncIteration
+        try:
+            return await self._unread.receive()
+        except (anyio.EndOfStream, anyio.ClosedResourceError):
+            self._over = True
+        if isinstance(self._ending, Done):
+            return self._ending
+        raise self._ending or GenerationError("the stream ended early")
+
+    def waiting(self) -> list[Delta]:
+        """The deltas that can be had without waiting."""
+        return [self._unread.receive_nowait() for _ in range(self._unread.statistics().current_buffer_used)]
+
+    async def result(self) -> Result:
+        """Read the events that are left, and join them."""
+        deltas: list[list[Delta]] = [[] for _ in self._choices]
+        async for event in self:
+            if isinstance(event, Delta):
+                deltas[event.choice].append(event)
+        choices = tuple(map(_join, deltas))
+        return Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
+
+    @property
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        total: Counter[str] = Counter()
+        actors = (actor for actor, _ in self._choices)
+        for plan in self.plans:
+            own = [next(actors).usage for _ in range(plan.n)]
+            total += sum(own, Counter(prompt_tokens=len(plan.prompt)))
+            total["cached_tokens"] -= sum(usage["cached_tokens"] for usage in own[1:])
+        return Usage(**total)
+
+    async def run(self) -> None:
+        """Never raises: whatever goes wrong ends this stream alone."""
+        with self._scope:
+            async with anyio.create_task_group() as tasks:
+                for actor, row in self._choices:
+                    tasks.start_soon(self._run_choice, actor, row)
+            self.end(Done(usage=self.usage))
+
+    def end(self, ending: Done | StepfuseError) -> None:
+        """Stop the actors and free the rows. The first ending is the one that the reader gets."""
+        if self._ending is not None:
+            return
+        self._ending = ending
+        self._scope.cancel()
+        self._deltas.close()
+        for _, row in self._choices:
+            row.close()
+        ended = "done" if isinstance(ending, Done) else type(ending).__name__
+        log.info("request ended", ending=ended, **msgspec.structs.asdict(self.usage))
+
+    def close(self) -> None:
+        """The reader has left."""
+        self.end(Abandoned("the stream was closed"))
+        self._unread.close()
+
+    async def _run_choice(self, actor: RequestActor, row: RowChannel) -> None:
+        try:
+            await actor.run(row, self._emit)
+        except StepfuseError as error:
+            self.end(error)
+        except Exception as error:
+            if self._ending is None:
+                log.error("a request actor failed", exc_info=error)
+                failure = GenerationError(f"the request failed: {error!r}")
+                failure.__cause__ = error
+                self.end(failure)
+
+    async def _emit(self, delta: Delta) -> None:
+        try:
+            self._deltas.send_nowait(delta)
+        except anyio.WouldBlock:
+            await self._deltas.send(delta)
+
+
+class Abandoned(GenerationError):
+    pass
+
+
+def _join(deltas: list[Delta]) -> Choice:
+    return Choice(
+        text="".join(delta.text for delta in deltas),
+        tokens=tuple(token for delta in deltas for token in delta.tokens),
+        logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
+        prompt_logprobs=tuple(logprob for delta in deltas for logprob in delta.prompt_logprobs),
+        finish_reason=deltas[-1].finish_reason or "length",
+    )

@@ -1,0 +1,92 @@
+"""A model's tokenizer: text to tokens, and each token to its exact bytes."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import llguidance
+from tokenizers import Tokenizer
+
+from stepfuse.actors.types import TokenLogprob
+from stepfuse.config.errors import ModelError
+
+
+class Vocabulary:
+    """Safe to share between threads. `size` is the width of the model's logits."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos: Iterable[int]) -> None:
+        self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self.size = size
+        self.eos = frozenset(eos)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._controls = {id: token.content for id, token in added.items() if token.special}
+        try:
+            self.guidance = llguidance.LLTokenizer(
+                self._tokenizer.to_str(),
+                n_vocab=max(size, max(self._tokenizer.get_vocab().values()) + 1),
+                eos_token=sorted(self.eos) or None,
+            )
+        except ValueError as error:
+            raise ModelError(f"the tokenizer is neither byte-level nor SentencePiece: {error}") from None
+        self.bytes = [self._spell(token, added.get(token)) for token in range(size)]
+        self.longest_token = max(map(len, [*self.bytes, *self._controls.values()]))
+        self.adds_space = self.decode(self.encode("a")) == " a"
+        """SentencePiece puts a space before a text, which is no part of it."""
+        names = sorted(self._controls.values(), key=len, reverse=True)
+        self._control_names = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._wedge = "".join(chr(0xF0000 + secrets.randbelow(0xFFF0)) for _ in range(4))
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        tokenizer = self._wedge_remover if self._has_wedge(text) else self._tokenizer
+        # Unlike `encode`, this releases the GIL.
+        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(self.bytes[token] for token in tokens).decode(errors="replace")
+
+    def as_plain_text(self, value: Any) -> Any:
+        """Mark the control tokens typed in a JSON value, so that `encode` spells them out."""
+        if isinstance(value, str):
+            # Every control token that starts in a match gets its own wedge on a later round.
+            while self._has_control(value):
+                value = self._control_names.sub(lambda m: m[0][0] + self._wedge + m[0][1:], value)
+            return value
+        if isinstance(value, dict):
+            return {self.as_plain_text(key): self.as_plain_text(item) for key, item in value.items()}
+        return [self.as_plain_text(item) for item in value] if isinstance(value, list) else value
+
+    def describe(self, token: int, logprob: float, top: Iterable[tuple[int, float]] = ()) -> TokenLogprob:
+        data = self.bytes[token]
+        text = self._controls.get(token) or data.decode(errors="backslashreplace")
+        return TokenLogprob(token, text, data, logprob, tuple(self.describe(*pair) for pair in top))
+
+    def _has_control(self, text: str) -> bool:
+        return any(len(match[0]) > 1 for match in self._control_names.finditer(text))
+
+    def _has_wedge(self, text: str) -> bool:
+        return not text.isascii() and self._wedge in text
+
+    @cached_property
+    def _wedge_remover(self) -> Tokenizer:
+        """Control tokens are found before normalising, when a wedge still splits the typed ones."""
+        spec = json.loads(self._tokenizer.to_str())
+        for token in spec["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        remove = {"type": "Replace", "pattern": {"String": self._wedge}, "content": ""}
+        steps = [remove, *filter(None, [spec["normalizer"]])]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        return Tokenizer.from_str(json.dumps(spec))
+
+    def _spell(self, token: int, added: Any) -> bytes:
+        name = self._tokenizer.id_to_token(token)
+        if name is None or token in self._controls:
+            return b""
+        if added:
+            return str(name).replace("\u2581", " ").encode()
+        return self.guidance.decode_bytes([token])

@@ -1,0 +1,86 @@
+"""What callers give to the runtime, and what they get back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """One generation, from a `prompt` or from chat `messages`. None means the default."""
+
+    prompt: str | Sequence[int] | None = None
+    messages: Sequence[Mapping[str, Any]] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    max_tokens: int | None = None
+    n: int | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool | None = None
+    logprobs: int | None = None
+    """Give each token's logprob, and this many of the likeliest tokens in its place."""
+    prompt_logprobs: bool | None = None
+    """Do the same for the prompt's tokens after the first."""
+    grammar: Any = None
+    """A JSON Schema as a dict, a Python type, or an outlines term."""
+
+
+class TokenLogprob(Struct, frozen=True):
+    token: int
+    text: str
+    bytes: bytes
+    """What the token adds to the reply: perhaps part of a character, and nothing if it is control."""
+    logprob: float
+    top: "tuple[TokenLogprob, ...]" = ()
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    steps: int = 0
+    forced_tokens: int = 0
+    proposed_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Delta(Struct, frozen=True, kw_only=True):
+    """More of one choice. Its last delta has a `finish_reason`."""
+
+    choice: int
+    text: str = ""
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()
+    finish_reason: FinishReason | None = None
+
+
+class Done(Struct, frozen=True, kw_only=True):
+    """The last event of a stream that did not fail."""
+
+    usage: Usage
+
+
+class Choice(Struct, frozen=True, kw_only=True):
+    text: str
+    tokens: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...]
+    prompt_logprobs: tuple[TokenLogprob, ...]
+    finish_reason: FinishReason
+
+
+class Result(Choice, frozen=True, kw_only=True):
+    """A whole reply. The fields that it shares with `Choice` are those of its first choice."""
+
+    choices: tuple[Choice, ...]
+    usage: Usage

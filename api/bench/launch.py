@@ -1,0 +1,125 @@
+"""Starts the servers and peers that a benchmark compares, and stops them after it."""
+
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+import httpx
+import msgspec
+import tomli_w
+from anyio.abc import Process
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from stepfuse.actors.served import model_folder
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.api.bench.loads import Job
+from stepfuse.api.bench.targets import Embedded, Remote, Target, Timing
+from stepfuse.config.errors import ConfigError, StepfuseError
+from stepfuse.config.loading import Config, as_tables, parse_assignments
+
+KINDS = ("http", "embedded", "mlx-lm", "mlx-lm-stock", "batch-generator", "llama.cpp")
+_PEER = [sys.executable, "-m", "stepfuse.api.bench.mlx_peer"]
+
+
+class Site(NamedTuple):
+    """What all of one benchmark's targets share."""
+
+    config: Config
+    http: httpx.AsyncClient
+    scratch: Path
+    rows: int
+    context: int
+
+
+@asynccontextmanager
+async def launch(spec: str, site: Site) -> AsyncIterator[tuple[Target, int | None]]:
+    """A target and its process id. `spec` is a URL, a kind, or `kind:KEY=VALUE,...` with settings."""
+    kind, _, assignments = spec.partition(":")
+    if "://" in spec:
+        yield Remote(site.http, spec, site.config.model.id or None), None
+        return
+    if kind not in KINDS or (assignments and kind not in KINDS[:2]):
+        raise ConfigError(f"--target {spec}: expected a URL, or one of {', '.join(KINDS)}")
+    overrides = parse_assignments(filter(None, assignments.split(",")))
+    config = Config.from_dict(as_tables(site.config), overrides)
+    if kind == "embedded":
+        async with Runtime.open(config) as runtime:
+            yield Embedded(runtime), None
+        return
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    log = site.scratch / f"{port}.log"
+    with log.open("wb") as output:
+        piped = kind == "batch-generator"
+        command = _command(kind, config, port, site)
+        process = await anyio.open_process(command, stdout=subprocess.PIPE if piped else output, stderr=output)
+    try:
+        if piped:
+            yield _Piped(process, log), process.pid
+        else:
+            await _until_healthy(f"http://127.0.0.1:{port}", process, log, site.http)
+            model = "default_model" if kind.startswith("mlx-lm") else config.model.id
+            yield Remote(site.http, f"http://127.0.0.1:{port}", model), process.pid
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        with anyio.CancelScope(shield=True):
+            await process.aclose()
+
+
+def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
+    folder, rows = model_folder(config), str(site.rows)
+    address = ["--host", "127.0.0.1", "--port", port]
+    if kind == "http":
+        file = site.scratch / f"{port}.toml"
+        file.write_text(tomli_w.dumps(as_tables(config)))
+        return [sys.executable, "-m", "stepfuse", "serve", "--config", str(file), *address]
+    if kind == "batch-generator":
+        return [*_PEER, kind, str(folder)]
+    if kind != "llama.cpp":
+        return [*_PEER, kind, "--model", str(folder), "--decode-concurrency", rows, *address]
+    if not (server := shutil.which("llama-server")):
+        raise ConfigError("--target llama.cpp needs llama-server on PATH")
+    gguf = site.scratch / "model.gguf"
+    subprocess.run([*_PEER, "gguf", str(folder), str(gguf)], check=True)
+    return [server, "-m", str(gguf), "-np", rows, "-c", str(site.rows * site.context), *address]
+
+
+async def _until_healthy(url: str, process: Process, log: Path, http: httpx.AsyncClient) -> None:
+    while process.returncode is None:
+        with suppress(httpx.TransportError):
+            if (await http.get(f"{url}/health")).is_success:
+                return
+        await anyio.sleep(0.25)
+    raise _died(log)
+
+
+def _died(log: Path) -> StepfuseError:
+    return StepfuseError(f"a target exited:\n{log.read_text(errors='replace')[-2000:]}")
+
+
+class _Piped:
+    """A peer with no server. It times itself, and talks in lines of JSON."""
+
+    def __init__(self, process: Process, log: Path) -> None:
+        assert process.stdin
+        assert process.stdout
+        self._input, self._output = process.stdin, BufferedByteReceiveStream(process.stdout)
+        self._log = log
+
+    async def run(self, jobs: list[Job], clients: int, arrival: Job | None) -> list[Timing]:
+        greedy = not any(job.fields["temperature"] for job in jobs)
+        if arrival or not greedy or not all(job.fields.get("ignore_eos") for job in jobs):
+            raise ConfigError("batch-generator takes only plain greedy loads")
+        try:
+            await self._input.send(msgspec.json.encode([clients, [job.fields for job in jobs]]) + b"\n")
+            line = await self._output.receive_until(b"\n", 2**30)
+        except (anyio.IncompleteRead, anyio.BrokenResourceError):
+            raise _died(self._log) from None
+        return msgspec.json.decode(line, type=list[Timing])

@@ -1,0 +1,74 @@
+"""What a benchmark sends: a load's description, and the seeded requests that it stands for."""
+
+import random
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stepfuse.config.errors import ConfigError, explain
+from stepfuse.config.settings import Count
+
+# After a space, each of these is one token in any common vocabulary.
+_WORDS = (  # noqa: SIM905
+    "time year people way day man thing woman life child world school state family student group "
+    "country problem hand part place case week company system program question work government "
+    "number night point home water room mother area money story fact month lot right study book "
+    "eye job word business issue side kind head house service friend father power hour game line "
+    "end member law car city community name team minute idea body information back parent face"
+).split()
+
+
+class Load(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    clients: Count = 1
+    """Requests in flight. Each client sends its next when its last has ended."""
+    requests: Count | None = None
+    prompt: Annotated[str, Meta(pattern=r"^[1-9]\d*(-[1-9]\d*)?$")] = "32"
+    """Tokens, or a range from which lengths are drawn evenly on a log scale."""
+    out: Count = 48
+    prefix: Annotated[int, Meta(ge=0)] = 0
+    """Further tokens at the start of each prompt, the same in all."""
+    arrival: Annotated[int, Meta(ge=0)] = 0
+    """The length of one more prompt, which comes once every client is streaming."""
+    temperature: float = 0.0
+    top_p: float = 1.0
+
+
+class Job(NamedTuple):
+    """A request, in the fields of `/v1/completions`."""
+
+    fields: dict[str, Any]
+    prompt_tokens: int
+
+
+def parse_load(text: str) -> Load:
+    pairs = dict(part.strip().partition("=")[::2] for part in text.split(","))
+    try:
+        return msgspec.convert(pairs, Load, strict=False)
+    except msgspec.ValidationError as error:
+        name, complaint = explain(error)
+        keys = ", ".join(Load.__struct_fields__)
+        raise ConfigError(f"--load {text}: {name} {complaint}; the keys are {keys}") from None
+
+
+def jobs_for(load: Load, seed: str) -> list[Job]:
+    """Lengths depend on the load alone. Words depend on `seed`, so no round hits a cache."""
+    lengths, words = random.Random(1), random.Random(seed)
+    bounds = [int(bound) for bound in load.prompt.split("-")]
+    prefix = _text(random.Random(0), load.prefix)
+    jobs = []
+    for _ in range(load.requests or load.clients):
+        size = round(bounds[0] * (bounds[-1] / bounds[0]) ** lengths.random())
+        fields = {"prompt": prefix + _text(words, size), "max_tokens": load.out, "ignore_eos": True}
+        sampling = {"temperature": load.temperature, "top_p": load.top_p}
+        jobs.append(Job(fields | sampling, load.prefix + size))
+    return jobs
+
+
+def arrival_for(load: Load, seed: str) -> Job | None:
+    prompt = _text(random.Random(f"late {seed}"), load.arrival)
+    return Job({"prompt": prompt, "max_tokens": 1}, load.arrival) if load.arrival else None
+
+
+def _text(words: random.Random, count: int) -> str:
+    return "".join(f" {word}" for word in words.choices(_WORDS, k=count))

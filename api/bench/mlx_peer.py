@@ -1,0 +1,74 @@
+"""The peers' side of a benchmark, run as a process of its own: `mlx_peer KIND ARGUMENTS...`."""
+
+import json
+import socketserver
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from stepfuse.runtime import backend
+
+
+def serve(arguments: list[str], same_blas: bool) -> None:
+    """mlx_lm.server. With `same_blas`, on a CPU it gets our sgemm and computes in float32."""
+    if same_blas:
+        backend.start()
+    from mlx_lm import server
+
+    if same_blas:
+        server.load = _load
+    socketserver.TCPServer.request_queue_size = 1024  # the default, 5, drops a burst of clients
+    sys.argv = ["mlx_lm.server", *arguments]
+    server.main()
+
+
+def generate(folder: str) -> None:
+    """For each line of jobs, run mlx-lm's `BatchGenerator`, and answer with a line of timings."""
+    backend.start()
+    from mlx_lm.generate import BatchGenerator
+
+    model, tokenizer = _load(folder)
+    for line in sys.stdin:
+        clients, jobs = json.loads(line)
+        queue = [(tokenizer.encode(job["prompt"]), job["max_tokens"]) for job in reversed(jobs)]
+        generator = BatchGenerator(model, completion_batch_size=clients)
+        timings: dict[int, dict[str, Any]] = {}
+        running = 0
+        while queue or running:
+            while queue and running < clients:
+                prompt, count = queue.pop()
+                (uid,) = generator.insert([prompt], [count])
+                timings[uid] = {"sent": time.perf_counter(), "pieces": []}
+                running += 1
+            for response in generator.next()[1]:
+                timing = timings[response.uid]
+                timing["pieces"].append(time.perf_counter())
+                if response.finish_reason:
+                    timing |= {"ended": timing["pieces"][-1], "tokens": len(timing["pieces"])}
+                    running -= 1
+        generator.close()
+        print(json.dumps(list(timings.values())), flush=True)
+
+
+def _load(*arguments: Any, **options: Any) -> Any:
+    import mlx.core as mx
+    import mlx_lm
+
+    loaded = mlx_lm.load(*arguments, **options)
+    if mx.default_device() == mx.cpu:
+        loaded[0].set_dtype(mx.float32)
+        mx.eval(loaded[0].parameters())
+    return loaded
+
+
+if __name__ == "__main__":
+    kind, *rest = sys.argv[1:]
+    if kind == "batch-generator":
+        generate(*rest)
+    elif kind == "gguf":
+        from stepfuse.api.bench.gguf_export import export
+
+        export(*map(Path, rest))
+    else:
+        serve(rest, same_blas=kind == "mlx-lm")

@@ -1,0 +1,110 @@
+"""Drives a load against a URL or an embedded runtime, and notes when each piece of text came."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Protocol
+
+import anyio
+import httpx
+import msgspec
+from msgspec import Struct
+
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.types import Delta, Request
+from stepfuse.api.bench.loads import Job
+from stepfuse.config.errors import StepfuseError
+
+
+class Timing(Struct):
+    sent: float
+    pieces: list[float]
+    ended: float = 0.0
+    tokens: int = 0
+    steps: int = 0
+
+
+class Target(Protocol):
+    async def run(self, jobs: list[Job], clients: int, arrival: Job | None) -> list[Timing]: ...
+
+
+class _Clients:
+    def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[None]:
+        """Yield for each piece of the reply, and fill in the counts."""
+        raise NotImplementedError
+
+    async def run(self, jobs: list[Job], clients: int, arrival: Job | None) -> list[Timing]:
+        timings: list[Timing] = []
+        queue, streaming = iter(jobs), anyio.Event()
+
+        async def complete(job: Job, timing: Timing, on_piece: Callable[[], None]) -> None:
+            async for _ in self._pieces(job, timing):
+                timing.pieces.append(time.perf_counter())
+                on_piece()
+            timing.ended = time.perf_counter()
+
+        def check_streaming() -> None:
+            if arrival and all(len(timing.pieces) > 1 for timing in timings):
+                streaming.set()
+
+        async def client() -> None:
+            for job in queue:
+                timings.append(Timing(time.perf_counter(), []))
+                await complete(job, timings[-1], check_streaming)
+            streaming.set()
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                for _ in range(min(clients, len(jobs))):
+                    tasks.start_soon(client)
+                if arrival:
+                    await streaming.wait()
+                    await complete(arrival, Timing(0, []), lambda: None)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return timings
+
+
+class Embedded(_Clients):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[None]:
+        async with self._runtime.stream(Request(**job.fields)) as events:
+            async for event in events:
+                if isinstance(event, Delta):
+                    yield
+                else:
+                    timing.tokens, timing.steps = event.usage.completion_tokens, event.usage.steps
+
+
+class Remote(_Clients):
+    def __init__(self, http: httpx.AsyncClient, url: str, model: str | None) -> None:
+        self._http, self._url = http, url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._model = model
+
+    async def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[None]:
+        body = job.fields | {"stream": True, "stream_options": {"include_usage": True}}
+        try:
+            if self._model is None:
+                self._model = (await self._http.get(f"{self._url}/models")).json()["data"][0]["id"]
+            body["model"] = self._model
+            async with self._http.stream("POST", f"{self._url}/completions", json=body) as response:
+                if response.is_error:
+                    raise ValueError(f"{response.status_code} {(await response.aread())[:300]!r}")
+                async for line in response.aiter_lines():
+                    if line.startswith("data:") and not line.endswith("[DONE]") and _note(line, timing):
+                        yield
+        except (httpx.HTTPError, ValueError, LookupError) as error:
+            raise StepfuseError(f"{self._url} failed: {error!r}") from error
+        timing.tokens = timing.tokens or len(timing.pieces)
+
+
+def _note(line: str, timing: Timing) -> bool:
+    """Take the counts from an event, and say whether it has text."""
+    event: dict[str, Any] = msgspec.json.decode(line[5:])
+    if "error" in event:
+        raise ValueError(event["error"])
+    if usage := event.get("usage"):
+        timing.tokens = usage["completion_tokens"]
+        timing.steps = usage.get("execution", {}).get("steps", 0)
+    return any(choice.get("text") for choice in event.get("choices") or ())

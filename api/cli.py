@@ -1,0 +1,91 @@
+"""The `stepfuse` command."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import anyio
+import msgspec
+import tomli_w
+import typer
+from typer import Argument, Option
+
+from stepfuse.actors.served import composition_for
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.types import Delta, Request
+from stepfuse.api import server
+from stepfuse.api.bench.command import bench
+from stepfuse.api.options import configured
+from stepfuse.config.errors import StepfuseError
+from stepfuse.config.loading import Config, as_tables
+
+app = typer.Typer(
+    help="Serve language models on MLX.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+_MODEL = Argument(help="A model's name on the hub, or its folder.")
+
+
+@app.command()
+@configured(listens=True)
+def serve(config: Config, model: Annotated[str | None, _MODEL] = None) -> None:
+    """Serve a model over HTTP."""
+    anyio.run(server.serve, config)
+
+
+@app.command()
+@configured(listens=False)
+def generate(
+    config: Config,
+    model: Annotated[str, _MODEL],
+    prompt: Annotated[str, Argument(help="A chat message, or - to read standard input.")],
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    max_tokens: Annotated[int | None, Option(help="Most tokens to generate.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Print one reply as it is generated."""
+    text = sys.stdin.read() if prompt == "-" else prompt
+
+    async def run() -> None:
+        async with Runtime.open(config) as runtime:
+            chat = runtime.served.template.present and not raw
+            request = Request(
+                prompt=None if chat else text,
+                messages=[{"role": "user", "content": text}] if chat else None,
+                max_tokens=max_tokens,
+                temperature=temperature,
+                seed=seed,
+            )
+            logging.getLogger("stepfuse").setLevel(logging.WARNING)
+            async with runtime.stream(request) as events:
+                async for event in events:
+                    print(event.text if isinstance(event, Delta) else "\n", end="", flush=True)
+
+    anyio.run(run)
+
+
+@app.command("config")
+@configured(listens=True)
+def show_config(config: Config, model: Annotated[str | None, _MODEL] = None) -> None:
+    """Print the settings in force on this device, as TOML."""
+    tables = as_tables(config)
+    composition = msgspec.to_builtins(composition_for(config))
+    tables["composition"] = {key: False if value is None else value for key, value in composition.items()}
+    print(tomli_w.dumps(tables), end="")
+
+
+app.command()(configured(listens=False)(bench))
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("stepfuse").setLevel(logging.INFO)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="stepfuse")
+    except StepfuseError as error:
+        sys.exit(f"stepfuse: {error}")

@@ -1,0 +1,41 @@
+"""The runtime's counts, in Prometheus's format."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from stepfuse.actors.supervisor import Runtime
+
+_LOAD_COUNTERS = {
+    "forwards": "Forwards of the model.",
+    "compiled_forwards": "Forwards that ran under mx.compile.",
+    "forward_rows": "Rows, summed over forwards.",
+    "forward_tokens": "Tokens, summed over forwards.",
+    "preemptions": "Rows that lost their KV to make room.",
+}
+_LOAD_GAUGES = {
+    "rows": "Choices that are running, queued or paused.",
+    "kv_bytes": "KV memory held by rows and the prefix cache.",
+    "cached_prefixes": "Entries in the prefix cache.",
+}
+_REQUEST_COUNTERS = {
+    "requests": "Admitted requests that have ended.",
+    "prompt_tokens": "Prompt tokens of ended requests.",
+    "cached_tokens": "Prompt tokens of ended requests that came from a prefix hit.",
+    "completion_tokens": "Generated tokens of ended requests.",
+}
+
+
+class RuntimeCollector(Collector):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def collect(self) -> Iterator[Metric]:
+        load, totals = self._runtime.batch.load, self._runtime.totals
+        for name, meaning in _LOAD_COUNTERS.items():
+            yield CounterMetricFamily(f"stepfuse_{name}", meaning, getattr(load, name))
+        for name, meaning in _LOAD_GAUGES.items():
+            yield GaugeMetricFamily(f"stepfuse_{name}", meaning, getattr(load, name))
+        for name, meaning in _REQUEST_COUNTERS.items():
+            yield CounterMetricFamily(f"stepfuse_{name}", meaning, totals[name])

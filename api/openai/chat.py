@@ -1,0 +1,76 @@
+"""`/v1/chat/completions`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from stepfuse.actors.stream import Stream
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.types import Choice, Delta, Done, Request, Result, TokenLogprob
+from stepfuse.api.openai.envelope import Envelope
+from stepfuse.api.openai.fields import Body, decode
+from stepfuse.config.errors import RequestError
+
+
+class _ChatBody(Body, kw_only=True):
+    messages: list[Any]
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class ChatExchange(Envelope):
+    def __init__(self, raw: bytes, request_id: str, runtime: Runtime) -> None:
+        body, shared = decode(raw, _ChatBody)
+        kinds = ("chat.completion", "chat.completion.chunk")
+        super().__init__(body, f"chatcmpl-{request_id}", runtime, kinds)
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        self._with_logprobs = body.logprobs
+        self.requests: Sequence[Request] = [
+            Request(
+                messages=body.messages,
+                chat_template_kwargs=body.chat_template_kwargs,
+                logprobs=body.top_logprobs if body.logprobs else None,
+                **shared,
+            )
+        ]
+
+    def begin(self, stream: Stream) -> Iterator[bytes]:
+        for index in range(stream.plans[0].n):
+            yield self._delta(index, {"role": "assistant", "content": ""})
+
+    def events(self, event: Delta | Done) -> Iterator[bytes]:
+        if isinstance(event, Done):
+            yield from self.ending(event.usage)
+            return
+        if event.text or event.logprobs:
+            yield self._delta(event.choice, {"content": event.text}, logprobs=self._logprobs(event))
+        if event.finish_reason:
+            yield self._delta(event.choice, {}, finish_reason=event.finish_reason)
+
+    def whole(self, result: Result) -> Any:
+        choices = [
+            {
+                "index": index,
+                "message": {"role": "assistant", "content": choice.text, "refusal": None},
+                "logprobs": self._logprobs(choice),
+                "finish_reason": choice.finish_reason,
+            }
+            for index, choice in enumerate(result.choices)
+        ]
+        return self.reply(choices, result.usage)
+
+    def _delta(self, index: int, delta: dict[str, Any], **rest: Any) -> bytes:
+        return self.chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | rest)
+
+    def _logprobs(self, part: Delta | Choice) -> dict[str, Any] | None:
+        if not self._with_logprobs:
+            return None
+        content = [_entry(own) | {"top_logprobs": list(map(_entry, own.top))} for own in part.logprobs]
+        return {"content": content, "refusal": None}
+
+
+def _entry(logprob: TokenLogprob) -> dict[str, Any]:
+    return {"token": logprob.text, "logprob": logprob.logprob, "bytes": list(logprob.bytes)}

@@ -1,0 +1,47 @@
+"""The parts of a reply that chat and text completions share."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.types import Usage
+from stepfuse.api.errors import error_body, status_of
+from stepfuse.api.openai.fields import Body, check_model
+from stepfuse.api.replies import data
+from stepfuse.config.errors import StepfuseError
+
+
+class Envelope:
+    def __init__(self, body: Body, reply_id: str, runtime: Runtime, kinds: tuple[str, str]) -> None:
+        """`kinds` has the `object` of a whole reply and that of a chunk."""
+        self.streamed = body.stream
+        self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._head = {
+            "id": reply_id,
+            "object": kinds[body.stream],
+            "created": int(time.time()),
+            "model": check_model(body.model, runtime),
+        }
+
+    def chunk(self, choice: dict[str, Any]) -> bytes:
+        return data(self._head | {"choices": [choice]} | ({"usage": None} if self._with_usage else {}))
+
+    def ending(self, usage: Usage) -> Iterator[bytes]:
+        if self._with_usage:
+            yield data(self.reply([], usage))
+        yield b"data: [DONE]\n\n"
+
+    def failure(self, error: StepfuseError) -> bytes:
+        return data(error_body(status_of(error), error))
+
+    def reply(self, choices: list[dict[str, Any]], usage: Usage) -> dict[str, Any]:
+        execution = ("steps", "forced_tokens", "proposed_tokens", "accepted_tokens")
+        counts = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "execution": {name: getattr(usage, name) for name in execution},
+        }
+        return self._head | {"choices": choices, "usage": counts}

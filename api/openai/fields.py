@@ -1,0 +1,140 @@
+"""The request fields that chat and text completions share, and what becomes of all others."""
+
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from stepfuse.actors.checks import checked
+from stepfuse.actors.grammar.sources import Grammar, json_grammar
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.api.errors import UnknownModel
+from stepfuse.config.errors import RequestError
+from stepfuse.config.log import log
+
+INERT = {
+    *("user", "metadata", "safety_identifier", "service_tier", "cache_control", "cache_prompt"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+}
+"""Fields that can't change a reply."""
+
+REFUSED: dict[str, tuple[Any, ...]] = {
+    # OpenAI's
+    "audio": (),
+    "best_of": (1,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "parallel_tool_calls": (True, False),
+    "prediction": (),
+    "reasoning_effort": ("none",),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+    # vLLM's, llama.cpp's and mlx-lm's
+    **dict.fromkeys(("adapter", "adapters", "lora", "draft_model", "chat_template", "documents"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "allowed_token_ids"), ()),
+    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "n_predict", "cache_salt"), ()),
+    **dict.fromkeys(("repetition_context_size", "repeat_last_n", "num_draft_tokens"), ()),
+    **dict.fromkeys(("stop_token_ids", "bad_words"), ([],)),
+    **dict.fromkeys(("min_tokens", "mirostat", "xtc_probability", "dry_multiplier"), (0,)),
+    **dict.fromkeys(("length_penalty", "repeat_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "echo"), (False,)),
+    **dict.fromkeys(("continue_final_message", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
+    # Each route's own, sent to the other
+    **dict.fromkeys(("prompt", "messages", "top_logprobs", "chat_template_kwargs"), ()),
+}
+"""Fields that mean something elsewhere and aren't served, with the values that ask for nothing."""
+
+# The runtime checks these, and they have the same names there.
+_PASSED = (
+    *("n", "seed", "temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _JsonSchema(Struct):
+    schema: dict[str, Any] | bool
+
+
+class _ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+    schema: Any = None
+
+
+class Body(Struct, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    logit_bias: dict[str, float] | None = None
+    response_format: _ResponseFormat | None = None
+
+
+B = TypeVar("B", bound=Body)
+
+
+def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
+    """A route's body, and the arguments for `Request` that both routes share."""
+    try:
+        fields = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise RequestError("the body must be a JSON object")
+    fields = {name: value for name, value in fields.items() if value is not None}
+    others = sorted(fields.keys() - {*kind.__struct_fields__, *_PASSED, *INERT})
+    for name in others:
+        if name in REFUSED and fields[name] not in REFUSED[name]:
+            raise RequestError(f"{name} is not supported on this route", name, "unsupported_parameter")
+    if unknown := [name[:40] for name in others if name not in REFUSED]:
+        log.warning("ignoring unknown fields", fields=unknown[:20])
+    body = checked(fields, kind)
+    cap = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    if fields.get(cap, 0) < 0:
+        raise RequestError(f"{cap}: expected int >= 0", cap)
+    shared = {name: fields[name] for name in _PASSED if name in fields}
+    return body, shared | {"max_tokens": fields.get(cap), "logit_bias": _bias(body), "grammar": _grammar(body)}
+
+
+def served_names(runtime: Runtime) -> list[str]:
+    model = runtime.config.model
+    return list(dict.fromkeys(name for name in (model.id, *model.aliases) if name != "*"))
+
+
+def check_model(name: str | None, runtime: Runtime) -> str:
+    names = served_names(runtime)
+    if name and name not in names and "*" not in runtime.config.model.aliases:
+        problem = f"model {name!r} is not served; the served names are {', '.join(names)}"
+        raise UnknownModel(problem, "model", "model_not_found")
+    return name or names[0]
+
+
+def _bias(body: Body) -> dict[int, float] | None:
+    try:
+        return {int(token): bias for token, bias in (body.logit_bias or {}).items()}
+    except ValueError:
+        raise RequestError("logit_bias: its keys must be token ids", "logit_bias") from None
+
+
+def _grammar(body: Body) -> Grammar | None:
+    form, field = body.response_format, "response_format"
+    if form is None:
+        return None
+    if form.schema is not None or (form.type == "json_schema") != (form.json_schema is not None):
+        problem = 'a schema goes in {"type": "json_schema", "json_schema": {"schema": ...}}'
+        raise RequestError(f"{field}: {problem}", field)
+    if form.json_schema:
+        return json_grammar(form.json_schema.schema, field)
+    return json_grammar({"type": "object"}, field) if form.type == "json_object" else None

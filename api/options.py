@@ -1,0 +1,52 @@
+"""The command-line options that make a `Config`. Every command that loads a model takes them."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from stepfuse.config.loading import Config, parse_assignments
+
+_FLAGS: dict[str, tuple[str, Any, str]] = {
+    "host": ("server.host", str, "Address to listen on."),
+    "port": ("server.port", int, "Port to listen on."),
+    "preset": ("composition.preset", str, "none, or auto for what is fastest on this device."),
+    "max_rows": ("composition.max_rows", int, "Most rows in one forward."),
+    "paged_kv": ("composition.paged_kv", bool, "Keep KV in pages."),
+}
+
+
+def configured(*, listens: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace a command's `config` parameter with options. Its `model` parameter sets `model.id`."""
+    flags = {name: flag for name, flag in _FLAGS.items() if listens or "server" not in flag[0]}
+    options = {
+        "config": Annotated[Path | None, Option("--config", "-c", help="A TOML file of settings.")],
+        **{name: Annotated[kind | None, Option(help=text)] for name, (_, kind, text) in flags.items()},
+        "assignments": Annotated[
+            list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override any setting.")
+        ],
+    }
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def wrapper(config: Path | None, assignments: list[str] | None, **arguments: Any) -> None:
+            overrides = {key: arguments.pop(name) for name, (key, *_) in flags.items()}
+            overrides["model.id"] = arguments["model"]
+            overrides = {key: value for key, value in overrides.items() if value is not None}
+            overrides |= parse_assignments(assignments or ())
+            loaded = Config.load(config, overrides) if config else Config.from_dict({}, overrides)
+            command(config=loaded, **arguments)
+
+        signature = inspect.signature(command)
+        parameters = [p for p in signature.parameters.values() if p.name != "config"] + [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            for name, kind in options.items()
+        ]
+        vars(wrapper)["__signature__"] = signature.replace(parameters=parameters)
+        wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+        return wrapper
+
+    return decorate

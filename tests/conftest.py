@@ -1,0 +1,36 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from stepfuse.runtime import backend
+
+# On CUDA, MLX otherwise rounds float32 products to TF32, and outputs are compared exactly.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+backend.import_mlx_lm()  # first, so that MLX gets the fast BLAS
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("llama") is the folder of a small seeded model."""
+    from support.models import write_model
+
+    folders = {}
+
+    def folder(kind="llama", **changes):
+        key = repr((kind, changes))
+        if key not in folders:
+            folders[key] = write_model(tmp_path_factory.mktemp(kind), kind, **changes)
+        return folders[key]
+
+    return folder

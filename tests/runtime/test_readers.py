@@ -1,0 +1,104 @@
+"""Each reader against dense float64 attention, on ragged lengths around page borders."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from stepfuse.runtime import backend
+from stepfuse.runtime.cuda.direct import DirectReader
+from stepfuse.runtime.kv.pages import PageStore
+from stepfuse.runtime.kv.pool import Geometry, medium
+from stepfuse.runtime.kv.portable import PortableReader
+from stepfuse.runtime.kv.reader import Inputs, Run
+from stepfuse.runtime.kv.shelf import Budget
+from stepfuse.runtime.kv.slabs import SlabStore
+from support.engines import needs_cuda
+
+BLOCK = 32
+
+
+def dense(q, k, v, start, window):
+    k, v = (np.repeat(x, q.shape[1] // k.shape[1], axis=1).swapaxes(0, 1) for x in (k, v))
+    scores = q.swapaxes(0, 1) @ k.swapaxes(1, 2) * q.shape[2] ** -0.5
+    age = start + np.arange(len(q))[:, None] - np.arange(k.shape[1])
+    scores = np.where((age >= 0) & (age < (window or np.inf)), scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+    return (weights / weights.sum(axis=2, keepdims=True) @ v).swapaxes(0, 1)
+
+
+def check(reader, geometry, paged, forwards):
+    """`forwards` lists how many tokens each row brings to each forward."""
+    budget, kind = Budget(2**40), medium(geometry, 1)
+    if paged and not geometry.window:
+        store = PageStore(kind, budget, BLOCK)
+    else:
+        store = SlabStore(kind, budget, 64, geometry.window, 96 + -(geometry.window or 0) % 16)
+    random = np.random.default_rng(0)
+    rows = [(store.hold(), [], []) for _ in forwards[0]]
+    for sizes in forwards:
+        runs, positions, histories = [], [], []
+        for (holding, *history), size in zip(rows, sizes, strict=True):
+            if size:
+                start = sum(map(len, history[0]))
+                holding.reserve(start, start + size)
+                runs.append(Run(holding, len(positions), start, size))
+                histories.append(history)
+                positions += range(start, start + size)
+        q, k, v = (
+            mx.array(random.standard_normal((len(positions), heads, geometry.key_dim)) * size).astype(geometry.dtype)
+            for heads, size in ((geometry.heads, 3), (geometry.kv_heads, 1), (geometry.kv_heads, 1))
+        )
+        inputs = Inputs()
+        plan = reader.plan(geometry, runs, inputs)
+        pools = [pool.addresses if reader.in_place else pool.arrays for pool in inputs.pools]
+        attend = reader.attention(plan, inputs.array(), mx.array(positions), pools)
+        out = attend(0, q, k, v, geometry.key_dim**-0.5)
+        out, q, k, v = (np.array(x.astype(mx.float32), np.float64) for x in (out, q, k, v))
+        for run, (keys, values) in zip(runs, histories, strict=True):
+            own = slice(run.first, run.first + run.size)
+            keys.append(k[own])
+            values.append(v[own])
+            want = dense(q[own], np.concatenate(keys), np.concatenate(values), run.start, geometry.window)
+            error = np.linalg.norm(out[own] - want, axis=2) / np.linalg.norm(want, axis=2)
+            assert error.max() < (1e-4 if geometry.dtype == mx.float32 else 2e-2), (sizes, run)
+
+
+RAGGED = [
+    [1, 15, 30, 31, 32, 33, 63, 64, 90],
+    *[[1] * 9] * 3,
+    [5, 1, 0, 3, 1, 8, 0, 2, 90],
+    [1, 0, 0, 0, 0, 0, 1, 0, 90],
+    [1, 9, 40, 1, 1, 17, 1, 1, 90],
+    [0, 0, 0, 0, 0, 0, 0, 0, 1],
+    [1] * 9,
+]
+
+
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("device", ["cpu", "metal"])
+def test_portable(device, window, paged):
+    reader = PortableReader(backend.DEVICES[device])
+    check(reader, Geometry(6, 2, 16, 16, mx.float32, window), paged, RAGGED)
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        Geometry(32, 8, 128, 128, mx.bfloat16, None),
+        Geometry(9, 3, 64, 64, mx.bfloat16, None),
+        Geometry(4, 1, 256, 256, mx.bfloat16, 40),
+        Geometry(20, 1, 64, 64, mx.float16, 20),
+        Geometry(4, 4, 128, 128, mx.float32, None),
+    ],
+    ids=str,
+)
+def test_direct(geometry):
+    check(DirectReader(), geometry, True, RAGGED)
+
+
+@needs_cuda
+def test_direct_on_long_contexts():
+    geometry = Geometry(32, 8, 128, 128, mx.bfloat16, None)
+    check(DirectReader(), geometry, True, [[1023, 600], [1024, 1], [1, 1], [1, 0], [5, 5]])

@@ -1,0 +1,94 @@
+"""Drives an engine by hand, as the batch actor would."""
+
+from contextlib import contextmanager
+from itertools import count
+
+import mlx.core as mx
+import pytest
+
+from stepfuse import Config
+from stepfuse.runtime.assembly import open_engine
+from stepfuse.runtime.steps import Close, Open, Sampling, Step
+
+ON_CUDA = mx.cuda.is_available()
+needs_cuda = pytest.mark.skipif(not ON_CUDA, reason="needs an NVIDIA GPU")
+
+UNPAGED = {}
+PAGED = {"composition.paged_kv.block_size": 16}
+DIRECT = PAGED | {"composition.paged_kv.direct": True}
+LAYOUTS = [
+    pytest.param(UNPAGED, id="unpaged"),
+    pytest.param(PAGED, id="paged"),
+    pytest.param(DIRECT, id="direct", marks=needs_cuda),
+]
+
+
+def config_for(folder, settings=None):
+    return Config.from_dict({"model": {"id": folder, "dtype": "float32"}}, settings)
+
+
+class Driver:
+    def __init__(self, engine, traits):
+        self.engine, self.traits = engine, traits
+        self._ids, self._outbox = count(), []
+
+    def open(self, prompt_length, *, seed=0, choice=0, request=None, scope="", **sampling):
+        row = next(self._ids)
+        opening = Open(
+            sampling=Sampling(**{"temperature": 0} | sampling),
+            seed=seed,
+            choice=choice,
+            prompt_length=prompt_length,
+            request=row if request is None else request,
+            scope=scope,
+        )
+        self._outbox.append((row, opening))
+        return row
+
+    def send(self, row, known, **step):
+        self._outbox.append((row, Step(known=tuple(known), **step)))
+
+    def start(self, prompt, ahead=False, **options):
+        row = self.open(len(prompt), **options)
+        self.send(row, prompt, ahead=ahead)
+        return row
+
+    def close(self, *rows):
+        self._outbox += [(row, Close()) for row in rows]
+
+    def tick(self):
+        """One forward. Returns the answers."""
+        messages, self._outbox = self._outbox, []
+        self.report = self.engine.step(messages)
+        self.engine.run_ahead()
+        assert self.report.load.kv_bytes <= self.traits.kv_budget
+        return self.report.answers
+
+    def settle(self):
+        answers = self.tick()
+        while self.report.busy:
+            answers |= self.tick()
+        return answers
+
+    def ask(self, row, known, **step):
+        self.send(row, known, **step)
+        return self.settle()[row]
+
+    def generate(self, prompt, count, ahead=False, **options):
+        row, tokens = self.open(len(prompt), **options), []
+        while len(tokens) < count:
+            self.last = self.ask(row, tokens[-1:] or prompt, ahead=ahead)
+            tokens += self.last.tokens
+        self.close(row)
+        self.tick()
+        return tokens
+
+    @property
+    def load(self):
+        return self.engine.load()
+
+
+@contextmanager
+def driving(folder, settings=None):
+    with open_engine(folder, config_for(folder, settings)) as opened:
+        yield Driver(*opened)

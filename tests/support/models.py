@@ -1,0 +1,150 @@
+"""Tiny seeded models with real architectures, and the stock mlx-lm model as their reference."""
+
+import json
+from functools import cache
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_map
+from mlx_lm.utils import _get_classes, load_model
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 500
+EOS = 2
+CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ lead }}{% endif %}"
+)
+CORPUS = [
+    "The river runs down to the harbour, and the boats wait there for the morning tide.",
+    'user assistant system {"name": "Ada", "age": 36, "tags": ["x", "y"], "ok": true, "no": null}',
+    "Bread is baked in an oven. She walked home through the rain with a loaf under her arm.",
+    "Numbers such as 12, 345 and 6789 appear in invoices, together with a total and a currency.",
+] * 3
+
+_SHAPE = {
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "rms_norm_eps": 1e-5,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 32768,
+    "rope_theta": 10000.0,
+    "eos_token_id": EOS,
+}
+CONFIGS = {
+    "llama": {"model_type": "llama", "tie_word_embeddings": False},
+    "qwen2": {"model_type": "qwen2", "hidden_size": 256, "tie_word_embeddings": False},
+    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "sliding_window": 12,
+        "sliding_window_pattern": 3,
+        "query_pre_attn_scalar": 64,
+    },
+    "mamba": {
+        "model_type": "mamba",
+        **{"state_size": 8, "conv_kernel": 4, "time_step_rank": 4},
+        **{"use_bias": False, "use_conv_bias": True},
+    },
+}
+
+
+@cache
+def byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=CONTROLS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return tokenizer
+
+
+@cache
+def sentencepiece():
+    """As Llama 2's is converted: a space marker, byte fallback, and a BOS."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=200, show_progress=False))
+    model = json.loads(trained.to_str())["model"]
+    names = [*CONTROLS, *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
+    vocabulary = {name: token for token, name in enumerate(names)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, list(map(tuple, model["merges"])), byte_fallback=True))
+    tokenizer.add_special_tokens(CONTROLS)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{CONTROLS[0]} $A", special_tokens=[(CONTROLS[0], 0)]
+    )
+    return tokenizer
+
+
+def write_model(
+    folder, kind, *, bits=None, stored="float32", spm=False, template=TEMPLATE, generation=None,
+    seed=0, added=(), **changes,
+):
+    config = _SHAPE | CONFIGS[kind] | changes
+    model_class, arguments = _get_classes(config)
+    model = model_class(arguments.from_dict(config))
+    random = np.random.default_rng(seed)
+
+    def draw(weight):
+        # Large enough that attention is sharp and every weight matters, norms included.
+        noise = random.standard_normal(weight.shape, np.float32)
+        values = 1 + noise / 4 if weight.ndim == 1 else noise * 1.5 / weight.shape[-1] ** 0.5
+        return mx.array(values).astype(getattr(mx, stored))
+
+    model.update(tree_map(draw, model.parameters()))
+    if bits:
+        nn.quantize(model, group_size=32, bits=bits)
+        config["quantization"] = {"group_size": 32, "bits": bits}
+    model.save_weights(str(folder / "model.safetensors"))
+    tokenizer = Tokenizer.from_str((sentencepiece() if spm else byte_level()).to_str())
+    tokenizer.add_tokens(list(added))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": CONTROLS[EOS]}
+    files = {
+        "config": config,
+        "tokenizer_config": tokenizer_config | {"chat_template": template},
+        "generation_config": generation or {},
+    }
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+@cache
+def stock(folder):
+    model = load_model(folder)[0]
+    model.set_dtype(mx.float32)
+    return model
+
+
+def stock_logprobs(folder, tokens):
+    """[len(tokens), vocabulary] in float64, from one uncached call of the unmodified model."""
+    logits = np.array(stock(folder)(mx.array([list(tokens)]))[0], np.float64)
+    logits -= logits.max(axis=1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def stock_greedy(folder, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(stock_logprobs(folder, tokens)[-1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def tokens_for(seed, count):
+    return np.random.default_rng(seed).integers(3, 400, count).tolist()
