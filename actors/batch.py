@@ -28,7 +28,8 @@ class RowChannel:
         self._id, self._inbox, self._open = row_id, inbox, True
 
     async def ask(self, step: Step) -> Outcome:
-        self._inbox.send_nowait((self._id, step))
+        if self._open:  # if not, receiving raises
+            self._inbox.send_nowait((self._id, step))
         answer = await self._received.receive()
         if isinstance(answer, Failure):
             raise GenerationError(answer.reason)
@@ -59,7 +60,9 @@ class BatchActor:
     def open(self, openings: list[Open]) -> list[RowChannel]:
         """All of a request's rows, or none."""
         if len(self._rows) + len(openings) > self._capacity:
-            raise OverloadedError(f"the queue is full: server.limits.queue is {self._capacity} choices")
+            raise OverloadedError(
+                f"the queue is full: server.limits.queue is {self._capacity} choices"
+            )
         rows = {next(self._ids): opening for opening in openings}
         for row_id, opening in rows.items():
             self._rows[row_id] = RowChannel(row_id, self._inbox)
@@ -74,7 +77,9 @@ class BatchActor:
             step = partial(self._engine.step, messages)
             report = await self._device.call(step, then=self._engine.run_ahead)
             self.load, busy = report.load, report.busy
-            answered = {row for row, answer in report.answers.items() if self._rows[row].answer(answer)}
+            answered = {
+                row for row, answer in report.answers.items() if self._rows[row].answer(answer)
+            }
 
     def close(self) -> None:
         for row in self._rows.values():

@@ -21,4 +21,6 @@ def checked(value: Any, kind: Any, field: str = "") -> Any:
         param = (field + path if path.startswith("[") else f"{field}.{path}").strip(".")
         raise RequestError(f"{param}: {complaint}", param) from None
     except UnicodeEncodeError:
-        raise RequestError(f"{field or 'the request'}: is not valid Unicode", field or None) from None
+        raise RequestError(
+            f"{field or 'the request'}: is not valid Unicode", field or None
+        ) from None

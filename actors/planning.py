@@ -31,7 +31,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 class _Options(Struct, kw_only=True):
     prompt: str | tuple[int, ...] | None = None
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012  (msgspec copies it)
+    chat_template_kwargs: dict[str, Any] = {}
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     seed: int
@@ -104,6 +104,10 @@ def _check_ids(ids: tuple[int, ...] | Mapping[int, float], served: Served, field
 
 def _too_long(size: str, field: str, served: Served) -> RequestError:
     traits = served.traits
-    limit = "memory.kv_budget holds" if traits.context_is_budget else "the maximum context length is"
-    problem = f"{field}: {limit} {traits.max_context} tokens with the reply, and the prompt has {size}"
+    limit = (
+        "memory.kv_budget holds" if traits.context_is_budget else "the maximum context length is"
+    )
+    problem = (
+        f"{field}: {limit} {traits.max_context} tokens with the reply, and the prompt has {size}"
+    )
     return RequestError(problem, field, "context_length_exceeded")

@@ -13,9 +13,16 @@ from stepfuse.runtime.steps import Logprob, Step
 
 
 class RequestActor:
-    def __init__(self, plan: Plan, choice: int, vocabulary: Vocabulary, grammar: Cursor | None) -> None:
+    def __init__(
+        self, plan: Plan, choice: int, vocabulary: Vocabulary, grammar: Cursor | None
+    ) -> None:
         self.usage: Counter[str] = Counter()
-        self._plan, self._choice, self._vocabulary, self._grammar = plan, choice, vocabulary, grammar
+        self._plan, self._choice, self._vocabulary, self._grammar = (
+            plan,
+            choice,
+            vocabulary,
+            grammar,
+        )
         self._text = ReplyText(plan.stops, plan.drop_leading_space)
         self._left = plan.max_tokens
         self._finish: FinishReason | None = None if plan.max_tokens else "length"
@@ -26,7 +33,9 @@ class RequestActor:
         score = len(known) - 1 if self._plan.score_prompt else 0
         while True:
             masks = (await self._grammar.mask(),) if self._grammar else ()
-            outcome = await row.ask(Step(known=known, masks=masks, score=score, ahead=self._left > 1))
+            outcome = await row.ask(
+                Step(known=known, masks=masks, score=score, ahead=self._left > 1)
+            )
             self.usage["steps"] += 1
             self.usage["cached_tokens"] = outcome.cached
             for at, token in enumerate(outcome.tokens):
@@ -59,7 +68,8 @@ class RequestActor:
         describe = self._vocabulary.describe
         return Delta(
             choice=self._choice,
-            text="".join(text for _, text, _ in unsent) + (self._text.flush() if self._finish else ""),
+            text="".join(text for _, text, _ in unsent)
+            + (self._text.flush() if self._finish else ""),
             tokens=tuple(token for token, *_ in unsent),
             logprobs=tuple(describe(*logprob) for *_, logprob in unsent if logprob),
             prompt_logprobs=tuple(describe(*logprob) for logprob in prompt_logprobs),

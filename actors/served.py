@@ -86,5 +86,7 @@ def _defaults(generation: dict[str, Any], chosen: SamplingDefaults) -> dict[str,
         msgspec.convert(values, SamplingDefaults)
     except msgspec.ValidationError as error:
         name, complaint = explain(error)
-        raise ModelError(f"generation_config.json: {name}: {complaint}; set sampling.{name}") from None
+        raise ModelError(
+            f"generation_config.json: {name}: {complaint}; set sampling.{name}"
+        ) from None
     return values

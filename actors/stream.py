@@ -18,7 +18,7 @@ BUFFER = 32
 
 
 class Stream:
-    """Yields each `Delta` and then one `Done`. A request that fails raises in place of the `Done`."""
+    """Yields each `Delta` and then one `Done`. A failed request raises instead of the `Done`."""
 
     def __init__(self, plans: list[Plan], choices: list[tuple[RequestActor, RowChannel]]) -> None:
         self.plans = plans
@@ -44,7 +44,10 @@ class Stream:
 
     def waiting(self) -> list[Delta]:
         """The deltas that can be had without waiting."""
-        return [self._unread.receive_nowait() for _ in range(self._unread.statistics().current_buffer_used)]
+        return [
+            self._unread.receive_nowait()
+            for _ in range(self._unread.statistics().current_buffer_used)
+        ]
 
     async def result(self) -> Result:
         """Read the events that are left, and join them."""

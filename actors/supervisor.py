@@ -44,6 +44,7 @@ class Runtime:
         self._planners = anyio.CapacityLimiter(8)
         self._streams: set[Stream] = set()
         self._numbers = count()
+        self._batching = anyio.CancelScope()
 
     @classmethod
     @asynccontextmanager
@@ -69,7 +70,6 @@ class Runtime:
                 except BaseException as error:  # the task group would wrap it in a group
                     raised = error
                 runtime.stop("the runtime is closed")
-                tasks.cancel_scope.cancel()
         finally:
             batch.close()
             with anyio.CancelScope(shield=True):
@@ -103,6 +103,7 @@ class Runtime:
         self.stopped = self.stopped or reason
         for stream in list(self._streams):
             stream.end(UnavailableError(reason))
+        self._batching.cancel()
 
     async def _admit(self, requests: Sequence[Request]) -> Stream:
         self._check_running()
@@ -158,7 +159,8 @@ class Runtime:
 
     async def _run_batch(self) -> None:
         try:
-            await self.batch.run()
+            with self._batching:
+                await self.batch.run()
         except Exception as error:
             log.error("the batch actor stopped", exc_info=error)
             self.stop(f"the batch actor stopped: {error!r}")

@@ -39,7 +39,7 @@ class TokenLogprob(Struct, frozen=True):
     token: int
     text: str
     bytes: bytes
-    """What the token adds to the reply: perhaps part of a character, and nothing if it is control."""
+    """What the token adds to the reply: perhaps part of a character, or nothing."""
     logprob: float
     top: "tuple[TokenLogprob, ...]" = ()
 

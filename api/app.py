@@ -32,7 +32,9 @@ def create_app(runtime: Runtime) -> Starlette:
 
     def generating(path: str, decode: Callable[[bytes, str, Runtime], Exchange]) -> Route:
         async def endpoint(request: Request) -> Response:
-            return Reply(runtime, decode(request.scope["body"], request.scope["request_id"], runtime))
+            return Reply(
+                runtime, decode(request.scope["body"], request.scope["request_id"], runtime)
+            )
 
         return Route(path, endpoint, methods=["POST"])
 

@@ -74,7 +74,9 @@ def show_config(config: Config, model: Annotated[str | None, _MODEL] = None) -> 
     """Print the settings in force on this device, as TOML."""
     tables = as_tables(config)
     composition = msgspec.to_builtins(composition_for(config))
-    tables["composition"] = {key: False if value is None else value for key, value in composition.items()}
+    tables["composition"] = {
+        key: False if value is None else value for key, value in composition.items()
+    }
     print(tomli_w.dumps(tables), end="")
 
 

@@ -13,7 +13,7 @@ _DRAIN_SECONDS = 30
 
 
 class Connection:
-    """ASGI middleware. The route finds the body in `scope["body"]`, and is cancelled on disconnect."""
+    """ASGI middleware. A route finds its body in `scope["body"]`. A disconnect cancels it."""
 
     def __init__(self, app: ASGIApp, body_bytes: int) -> None:
         self._app, self._limit = app, body_bytes

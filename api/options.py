@@ -20,11 +20,14 @@ _FLAGS: dict[str, tuple[str, Any, str]] = {
 
 
 def configured(*, listens: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Replace a command's `config` parameter with options. Its `model` parameter sets `model.id`."""
+    """Replace a command's `config` parameter with options. Its `model` sets `model.id`."""
     flags = {name: flag for name, flag in _FLAGS.items() if listens or "server" not in flag[0]}
     options = {
         "config": Annotated[Path | None, Option("--config", "-c", help="A TOML file of settings.")],
-        **{name: Annotated[kind | None, Option(help=text)] for name, (_, kind, text) in flags.items()},
+        **{
+            name: Annotated[kind | None, Option(help=text)]
+            for name, (_, kind, text) in flags.items()
+        },
         "assignments": Annotated[
             list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override any setting.")
         ],

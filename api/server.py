@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import anyio
@@ -45,7 +46,9 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def run(runtime: Runtime, listener: socket.socket, until: Callable[[], Awaitable[object]]) -> None:
+async def run(
+    runtime: Runtime, listener: socket.socket, until: Callable[[], Awaitable[object]]
+) -> None:
     host, port = listener.getsockname()[:2]
     options = hypercorn.Config()
     options.backlog = 2048
@@ -59,20 +62,20 @@ async def run(runtime: Runtime, listener: socket.socket, until: Callable[[], Awa
     options.keep_alive_timeout = 75
     options.graceful_timeout = _GOODBYE_SECONDS
 
-    with anyio.CancelScope() as serving:
+    async def shut_down() -> None:
+        await until()
+        log.info("shutting down")
+        runtime.stop("the server is shutting down")
+        # On Python 3.12 and later, hypercorn waits for ever on a client that doesn't read.
+        tasks.cancel_scope.deadline = anyio.current_time() + 2 * _GOODBYE_SECONDS
 
-        async def shut_down() -> None:
-            await until()
-            log.info("shutting down")
-            runtime.stop("the server is shutting down")
-            # On Python 3.12 and later, hypercorn waits for ever on a client that doesn't read.
-            serving.deadline = anyio.current_time() + 2 * _GOODBYE_SECONDS
-
-        traits = runtime.served.traits
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        log.info("ready", url=url, device=traits.device, dtype=traits.dtype, context=traits.max_context)
-        app: Any = create_app(runtime)
-        await hypercorn.asyncio.serve(app, options, shutdown_trigger=shut_down)
+    traits = runtime.served.traits
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    log.info("ready", url=url, device=traits.device, dtype=traits.dtype, context=traits.max_context)
+    app: Any = create_app(runtime)
+    # A task of its own: hypercorn's shutdown leaves the task that ran it marked as cancelled.
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(partial(hypercorn.asyncio.serve, app, options, shutdown_trigger=shut_down))
 
 
 async def _signal() -> None:
@@ -81,4 +84,6 @@ async def _signal() -> None:
 
 
 def _cannot_listen(host: str, port: int, error: OSError) -> ConfigError:
-    return ConfigError(f"can't listen on {host} port {port}: {error.strerror}; see --host and --port")
+    return ConfigError(
+        f"can't listen on {host} port {port}: {error.strerror}; see --host and --port"
+    )

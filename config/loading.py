@@ -22,9 +22,7 @@ class Config(Settings, frozen=True, kw_only=True):
     """The settings of one runtime. Make one with `Config.load` or `Config.from_dict`."""
 
     @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
-    ) -> Self:
+    def load(cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Self:
         """Read a TOML file. `overrides` has dotted keys: `{"composition.max_rows": 4}`."""
         file = Path(path).expanduser()
         tables = _read_toml(file)
@@ -54,7 +52,9 @@ def as_tables(settings: Settings) -> dict[str, Any]:
     """Nested tables of the values that are set, as TOML can hold them."""
 
     def pruned(table: dict[str, Any]) -> dict[str, Any]:
-        return {k: pruned(v) if isinstance(v, dict) else v for k, v in table.items() if v is not None}
+        return {
+            k: pruned(v) if isinstance(v, dict) else v for k, v in table.items() if v is not None
+        }
 
     return pruned(msgspec.to_builtins(settings))
 
@@ -65,7 +65,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not key:
-            raise ConfigError(f"--set takes KEY=VALUE, such as composition.max_rows=4: {assignment}")
+            raise ConfigError(
+                f"--set takes KEY=VALUE, such as composition.max_rows=4: {assignment}"
+            )
         try:
             overrides[key] = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:

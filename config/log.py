@@ -1,4 +1,4 @@
-"""The package's logger. It writes through the standard `stepfuse` logger, and configures nothing."""
+"""The package's logger. It writes to the standard `stepfuse` logger, and configures nothing."""
 
 import logging
 

@@ -58,7 +58,11 @@ def resolve(
     composition = msgspec.convert(values, Composition)
     if composition.paged_kv and composition.paged_kv.direct and direct_obstacle:
         raise ConfigError(f"composition.paged_kv.direct can't be true: {direct_obstacle}")
-    if composition.paged_kv and composition.paged_kv.direct and composition.paged_kv.block_size % 16:
+    if (
+        composition.paged_kv
+        and composition.paged_kv.direct
+        and composition.paged_kv.block_size % 16
+    ):
         raise ConfigError("composition.paged_kv.block_size must be a multiple of 16 with direct")
     return composition
 

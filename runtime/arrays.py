@@ -18,6 +18,9 @@ class OnDevice:
     def view(self, array: mx.array) -> Any:
         return array
 
+    def ints(self, values: Any) -> Any:
+        return self.xp.array(np.array(values, np.int32))
+
     def to_device(self, array: Any) -> mx.array:
         return array if isinstance(array, mx.array) else mx.array(array)
 

@@ -123,7 +123,7 @@ def _probe(model: Model, forward: Forward, stores: list[Store]) -> None:
     spans = [Span(second, lead, lead), Span(first, 1, 1)]
     logits = forward.build(spans, mx.array(PROBE_TOKENS)).logits
     assert logits is not None
-    error = (mx.linalg.norm(logits - model.probe_logits) / mx.linalg.norm(model.probe_logits)).item()
+    error = float(mx.linalg.norm(logits - model.probe_logits) / mx.linalg.norm(model.probe_logits))
     memory.clear()
     exact = model.dtype == mx.float32 and mx.default_device() == mx.cpu
     if not error < (1e-3 if exact else 0.1):

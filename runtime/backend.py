@@ -12,9 +12,9 @@ from unittest import mock
 import psutil
 
 from stepfuse.config.errors import ModelError
+from stepfuse.config.log import log
 from stepfuse.config.presets import DeviceKind
 from stepfuse.runtime.cpu import blas
-from stepfuse.config.log import log
 
 
 class Device(NamedTuple):
@@ -37,7 +37,9 @@ DEVICES = {
     "metal": Device("metal", chunk=1024, grain=256, short=4096, min_hit=1),
 }
 
-CUDA_REMEDY = "uv pip uninstall mlx-cpu && uv pip install --reinstall-package mlx-cuda-13 mlx-cuda-13"
+CUDA_REMEDY = (
+    "uv pip uninstall mlx-cpu && uv pip install --reinstall-package mlx-cuda-13 mlx-cuda-13"
+)
 
 
 @cache

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from stepfuse.config.log import log
 from stepfuse.runtime.arrays import OnDevice
 from stepfuse.runtime.execution import Logits, Samples, span_of
 from stepfuse.runtime.forward import Forward, Graph, Span
@@ -14,7 +15,6 @@ from stepfuse.runtime.kv.store import Store
 from stepfuse.runtime.sampling import Sampler
 from stepfuse.runtime.scheduler import Row, Scheduler, Work
 from stepfuse.runtime.steps import MAX_PROPOSED, Close, Failure, Load, Open, Outcome, Report, Step
-from stepfuse.config.log import log
 
 
 class Guess(NamedTuple):

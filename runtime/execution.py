@@ -35,7 +35,9 @@ class Samples:
     A row's logits are those of its known tokens that are scored, then those that are sampled.
     """
 
-    def __init__(self, sampler: Sampler, arrays: OnDevice, parts: list[tuple[Work, Logits]]) -> None:
+    def __init__(
+        self, sampler: Sampler, arrays: OnDevice, parts: list[tuple[Work, Logits]]
+    ) -> None:
         self._parts, xp = parts, arrays.xp
         logits = arrays.view(_join([part for _, part in parts]))
         draws: list[Draw] = []
@@ -56,9 +58,11 @@ class Samples:
                 tops += [row.open.sampling.logprobs] * len(part.rows)
 
         def pick(array: Any, indices: list[int]) -> Any:
-            return array if len(indices) == len(array) else array[xp.array(np.int32(indices))]
+            return array if len(indices) == len(array) else array[arrays.ints(indices)]
 
-        self.tokens = sampler.choose(pick(logits, sampled), draws) if draws else xp.zeros(0, xp.int32)
+        self.tokens = (
+            sampler.choose(pick(logits, sampled), draws) if draws else xp.zeros(0, xp.int32)
+        )
         # A NaN anywhere in a row's last hidden state reaches every one of its logits.
         self._canary = logits[:, 0].astype(xp.float32)
         arrays.start(self.tokens, self._canary)
@@ -66,9 +70,9 @@ class Samples:
         if logged:
             tokens = self.tokens
             if len(sampled) < len(given):
-                tokens = xp.array(np.int32(given))
+                tokens = arrays.ints(given)
                 if sampled:
-                    tokens[xp.array(np.int32(sampled))] = self.tokens
+                    tokens[arrays.ints(sampled)] = self.tokens
             self._logprobs = sampler.logprobs(pick(logits, logged), pick(tokens, logged), tops)
 
     def collect(self) -> dict[Row, Outcome]:

@@ -43,7 +43,9 @@ class _Shape(NamedTuple):
 
 
 class Forward:
-    def __init__(self, network: Network, layers: list[Geometry], reader: Reader, compile: bool) -> None:
+    def __init__(
+        self, network: Network, layers: list[Geometry], reader: Reader, compile: bool
+    ) -> None:
         self.groups = Counter(layers)
         """The number of layers in each group. A sequence's holdings are in this order."""
         self._places = [
@@ -68,7 +70,9 @@ class Forward:
         compiled = None
         if decoding and self._compile:
             compiled = self._compiled_for(shape, tuple(pool[0].shape for pool in pools))
-        logits, early, last, written = (compiled or partial(self._run, shape))(tokens, inputs.array(), pools)
+        logits, early, last, written = (compiled or partial(self._run, shape))(
+            tokens, inputs.array(), pools
+        )
         for pool, arrays in zip(inputs.pools, written, strict=False):
             pool.arrays = arrays
         if not wanted:

@@ -90,8 +90,8 @@ class Sampler:
             changes.append(change or {0: (1.0, 0.0)})
         # Rows are padded by repeating their own entries, which write the same values again.
         width, xp = max(map(len, changes)), self._xp
-        ids = xp.array(np.stack([np.resize(np.int32(list(c)), width) for c in changes]))
-        pairs = np.stack([np.resize(np.float32(list(c.values())), (width, 2)) for c in changes])
+        ids = self._arrays.ints([np.resize(list(change), width) for change in changes])
+        pairs = np.array([np.resize(list(c.values()), (width, 2)) for c in changes], np.float32)
         factor, shift = xp.array(pairs[..., 0]), xp.array(pairs[..., 1])
         old = xp.take_along_axis(logits, ids, axis=1)
         return self._arrays.put(logits, ids, xp.where(old > 0, old / factor, old * factor) + shift)
@@ -128,14 +128,16 @@ class Sampler:
         xp, vocabulary = self._xp, logits.shape[1]
         ranked = -xp.sort(-logits, axis=1).astype(xp.float32)
         last = [min(s.top_k, vocabulary) - 1 if s.top_k > 0 else vocabulary - 1 for s in settings]
-        last_kept = xp.array(np.int32(last))[:, None]
+        last_kept = self._arrays.ints(last)[:, None]
         mass = xp.cumsum(xp.exp((ranked - ranked[:, :1]) / xp.maximum(heat, 1e-6)), axis=1)
         share = self._column([s.top_p if s.top_p < 1 else 2 for s in settings])
         enough = share * xp.take_along_axis(mass, last_kept, axis=1)
         needed = xp.sum(mass < enough, axis=1, keepdims=True)
         return xp.take_along_axis(ranked, xp.minimum(needed, last_kept), axis=1)
 
-    def _perturbed(self, logits: Any, floor: Any, heat: Any, ids: Any, first: Any, second: Any) -> Any:
+    def _perturbed(
+        self, logits: Any, floor: Any, heat: Any, ids: Any, first: Any, second: Any
+    ) -> Any:
         xp = self._xp
         bits = ids
         for key in (first, second):

@@ -49,7 +49,9 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, composition: Composition, memory: Memory, chunk: int, row_chunk: int) -> None:
+    def __init__(
+        self, composition: Composition, memory: Memory, chunk: int, row_chunk: int
+    ) -> None:
         self.preemptions = 0
         self._composition, self._memory = composition, memory
         self._chunk, self._row_chunk = chunk, row_chunk
@@ -60,7 +62,7 @@ class Scheduler:
         return self._cut(self._admit(rows))
 
     def queue(self, rows: list[Row]) -> list[Row]:
-        """The rows that have a place: oldest first, but every request's first before any's second."""
+        """Rows with a place: oldest first, and each request's first choice before any second."""
         seen: Counter[int] = Counter()
         ranked = []
         for row in rows:

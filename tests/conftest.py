@@ -10,7 +10,11 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 backend.import_mlx_lm()  # first, so that MLX gets the fast BLAS
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -45,7 +45,9 @@ class Compiler:
     def _build(self, grammar: Grammar) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
         try:
-            matcher = LLMatcher(self._vocabulary.guidance, _source(grammar), log_level=0, limits=limits)
+            matcher = LLMatcher(
+                self._vocabulary.guidance, _source(grammar), log_level=0, limits=limits
+            )
             matcher.deep_copy().compute_bitmask()
             problem = matcher.get_error()
         except ValueError as error:
@@ -64,5 +66,6 @@ def _source(grammar: Grammar) -> str:
     if isinstance(schema, dict) and "x-guidance" in schema:
         raise ValueError("x-guidance is not supported, since it can switch enforcement off")
     return LLMatcher.grammar_from_json_schema(
-        schema, overrides={"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+        schema,
+        overrides={"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False},
     )

@@ -46,4 +46,6 @@ class Cursor:
     def _check(self) -> None:
         # An error is silent and permanent, and otherwise looks like a normal end.
         if self._matcher.is_error():
-            raise GenerationError(f"the grammar failed: {self._matcher.get_error().splitlines()[0]}")
+            raise GenerationError(
+                f"the grammar failed: {self._matcher.get_error().splitlines()[0]}"
+            )

@@ -56,7 +56,9 @@ class ChatTemplate:
             problem = "the model has no chat template; send a prompt, or set model.chat_template"
             raise RequestError(problem, "messages")
         if reserved := sorted(_RESERVED & set(kwargs)):
-            raise RequestError(f"chat_template_kwargs can't set {reserved[0]}", "chat_template_kwargs")
+            raise RequestError(
+                f"chat_template_kwargs can't set {reserved[0]}", "chat_template_kwargs"
+            )
         parsed = checked(messages, list[_Message], "messages")
         if not parsed:
             raise RequestError("messages: needs at least one message", "messages")
@@ -67,7 +69,9 @@ class ChatTemplate:
                 turns, tokenize=False, add_generation_prompt=True, **kwargs
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
-            raise RequestError(f"the chat template refused the messages: {error}", "messages") from None
+            raise RequestError(
+                f"the chat template refused the messages: {error}", "messages"
+            ) from None
         return text
 
 
@@ -79,8 +83,13 @@ def _turn(message: _Message, where: str) -> dict[str, Any]:
     if content is None and message.role != "assistant":
         raise RequestError(f"{where}.content: is required", f"{where}.content")
     if isinstance(content, list):
-        content = "\n".join(_text(part, f"{where}.content[{at}]") for at, part in enumerate(content))
-    turn = {"role": "system" if message.role == "developer" else message.role, "content": content or ""}
+        content = "\n".join(
+            _text(part, f"{where}.content[{at}]") for at, part in enumerate(content)
+        )
+    turn = {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content or "",
+    }
     return turn | ({"name": message.name} if message.name else {})
 
 

@@ -32,7 +32,9 @@ class Vocabulary:
                 eos_token=sorted(self.eos) or None,
             )
         except ValueError as error:
-            raise ModelError(f"the tokenizer is neither byte-level nor SentencePiece: {error}") from None
+            raise ModelError(
+                f"the tokenizer is neither byte-level nor SentencePiece: {error}"
+            ) from None
         self.bytes = [self._spell(token, added.get(token)) for token in range(size)]
         self.longest_token = max(map(len, [*self.bytes, *self._controls.values()]))
         self.adds_space = self.decode(self.encode("a")) == " a"
@@ -44,7 +46,9 @@ class Vocabulary:
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         tokenizer = self._wedge_remover if self._has_wedge(text) else self._tokenizer
         # Unlike `encode`, this releases the GIL.
-        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+            0
+        ].ids
         return ids
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -58,10 +62,14 @@ class Vocabulary:
                 value = self._control_names.sub(lambda m: m[0][0] + self._wedge + m[0][1:], value)
             return value
         if isinstance(value, dict):
-            return {self.as_plain_text(key): self.as_plain_text(item) for key, item in value.items()}
+            return {
+                self.as_plain_text(key): self.as_plain_text(item) for key, item in value.items()
+            }
         return [self.as_plain_text(item) for item in value] if isinstance(value, list) else value
 
-    def describe(self, token: int, logprob: float, top: Iterable[tuple[int, float]] = ()) -> TokenLogprob:
+    def describe(
+        self, token: int, logprob: float, top: Iterable[tuple[int, float]] = ()
+    ) -> TokenLogprob:
         data = self.bytes[token]
         text = self._controls.get(token) or data.decode(errors="backslashreplace")
         return TokenLogprob(token, text, data, logprob, tuple(self.describe(*pair) for pair in top))
@@ -89,4 +97,7 @@ class Vocabulary:
             return b""
         if added:
             return str(name).replace("\u2581", " ").encode()
+        if self.guidance.is_special_token(token):
+            # llguidance marks its special tokens with a first byte of 0xFF, and drops that byte.
+            return b"\xff" + self.guidance.decode_bytes([token]) * (name not in ("\xff", "<0xFF>"))
         return self.guidance.decode_bytes([token])

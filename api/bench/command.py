@@ -63,9 +63,13 @@ async def _run(
                 seed = f"{name} {turn} {os.getpid()}"
                 jobs = jobs_for(load, seed)
                 for spec, (target, _) in targets.items():
-                    timings[spec].append(await target.run(jobs, load.clients, arrival_for(load, seed)))
+                    timings[spec].append(
+                        await target.run(jobs, load.clients, arrival_for(load, seed))
+                    )
                     await anyio.sleep(0.3)  # until its threads stop spinning
-            results += [figures(name, s, jobs, timings[s][1:], pid) for s, (_, pid) in targets.items()]
+            results += [
+                figures(name, s, jobs, timings[s][1:], pid) for s, (_, pid) in targets.items()
+            ]
             show(results[-len(targets) :])
             if file:
                 file.write_bytes(msgspec.json.format(msgspec.json.encode(results)))

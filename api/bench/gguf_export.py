@@ -33,7 +33,9 @@ def export(folder: Path, target: Path) -> None:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
     writer.add_token_types([kinds[token in controls] for token in range(len(vocabulary))])
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
+    writer.add_token_merges(
+        [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]]
+    )
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
@@ -46,7 +48,9 @@ def export(folder: Path, target: Path) -> None:
             array = np.array(weight.astype(mx.float32))
             if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
                 # llama.cpp rotates neighbouring pairs, where the checkpoint rotates halves.
-                array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+                array = (
+                    array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+                )
             writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight"])), array)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

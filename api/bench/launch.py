@@ -39,7 +39,7 @@ class Site(NamedTuple):
 
 @asynccontextmanager
 async def launch(spec: str, site: Site) -> AsyncIterator[tuple[Target, int | None]]:
-    """A target and its process id. `spec` is a URL, a kind, or `kind:KEY=VALUE,...` with settings."""
+    """A target and its process id. `spec` is a URL, a kind, or `kind:KEY=VALUE,...`."""
     kind, _, assignments = spec.partition(":")
     if "://" in spec:
         yield Remote(site.http, spec, site.config.model.id or None), None
@@ -58,7 +58,9 @@ async def launch(spec: str, site: Site) -> AsyncIterator[tuple[Target, int | Non
     with log.open("wb") as output:
         piped = kind == "batch-generator"
         command = _command(kind, config, port, site)
-        process = await anyio.open_process(command, stdout=subprocess.PIPE if piped else output, stderr=output)
+        process = await anyio.open_process(
+            command, stdout=subprocess.PIPE if piped else output, stderr=output
+        )
     try:
         if piped:
             yield _Piped(process, log), process.pid
@@ -118,7 +120,9 @@ class _Piped:
         if arrival or not greedy or not all(job.fields.get("ignore_eos") for job in jobs):
             raise ConfigError("batch-generator takes only plain greedy loads")
         try:
-            await self._input.send(msgspec.json.encode([clients, [job.fields for job in jobs]]) + b"\n")
+            await self._input.send(
+                msgspec.json.encode([clients, [job.fields for job in jobs]]) + b"\n"
+            )
             line = await self._output.receive_until(b"\n", 2**30)
         except (anyio.IncompleteRead, anyio.BrokenResourceError):
             raise _died(self._log) from None

@@ -1,6 +1,6 @@
 """Writes a model with a real shape and seeded random weights, for timing where weights can't go.
 
-    python -m stepfuse.api.bench.random_model FOLDER TOKENIZER_FOLDER [BITS]
+python -m stepfuse.api.bench.random_model FOLDER TOKENIZER_FOLDER [BITS]
 """
 
 import json
@@ -40,7 +40,9 @@ def write(folder: Path, config: dict[str, Any], tokenizer: Path, bits: int | Non
         nn.quantize(model, group_size=64, bits=bits)
         config = config | {"quantization": {"group_size": 64, "bits": bits}}
     for module in model.modules()[::-1]:
-        mx.eval(module.parameters())  # piece by piece, or every float32 original would exist at once
+        mx.eval(
+            module.parameters()
+        )  # piece by piece, or every float32 original would exist at once
     model.save_weights(str(folder / "model.safetensors"))
     (folder / "config.json").write_text(json.dumps(config))
     spec = json.loads((tokenizer / "tokenizer.json").read_bytes())

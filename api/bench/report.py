@@ -60,7 +60,9 @@ def show(rows: list[Figures]) -> None:
     for row in rows:
         values = [getattr(row, name) for name in Figures.__struct_fields__[2:]]
         cells = ("" if v is None else f"{v:.0f}" if v >= 1000 else f"{v:.4g}" for v in values)
-        ratio = rows[0].tokens_per_second / row.tokens_per_second if row.tokens_per_second else np.inf
+        ratio = (
+            rows[0].tokens_per_second / row.tokens_per_second if row.tokens_per_second else np.inf
+        )
         table.add_row(row.target, *cells, f"{ratio:.2f}x")
     console = Console(markup=False, emoji=False)
     console.width = console.width if console.is_terminal else 200

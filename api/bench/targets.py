@@ -92,7 +92,11 @@ class Remote(_Clients):
                 if response.is_error:
                     raise ValueError(f"{response.status_code} {(await response.aread())[:300]!r}")
                 async for line in response.aiter_lines():
-                    if line.startswith("data:") and not line.endswith("[DONE]") and _note(line, timing):
+                    if (
+                        line.startswith("data:")
+                        and not line.endswith("[DONE]")
+                        and _note(line, timing)
+                    ):
                         yield
         except (httpx.HTTPError, ValueError, LookupError) as error:
             raise StepfuseError(f"{self._url} failed: {error!r}") from error

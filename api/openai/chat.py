@@ -63,12 +63,16 @@ class ChatExchange(Envelope):
         return self.reply(choices, result.usage)
 
     def _delta(self, index: int, delta: dict[str, Any], **rest: Any) -> bytes:
-        return self.chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | rest)
+        return self.chunk(
+            {"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | rest
+        )
 
     def _logprobs(self, part: Delta | Choice) -> dict[str, Any] | None:
         if not self._with_logprobs:
             return None
-        content = [_entry(own) | {"top_logprobs": list(map(_entry, own.top))} for own in part.logprobs]
+        content = [
+            _entry(own) | {"top_logprobs": list(map(_entry, own.top))} for own in part.logprobs
+        ]
         return {"content": content, "refusal": None}
 
 

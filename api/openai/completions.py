@@ -21,12 +21,16 @@ class _CompletionBody(Body, kw_only=True):
 class CompletionExchange(Envelope):
     def __init__(self, raw: bytes, request_id: str, runtime: Runtime) -> None:
         body, shared = decode(raw, _CompletionBody)
-        super().__init__(body, f"cmpl-{request_id}", runtime, ("text_completion", "text_completion"))
+        super().__init__(
+            body, f"cmpl-{request_id}", runtime, ("text_completion", "text_completion")
+        )
         prompts: Any = body.prompt
         if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
             prompts = [prompts]
         if len(prompts) > (limit := runtime.config.server.limits.queue):
-            raise RequestError(f"prompt: a request can have {limit} (server.limits.queue)", "prompt")
+            raise RequestError(
+                f"prompt: a request can have {limit} (server.limits.queue)", "prompt"
+            )
         scored = body.echo and body.logprobs is not None
         self.requests: Sequence[Request] = [
             Request(prompt=prompt, logprobs=body.logprobs, prompt_logprobs=scored, **shared)
@@ -44,7 +48,9 @@ class CompletionExchange(Envelope):
                 self._writers.append(_Writer(len(self._writers), text, first, self._body))
         if len(self._writers) > 1:  # clients expect choices to first appear in order
             for index in range(len(self._writers)):
-                yield self.chunk({"index": index, "text": "", "logprobs": None, "finish_reason": None})
+                yield self.chunk(
+                    {"index": index, "text": "", "logprobs": None, "finish_reason": None}
+                )
 
     def events(self, event: Delta | Done) -> Iterator[bytes]:
         if isinstance(event, Done):

@@ -25,7 +25,9 @@ class Envelope:
         }
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
-        return data(self._head | {"choices": [choice]} | ({"usage": None} if self._with_usage else {}))
+        return data(
+            self._head | {"choices": [choice]} | ({"usage": None} if self._with_usage else {})
+        )
 
     def ending(self, usage: Usage) -> Iterator[bytes]:
         if self._with_usage:

@@ -35,7 +35,9 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
     # vLLM's, llama.cpp's and mlx-lm's
-    **dict.fromkeys(("adapter", "adapters", "lora", "draft_model", "chat_template", "documents"), ()),
+    **dict.fromkeys(
+        ("adapter", "adapters", "lora", "draft_model", "chat_template", "documents"), ()
+    ),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "allowed_token_ids"), ()),
     **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "n_predict", "cache_salt"), ()),
@@ -97,7 +99,9 @@ def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
     others = sorted(fields.keys() - {*kind.__struct_fields__, *_PASSED, *INERT})
     for name in others:
         if name in REFUSED and fields[name] not in REFUSED[name]:
-            raise RequestError(f"{name} is not supported on this route", name, "unsupported_parameter")
+            raise RequestError(
+                f"{name} is not supported on this route", name, "unsupported_parameter"
+            )
     if unknown := [name[:40] for name in others if name not in REFUSED]:
         log.warning("ignoring unknown fields", fields=unknown[:20])
     body = checked(fields, kind)
@@ -105,7 +109,11 @@ def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
     if fields.get(cap, 0) < 0:
         raise RequestError(f"{cap}: expected int >= 0", cap)
     shared = {name: fields[name] for name in _PASSED if name in fields}
-    return body, shared | {"max_tokens": fields.get(cap), "logit_bias": _bias(body), "grammar": _grammar(body)}
+    return body, shared | {
+        "max_tokens": fields.get(cap),
+        "logit_bias": _bias(body),
+        "grammar": _grammar(body),
+    }
 
 
 def served_names(runtime: Runtime) -> list[str]:

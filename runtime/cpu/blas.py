@@ -39,7 +39,9 @@ def install() -> None:
     try:
         import scipy_openblas32
 
-        openblas = ctypes.CDLL(str(next(Path(scipy_openblas32.get_lib_dir()).glob("*openblas*.so"))))
+        openblas = ctypes.CDLL(
+            str(next(Path(scipy_openblas32.get_lib_dir()).glob("*openblas*.so")))
+        )
         shim = _load_shim()
     except (ImportError, OSError) as error:
         raise BlasUnavailable(f"{error}; reinstall stepfuse with its dependencies") from error

@@ -1,6 +1,6 @@
 """The reader whose kernels write and read pages in place, whatever the rows' lengths."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
@@ -52,7 +52,9 @@ class DirectReader:
         tables: list[int] = []
         for run in runs:
             table = [cell.index for cell in run.holding.cells]
-            places += [(table[p // width % len(table)], p % width) for p in range(run.start, run.end)]
+            places += [
+                (table[p // width % len(table)], p % width) for p in range(run.start, run.end)
+            ]
             end = (run.first + run.size) * group
             for first in range(run.first * group, end, TILE):
                 tiles.append((first, min(TILE, end - first), len(tables), len(table)))
@@ -70,7 +72,9 @@ class DirectReader:
 
 
 class DirectAttention:
-    def __init__(self, plan: Plan, ints: mx.array, positions: mx.array, pool: list[mx.array]) -> None:
+    def __init__(
+        self, plan: Plan, ints: mx.array, positions: mx.array, pool: list[mx.array]
+    ) -> None:
         self._pool, self._splits = pool, plan.splits
         self._geometry = geometry = plan.geometry
         self._setup, self._places = plan.setup.of(ints), plan.places.of(ints)
@@ -103,7 +107,6 @@ class DirectAttention:
             output_dtypes=[geometry.dtype],
         )
         part_type = geometry.dtype if splits == 1 else mx.float32
-        out: mx.array
         out, weight = kernel("attend", SCALE=scale)(
             inputs=[q, *pool, *self._layout],
             template=[*self._sizes, ("Out", part_type), ("WINDOW", geometry.window or 0)],
@@ -121,4 +124,4 @@ class DirectAttention:
                 output_shapes=[shape],
                 output_dtypes=[geometry.dtype],
             )
-        return out
+        return cast(mx.array, out)

@@ -33,7 +33,9 @@ def _source() -> str:
     return Path(__file__).with_name("kernels.cu").read_text()
 
 
-def add_norm(x: mx.array, delta: mx.array, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
+def add_norm(
+    x: mx.array, delta: mx.array, weight: mx.array, eps: float
+) -> tuple[mx.array, mx.array]:
     total, normed = kernel("add_norm", EPS=eps)(
         inputs=[x, delta, weight],
         template=[("T", x.dtype), ("N", x.shape[1])],

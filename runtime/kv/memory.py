@@ -145,23 +145,31 @@ class Memory:
         return prefix
 
     def _with_room(self, attempt: Callable[[], None]) -> bool:
-        # An attempt that fails on one shelf may have grown another. Trimming that one can't help
-        # twice, so each failure after a trim evicts.
-        trimmed = False
-        while True:
-            try:
-                attempt()
-            except NoRoom as short:
-                others = [shelf for shelf in self._shelves() if shelf is not short.shelf]
-                if not trimmed and sum(shelf.trim() for shelf in others):
-                    trimmed = True
-                elif self.prefixes.evict():
-                    trimmed = False
-                else:
-                    return False
-            else:
+        """Spare cells go first, and then cached prefixes, least recently used first."""
+        while short := _shortage(attempt):
+            others = [shelf for shelf in self._shelves() if shelf is not short.shelf]
+            if sum(shelf.trim() for shelf in others) and not self._frugal_shortage(attempt):
                 return True
+            if not self.prefixes.evict():
+                return False
+        return True
+
+    def _frugal_shortage(self, attempt: Callable[[], None]) -> NoRoom | None:
+        # Otherwise the first shelf to grow could take, as spare, what the next one needs.
+        self.budget.frugal = True
+        try:
+            return _shortage(attempt)
+        finally:
+            self.budget.frugal = False
 
     def _shelves(self) -> Iterator[Shelf]:
         for store in self._stores:
             yield from store.shelves()
+
+
+def _shortage(attempt: Callable[[], None]) -> NoRoom | None:
+    try:
+        attempt()
+    except NoRoom as short:
+        return short.with_traceback(None)
+    return None

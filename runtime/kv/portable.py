@@ -1,6 +1,6 @@
 """The reader made of ordinary MLX operations. Slabs are read where they lie; pages are gathered."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -62,9 +62,9 @@ class PortableReader:
             for rows in self._share_calls(members):
                 read = self._plan_read(geometry, pool, rows, inputs)
                 reads.append(read)
-                for run in rows:
-                    if run:
-                        order[run.first : run.first + run.size] = range(filled, filled + run.size)
+                for row in rows:
+                    if row:
+                        order[row.first : row.first + row.size] = range(filled, filled + row.size)
                     filled += read.size
         return Plan(geometry, tuple(writes), tuple(reads), inputs.selection(order))
 
@@ -75,7 +75,7 @@ class PortableReader:
         # matmuls, which run faster with a group's queries as the rows of one matrix.
         return PortableAttention(plan, ints, positions, pools, self._device.kind != "metal")
 
-    def _share_calls(self, runs: list[Run]) -> Iterator[list[Run | None]]:
+    def _share_calls(self, runs: list[Run]) -> Iterator[Sequence[Run | None]]:
         """The rows of each attention call. None stands for an idle slot between two rows."""
         yield from ([run] for run in runs if run.size > _SHARED_SIZE)
         small = [run for run in runs if run.size <= _SHARED_SIZE]
@@ -98,7 +98,7 @@ class PortableReader:
             yield rows
 
     def _plan_read(
-        self, geometry: Geometry, pool: int, rows: list[Run | None], inputs: Inputs
+        self, geometry: Geometry, pool: int, rows: Sequence[Run | None], inputs: Inputs
     ) -> Read:
         runs = [run for run in rows if run]
         holding, width = runs[0].holding, runs[0].holding.shelf.width

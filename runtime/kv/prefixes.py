@@ -1,4 +1,4 @@
-"""The prefix cache's index: finds the longest usable match, and knows what was used least lately."""
+"""The prefix cache's index: the longest usable match, and the least recently used entry."""
 
 from array import array
 from bisect import bisect_left

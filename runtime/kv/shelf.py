@@ -33,6 +33,8 @@ class NoRoom(Exception):
 class Budget:
     limit: int
     used: int = 0
+    frugal: bool = False
+    """Shelves grow by what is asked, with nothing to spare."""
 
     @property
     def free(self) -> int:
@@ -117,7 +119,7 @@ class Shelf:
         if count > affordable:
             raise NoRoom(self)
         wanted = len(self._cells) if count <= len(self._cells) else round_up(count * self._growth)
-        self._resize(min(wanted, affordable), width)
+        self._resize(count if self._budget.frugal else min(wanted, affordable), width)
 
     def _resize(self, count: int, width: int) -> None:
         if (count, width) == (len(self._cells), self.width):

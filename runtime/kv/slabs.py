@@ -94,7 +94,9 @@ class Slot:
         shelf = store.slab(kind)
         cells = shelf.take(1, width)
         if self.cells:
-            shelf.pool.write(cells[0].index, self.shelf.pool.read(self.cells[0].index, start), start)
+            shelf.pool.write(
+                cells[0].index, self.shelf.pool.read(self.cells[0].index, start), start
+            )
             self.shelf.drop(self.cells)
         self.shelf, self.cells, self._class = shelf, cells, kind
 

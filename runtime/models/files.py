@@ -52,4 +52,6 @@ def _download(model_id: str) -> Path:
         return Path(fetch())
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise ModelError(f"{model_id} is not a folder, and the hub doesn't give it: {reason}") from None
+        raise ModelError(
+            f"{model_id} is not a folder, and the hub doesn't give it: {reason}"
+        ) from None

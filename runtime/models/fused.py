@@ -11,7 +11,10 @@ from stepfuse.runtime.models.projections import Projection, gated, joined
 from stepfuse.runtime.models.seam import Layer
 
 _FAMILY = {f"mlx_lm.models.{name}" for name in ("llama", "qwen2", "qwen3")}
-_LINEAR = {nn.Linear: {"weight", "bias"}, nn.QuantizedLinear: {"weight", "bias", "scales", "biases"}}
+_LINEAR = {
+    nn.Linear: {"weight", "bias"},
+    nn.QuantizedLinear: {"weight", "bias", "scales", "biases"},
+}
 
 
 def can_fuse(model: Any) -> bool:
@@ -63,7 +66,9 @@ class FusedNetwork:
         x = mx.fast.rms_norm(h, self._first_norm, eps)
         for block, layer in zip(self._blocks, layers, strict=True):
             qkv = block.qkv(x).reshape(count, -1, self._head_dim)
-            layer.output = layer.attention.fused(layer.index, qkv, rotary, block.head_norm, block.scale)
+            layer.output = layer.attention.fused(
+                layer.index, qkv, rotary, block.head_norm, block.scale
+            )
             h, x = self._add_norm(h, block.output(layer.output.flatten(1)), block.mlp_norm, eps)
             h, x = self._add_norm(h, block.down(block.hidden(x)), block.next_norm, eps)
         return self._head(layers[0].keep(x))
@@ -87,7 +92,9 @@ def _block(layer: Any, next_norm: mx.array, dtype: mx.Dtype, activation: Project
     head_norm = None
     if "q_norm" in attention:
         weights = [attention.q_norm.weight] * attention.n_heads
-        head_norm = mx.stack(weights + [attention.k_norm.weight] * attention.n_kv_heads).astype(dtype)
+        head_norm = mx.stack(weights + [attention.k_norm.weight] * attention.n_kv_heads).astype(
+            dtype
+        )
     block = Block(
         joined([attention.q_proj, attention.k_proj, attention.v_proj], dtype),
         head_norm,
@@ -102,7 +109,9 @@ def _block(layer: Any, next_norm: mx.array, dtype: mx.Dtype, activation: Project
     return block
 
 
-def _add_norm(x: mx.array, delta: mx.array, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
+def _add_norm(
+    x: mx.array, delta: mx.array, weight: mx.array, eps: float
+) -> tuple[mx.array, mx.array]:
     total = x + delta
     return total, mx.fast.rms_norm(total, weight, eps)
 

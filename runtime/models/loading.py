@@ -52,7 +52,9 @@ class Model:
             self._cast()
             for module in model.modules():
                 skipped = ("weight", "scales", "biases") if id(module) in unused else ()
-                mx.eval([v for k, v in module.items() if isinstance(v, mx.array) and k not in skipped])
+                mx.eval(
+                    [v for k, v in module.items() if isinstance(v, mx.array) and k not in skipped]
+                )
             return seam.StockNetwork(model)
         finally:
             del self._model

@@ -1,7 +1,6 @@
 """Joins linear layers that read the same input into one product."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -46,10 +45,9 @@ def _product(layers: list[Any], dtype: mx.Dtype) -> Projection:
         mx.eval(transposed)
         return lambda x: x @ transposed
     names = [name for name in ("weight", "scales", "biases") if name in first]
-    stacks = [_stack(layers, name, dtype) for name in names]
-    multiply = partial(mx.quantized_matmul, group_size=first.group_size, bits=first.bits)
-    mode = first.mode
-    return lambda x: multiply(x, *stacks, mode=mode)
+    stacks: list[Any] = [_stack(layers, name, dtype) for name in names]
+    form: dict[str, Any] = {name: getattr(first, name) for name in ("group_size", "bits", "mode")}
+    return lambda x: mx.quantized_matmul(x, *stacks, **form)
 
 
 def _stack(layers: list[Any], name: str, dtype: mx.Dtype) -> mx.array:

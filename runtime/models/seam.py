@@ -99,7 +99,7 @@ def survey(model: Any) -> Survey:
     """Open the seam, and see what each layer sends through it. Nothing is computed."""
     caches = make_prompt_cache(model)
     for cache in caches:
-        if type(cache) not in (KVCache, RotatingKVCache) or getattr(cache, "keep", 0):
+        if type(cache) not in (KVCache, RotatingKVCache) or vars(cache).get("keep"):
             raise ModelError(f"its layers keep state in a {type(cache).__name__}")
     for name in {type(module).__module__ for module in model.modules()}:
         if hasattr(sys.modules[name], "scaled_dot_product_attention"):
@@ -133,7 +133,13 @@ class _Scout(Handle):
 
 
 def _attention(
-    queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
+    queries: mx.array,
+    keys: Any,
+    values: Any,
+    cache: Any,
+    scale: float,
+    mask: Any,
+    sinks: Any = None,
 ) -> Any:
     if isinstance(keys, Handle):
         return keys.attend(queries.squeeze(2), scale, mask, sinks)[:, :, None]

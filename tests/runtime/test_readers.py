@@ -45,7 +45,9 @@ def check(reader, geometry, paged, forwards):
                 histories.append(history)
                 positions += range(start, start + size)
         q, k, v = (
-            mx.array(random.standard_normal((len(positions), heads, geometry.key_dim)) * size).astype(geometry.dtype)
+            mx.array(
+                random.standard_normal((len(positions), heads, geometry.key_dim)) * size
+            ).astype(geometry.dtype)
             for heads, size in ((geometry.heads, 3), (geometry.kv_heads, 1), (geometry.kv_heads, 1))
         )
         inputs = Inputs()
@@ -58,7 +60,9 @@ def check(reader, geometry, paged, forwards):
             own = slice(run.first, run.first + run.size)
             keys.append(k[own])
             values.append(v[own])
-            want = dense(q[own], np.concatenate(keys), np.concatenate(values), run.start, geometry.window)
+            want = dense(
+                q[own], np.concatenate(keys), np.concatenate(values), run.start, geometry.window
+            )
             error = np.linalg.norm(out[own] - want, axis=2) / np.linalg.norm(want, axis=2)
             assert error.max() < (1e-4 if geometry.dtype == mx.float32 else 2e-2), (sizes, run)
 

@@ -21,7 +21,7 @@ def test_the_next_turn_reuses_all_up_to_the_first_different_token(tiny, layout):
         for turn, cached in [
             (prompt + reply + [7, 8], 54),  # the reply's last token never entered the KV
             (prompt + reply[:4] + [1, 9], 49),
-            (prompt[:37] + [1], 37),
+            ([*prompt[:37], 1], 37),
             (prompt, 44),
         ]:
             assert driver.generate(turn, 5) == stock_greedy(tiny(), turn, 5)
@@ -81,7 +81,11 @@ def test_windows_fall_back_to_the_last_snapshot_before_the_match(tiny, layout):
         reply = tokens_for(1, 500)
         driver.ask(row, reply)
         driver.close(row)
-        for turn, cached in [(prompt + reply + [5], 900), (prompt + reply[:50] + [1], 400), (prompt[:40] + [1], 0)]:
+        for turn, cached in [
+            (prompt + reply + [5], 900),
+            (prompt + reply[:50] + [1], 400),
+            ([*prompt[:40], 1], 0),
+        ]:
             assert driver.generate(turn, 3) == stock_greedy(folder, turn, 3)
             assert driver.last.cached == cached
 
@@ -104,7 +108,9 @@ def test_preempted_rows_continue_unchanged_and_nothing_starves(tiny, kind, layou
     prompts = [tokens_for(seed, size) for seed, size in enumerate((230, 240, 500, 20, 250))]
     with driving(tiny(kind), layout) as driver:
         want = [driver.generate(prompt, 60, temperature=1.0) for prompt in prompts]
-    budget = (520 if layout and kind == "llama" else 770) * TOKEN_BYTES + 64 * TOKEN_BYTES * bool(layout)
+    budget = (520 if layout and kind == "llama" else 770) * TOKEN_BYTES + 64 * TOKEN_BYTES * bool(
+        layout
+    )
     with driving(tiny(kind), layout | {"memory.kv_budget": budget}) as driver:
         got = {driver.start(prompt, ahead=True, temperature=1.0): [] for prompt in prompts}
         for _ in range(400):
@@ -161,5 +167,8 @@ def test_the_budget_limits_the_context(tiny):
     with driving(tiny(), PAGED | {"memory.kv_budget": 100 * TOKEN_BYTES}) as driver:
         assert (driver.traits.max_context, driver.traits.context_is_budget) == (96, True)
         assert len(driver.generate(tokens_for(0, 90), 6, ahead=True)) == 6
-    with pytest.raises(ConfigError, match="kv_budget"), driving(tiny(), {"memory.kv_budget": "1kB"}):
+    with (
+        pytest.raises(ConfigError, match="kv_budget"),
+        driving(tiny(), {"memory.kv_budget": "1kB"}),
+    ):
         pass

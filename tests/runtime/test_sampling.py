@@ -27,7 +27,16 @@ def choose(arrays, draws, logits=LOGITS, vector_greedy=True):
     return Sampler(arrays, vector_greedy).choose(batch, draws).tolist()
 
 
-def expected(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, logit_bias=None, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0):
+def expected(
+    temperature=1.0,
+    top_k=0,
+    top_p=1.0,
+    min_p=0.0,
+    logit_bias=None,
+    repetition_penalty=1.0,
+    presence_penalty=0.0,
+    frequency_penalty=0.0,
+):
     logits = LOGITS.astype(np.float64)
     for token in set(HISTORY):
         logits[token] *= repetition_penalty ** (-1 if logits[token] > 0 else 1)
@@ -67,17 +76,30 @@ def assert_distributed(tokens, odds):
     ids=str,
 )
 def test_samples_follow_the_distribution(arrays, sampling):
-    assert_distributed(choose(arrays, [draw(seed, **sampling) for seed in range(8000)]), expected(**sampling))
+    assert_distributed(
+        choose(arrays, [draw(seed, **sampling) for seed in range(8000)]), expected(**sampling)
+    )
 
 
 def test_positions_and_choices_draw_independently(arrays):
-    assert_distributed(choose(arrays, [draw(tokens=range(size)) for size in range(8000)]), expected())
+    assert_distributed(
+        choose(arrays, [draw(tokens=range(size)) for size in range(8000)]), expected()
+    )
     assert_distributed(choose(arrays, [draw(choice=choice) for choice in range(8000)]), expected())
 
 
 def test_a_row_ignores_its_neighbours_and_the_vocabularys_padding(arrays):
-    settings = [{}, {"temperature": 0}, {"top_p": 0.5}, {"top_k": 3}, {"min_p": 0.3}, {"logit_bias": {5: 3.0}}]
-    draws = [draw(seed, **settings[seed % 6]) for seed in range(36)] + [draw(mask=b"\x06\0\0\0\0\0\0\0")]
+    settings = [
+        {},
+        {"temperature": 0},
+        {"top_p": 0.5},
+        {"top_k": 3},
+        {"min_p": 0.3},
+        {"logit_bias": {5: 3.0}},
+    ]
+    draws = [draw(seed, **settings[seed % 6]) for seed in range(36)] + [
+        draw(mask=b"\x06\0\0\0\0\0\0\0")
+    ]
     alone = [choose(arrays, [one])[0] for one in draws]
     assert alone[-1] in (1, 2)
     assert choose(arrays, draws) == alone
@@ -85,7 +107,10 @@ def test_a_row_ignores_its_neighbours_and_the_vocabularys_padding(arrays):
     assert choose(OnHost(), draws) == alone
 
 
-@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 1e-30}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+@pytest.mark.parametrize(
+    "sampling",
+    [{"temperature": 0}, {"temperature": 1e-30}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}],
+)
 @pytest.mark.parametrize("vector_greedy", [False, True])
 def test_the_limits_are_greedy(arrays, sampling, vector_greedy):
     draws = [draw(seed, **sampling) for seed in range(20)]

@@ -18,7 +18,8 @@ def only(*tokens):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kind", ["llama", "gemma3"])
 @pytest.mark.parametrize(
-    "sampling", [{}, {"temperature": 0.9, "top_p": 0.9, "frequency_penalty": 1.0, "repetition_penalty": 1.3}]
+    "sampling",
+    [{}, {"temperature": 0.9, "top_p": 0.9, "frequency_penalty": 1.0, "repetition_penalty": 1.3}],
 )
 def test_proposals_are_rejected_where_they_differ_and_roll_back(tiny, kind, layout, sampling):
     prompt = tokens_for(0, 340)  # past the point where a window's slot wraps around
@@ -42,7 +43,9 @@ def test_proposals_are_rejected_where_they_differ_and_roll_back(tiny, kind, layo
 def test_each_sampled_position_has_its_own_mask(tiny):
     with driving(tiny()) as driver:
         row = driver.open(len(PROMPT))
-        outcome = driver.ask(row, PROMPT, proposed=(7, 8, 9), masks=(only(7), only(8), only(499), None))
+        outcome = driver.ask(
+            row, PROMPT, proposed=(7, 8, 9), masks=(only(7), only(8), only(499), None)
+        )
         assert (outcome.tokens, outcome.rejected_at) == ((7, 8, 499), 2)
 
 
@@ -128,7 +131,13 @@ def test_a_failing_row_fails_alone(tiny, monkeypatch, fault):
 
 
 @pytest.mark.parametrize(
-    ("known", "step"), [([], {}), ([5], {"masks": (None, None)}), ([5, 6], {"score": 1}), ([5], {"proposed": (5,) * 65})]
+    ("known", "step"),
+    [
+        ([], {}),
+        ([5], {"masks": (None, None)}),
+        ([5, 6], {"score": 1}),
+        ([5], {"proposed": (5,) * 65}),
+    ],
 )
 def test_a_malformed_step_is_refused(tiny, known, step):
     with driving(tiny()) as driver:

@@ -8,7 +8,15 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
 from mlx_lm.utils import _get_classes, load_model
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 500
@@ -51,8 +59,11 @@ CONFIGS = {
     },
     "mamba": {
         "model_type": "mamba",
-        **{"state_size": 8, "conv_kernel": 4, "time_step_rank": 4},
-        **{"use_bias": False, "use_conv_bias": True},
+        "state_size": 8,
+        "conv_kernel": 4,
+        "time_step_rank": 4,
+        "use_bias": False,
+        "use_conv_bias": True,
     },
 }
 
@@ -64,7 +75,10 @@ def byte_level():
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY, special_tokens=CONTROLS, initial_alphabet=alphabet, show_progress=False
+        vocab_size=VOCABULARY,
+        special_tokens=CONTROLS,
+        initial_alphabet=alphabet,
+        show_progress=False,
     )
     tokenizer.train_from_iterator(CORPUS, trainer)
     return tokenizer
@@ -79,11 +93,20 @@ def sentencepiece():
     model = json.loads(trained.to_str())["model"]
     names = [*CONTROLS, *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
     vocabulary = {name: token for token, name in enumerate(names)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, list(map(tuple, model["merges"])), byte_fallback=True))
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, list(map(tuple, model["merges"])), byte_fallback=True)
+    )
     tokenizer.add_special_tokens(CONTROLS)
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
     tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
     )
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"{CONTROLS[0]} $A", special_tokens=[(CONTROLS[0], 0)]
@@ -92,8 +115,17 @@ def sentencepiece():
 
 
 def write_model(
-    folder, kind, *, bits=None, stored="float32", spm=False, template=TEMPLATE, generation=None,
-    seed=0, added=(), **changes,
+    folder,
+    kind,
+    *,
+    bits=None,
+    stored="float32",
+    spm=False,
+    template=TEMPLATE,
+    generation=None,
+    seed=0,
+    added=(),
+    **changes,
 ):
     config = _SHAPE | CONFIGS[kind] | changes
     model_class, arguments = _get_classes(config)

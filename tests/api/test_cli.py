@@ -1,0 +1,138 @@
+"""The command line, as processes."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import httpx
+import pytest
+
+from stepfuse import Config
+
+STEPFUSE = [sys.executable, "-m", "stepfuse"]
+
+
+def run(*arguments):
+    return subprocess.run(
+        [*STEPFUSE, *map(str, arguments)], capture_output=True, text=True, check=False
+    )
+
+
+def test_flags_and_set_override_the_file_and_the_output_loads(tmp_path):
+    file = tmp_path / "a.toml"
+    file.write_text(
+        "[server]\nport = 1\nhost = '::1'\n[composition]\nmax_rows = 2\nmixed_prefill = false\n"
+    )
+    done = run(
+        "config",
+        "org/model",
+        "-c",
+        file,
+        "--port",
+        9,
+        "--preset",
+        "auto",
+        "--max-rows",
+        3,
+        "--paged-kv",
+        "--set",
+        "composition.paged_kv.block_size=32",
+        "--set",
+        "memory.kv_budget=1GiB",
+    )
+    config = Config.from_dict(tomllib.loads(done.stdout))
+    assert (config.model.id, config.server.host, config.server.port) == ("org/model", "::1", 9)
+    composition = config.composition
+    assert (composition.max_rows, composition.mixed_prefill, composition.paged_kv.block_size) == (
+        3,
+        False,
+        32,
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["serve", "--port", 0], "model.id is not set"),
+        (["serve", "./no/such/folder", "--port", 0], "doesn't exist"),
+        (["generate", "not a name", "Hi"], "is not a folder, and the hub doesn't give it"),
+        (["generate", Path(__file__).parent, "Hi"], "has no config.json"),
+        (["config", "-c", "absent.toml"], "can't read absent.toml"),
+        (["config", "--set", "composition.max_row=2"], "did you mean max_rows?"),
+        (["bench", "--load", "client=2"], "the keys are clients"),
+    ],
+)
+def test_errors_are_one_line(arguments, message):
+    done = run(*arguments)
+    assert done.returncode == 1
+    assert message in done.stderr.splitlines()[-1]
+    assert "Traceback" not in done.stderr
+
+
+def test_a_port_in_use_is_named_before_the_model_loads(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = run("serve", tiny(), "--port", port)
+    assert done.stderr.startswith(f"stepfuse: can't listen on 127.0.0.1 port {port}")
+    assert len(done.stderr.splitlines()) == 1
+
+
+def test_serve_agrees_with_generate_and_ends_streams_on_sigterm(tiny):
+    generated = run("generate", tiny(), "Hi", "--max-tokens", 9, "--seed", 3).stdout
+    with subprocess.Popen(
+        [*STEPFUSE, "serve", tiny(), "--port", "0"], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            url = next(
+                found[0] for line in process.stderr if (found := re.search(r"http://[\d.:]+", line))
+            )
+            body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "seed": 3}
+            reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=60).json()
+            assert (
+                reply["choices"][0]["message"]["content"].splitlines()
+                == generated[:-1].splitlines()
+            )
+            body = {"prompt": "a", "ignore_eos": True, "stream": True}
+            with httpx.stream("POST", f"{url}/v1/completions", json=body) as response:
+                process.send_signal(signal.SIGTERM)
+                assert b"shutting down" in response.read().strip().split(b"\n")[-1]
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
+
+
+def test_bench_drives_a_server_the_embedded_runtime_and_a_peer(tiny, tmp_path):
+    targets = ["http:composition.max_rows=2", "embedded", "batch-generator"]
+    options = [word for target in targets for word in ("--target", target)]
+    done = run(
+        "bench",
+        tiny(),
+        *options,
+        "--load",
+        "clients=3,requests=5,prompt=4-9,out=12",
+        "--rounds",
+        1,
+        "--json",
+        tmp_path / "out.json",
+    )
+    assert done.returncode == 0, done.stderr
+    rows = json.loads((tmp_path / "out.json").read_text())
+    assert [row["target"] for row in rows] == targets
+    assert [row["tokens_per_step"] for row in rows] == [1, 1, None]
+    assert (
+        len({round(row["prompt_tokens_per_second"] / row["tokens_per_second"], 6) for row in rows})
+        == 1
+    )
+
+
+def test_the_example_runs(tiny):
+    script = Path(__file__).parents[2] / "examples" / "embed.py"
+    done = subprocess.run(
+        [sys.executable, script, tiny()], capture_output=True, text=True, check=True
+    )
+    assert "/llm/health: 200" in done.stdout

@@ -1,0 +1,122 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from stepfuse import Config, ConfigError
+from stepfuse.config.loading import parse_assignments, setting_types
+from stepfuse.config.presets import Composition, Paging, resolve
+from stepfuse.config.settings import byte_count
+
+ROOT = Path(__file__).parents[2]
+TEXT = '# café\n[model]\nid = "org/name"\n\n[composition]\nmax_rows = 4\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_toml_as_people_save_it(tmp_path, encoding, newline):
+    (tmp_path / "a.toml").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    config = Config.load(tmp_path / "a.toml")
+    assert (config.model.id, config.composition.max_rows) == ("org/name", 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "[composition]\nmax_row = 2",
+            "composition.max_row is not a setting; did you mean max_rows?",
+        ),
+        ("[server]\nmax-rows = 2", "did you mean composition.max_rows?"),
+        ("[modle]", "did you mean model?"),
+        ("[composition.paged_kv]\nblocksize = 2", "did you mean block_size?"),
+        ("[composition]\npreset = 'atuo'", "did you mean auto?"),
+        ("[model]\ndtype = 'bf16'", "it takes auto, bfloat16"),
+        ("[composition]\nmax_rows = 0", "composition.max_rows: expected int >= 1"),
+        ("[server]\nport = '80'", "server.port: expected int, got str"),
+        ("[sampling]\ntemperature = nan", "sampling.temperature"),
+        ("model = 'org/name'", "model: expected object"),
+        ("[memory]\nkv_budget = 'lots'", "kv_budget: 'lots' is not a size"),
+        ("version = 2", "version can't be 2"),
+        ("[model\n", "line 1"),
+        ("# café", "is not UTF-8"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, message):
+    (tmp_path / "a.toml").write_bytes(text.encode("latin-1"))
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        Config.load(tmp_path / "a.toml")
+
+
+def test_a_folder_is_relative_to_the_file_that_names_it(tmp_path):
+    (tmp_path / "org" / "name").mkdir(parents=True)
+    (tmp_path / "a.toml").write_text(TEXT)
+    assert Config.load(tmp_path / "a.toml").model.id == str(tmp_path / "org" / "name")
+
+
+def test_assignments_are_toml_or_bare_strings():
+    overrides = parse_assignments(["model.id=org/name", "model.aliases=['a']", "server.port = 1"])
+    assert overrides == {"model.id": "org/name", "model.aliases": ["a"], "server.port": 1}
+    with pytest.raises(ConfigError, match="KEY=VALUE"):
+        parse_assignments(["max_rows"])
+
+
+def test_sizes():
+    assert [byte_count(size) for size in ("4GiB", "1.5 GB", "512mib", 7)] == [
+        2**32,
+        15 * 10**8,
+        2**29,
+        7,
+    ]
+
+
+def composition(device, obstacle=None, **chosen):
+    return resolve(Config.from_dict({"composition": chosen}).composition, device, obstacle)
+
+
+def test_the_caller_beats_the_preset_which_beats_the_default():
+    assert composition("cuda") == Composition()
+    auto = composition("cuda", preset="auto", max_rows=3, paged_kv={"block_size": 32})
+    assert (auto.max_rows, auto.mixed_prefill, auto.paged_kv) == (
+        3,
+        True,
+        Paging(block_size=32, direct=True),
+    )
+    assert composition("cuda", preset="auto", paged_kv=False).paged_kv is None
+    assert (
+        composition("cpu", paged_kv=True).paged_kv
+        == composition("cpu", paged_kv={}).paged_kv
+        == Paging()
+    )
+    assert composition("cuda", "odd heads", preset="auto").paged_kv is None
+
+
+@pytest.mark.parametrize(
+    ("device", "obstacle", "block_size", "reason"),
+    [
+        ("cpu", None, 16, "NVIDIA"),
+        ("metal", None, 16, "NVIDIA"),
+        ("cuda", "odd heads", 16, "odd heads"),
+        ("cuda", None, 24, "multiple of 16"),
+    ],
+)
+def test_direct_is_refused_by_name(device, obstacle, block_size, reason):
+    with pytest.raises(ConfigError, match=rf"paged_kv\..*{reason}"):
+        composition(device, obstacle, paged_kv={"direct": True, "block_size": block_size})
+
+
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "config").glob("*.toml")), ids=lambda file: file.name
+)
+def test_the_examples_load_with_every_line_switched_on(file, tmp_path):
+    assert Config.load(file).composition.preset == "auto"
+    (tmp_path / "a.toml").write_text(
+        re.sub(r"^# (?=\w+ = |\[)", "", file.read_text(), flags=re.MULTILINE)
+    )
+    assert Config.load(tmp_path / "a.toml").model.id
+
+
+def test_every_setting_is_documented():
+    page, names = (ROOT / "docs" / "configuration.md").read_text(), list(setting_types())
+    leaves = [name for name in names if not any(other.startswith(f"{name}.") for other in names)]
+    assert [name for name in leaves if f"`{name}`" not in page] == []

@@ -1,0 +1,96 @@
+"""The C shim's three routes, and what happens where it can't be used."""
+
+import os
+import subprocess
+import sys
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+from stepfuse.runtime.cpu import blas
+from stepfuse.runtime.cpu.linear import Panels
+from support.engines import ON_CUDA
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or ON_CUDA, reason="for Linux CPUs")
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return mx.array(RANDOM.standard_normal(shape, np.float32))
+
+
+def wide(array):
+    return np.array(array.astype(mx.float32), np.float64)
+
+
+def test_it_is_installed():
+    assert blas.library is not None
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", 2, 4, 8])
+@pytest.mark.parametrize("outputs", [4, 33, 1000])
+def test_panels(kind, outputs):
+    layers, weights = [nn.Linear(192, outputs), nn.Linear(192, outputs)], []
+    for at, layer in enumerate(layers):
+        layer.weight = weight = normal(outputs, 192).astype(getattr(mx, str(kind), mx.float32))
+        if isinstance(kind, int):
+            layers[at] = layer = layer.to_quantized(group_size=64, bits=kind)
+            weight = mx.dequantize(layer.weight, layer.scales, layer.biases, 64, kind)
+        weights.append(wide(weight))
+    x = normal(19, 192) * mx.array([0.01] * 17 + [1, 10])[:, None]
+    gate, up = (wide(x) @ weight.T for weight in weights)
+    for panels, want in [
+        (Panels(layers), np.concatenate([gate, up], axis=1)),
+        (Panels(layers, gated=True), gate * (1 + np.tanh(gate / 2)) / 2 * up),
+    ]:
+        got = wide(panels(x))
+        assert (
+            np.linalg.norm(got - want, axis=1) <= 1e-5 * np.linalg.norm(want, axis=1) + 1e-20
+        ).all()
+        for rows in range(1, 10):
+            assert (wide(panels(x[:rows])) == got[:rows]).all(), "batching changed a bit"
+
+
+@pytest.mark.parametrize("rows", [1, 4, 5, 70])
+@pytest.mark.parametrize("inner", [64, 100])
+def test_ordinary_products(rows, inner):
+    a, b, c = normal(rows, inner), normal(inner, 3001), normal(rows, 3001)
+    want = wide(a) @ wide(b)
+    for left in (a, mx.contiguous(a.T).T):
+        for right in (b, mx.contiguous(b.T).T):
+            np.testing.assert_allclose(wide(left @ right), want, atol=1e-4)
+            np.testing.assert_allclose(
+                wide(mx.addmm(c, left, right, 2, 3)), 2 * want + 3 * wide(c), atol=1e-3
+            )
+
+
+SCRIPT = """
+import asyncio, sys, stepfuse
+async def main():
+    for _ in range(2):
+        async with stepfuse.Runtime.open(sys.argv[1]) as runtime:
+            request = stepfuse.Request(prompt="a", max_tokens=5, ignore_eos=True)
+            print(len((await runtime.generate(request)).tokens))
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("preamble", "compilers", "remedy"),
+    [("import mlx.core", True, "open the runtime first"), ("", False, "install gcc")],
+)
+def test_without_it_there_is_one_warning_with_the_remedy(
+    tiny, tmp_path, preamble, compilers, remedy
+):
+    env = (
+        os.environ
+        | {"XDG_CACHE_HOME": str(tmp_path), "CC": ""}
+        | ({} if compilers else {"PATH": str(tmp_path)})
+    )
+    command = [sys.executable, "-c", preamble + SCRIPT, str(tiny())]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["5", "5"]
+    assert done.stderr.count("times slower") == 1
+    assert remedy in done.stderr
