@@ -14,6 +14,7 @@ from stepfuse.config.settings import Settings, byte_count
 from stepfuse.runtime import backend
 from stepfuse.runtime.arrays import OnDevice, OnHost
 from stepfuse.runtime.cuda import direct
+from stepfuse.runtime.cuda.sampling import KernelSampler
 from stepfuse.runtime.engine import Engine
 from stepfuse.runtime.forward import Forward, Span
 from stepfuse.runtime.kv.memory import Memory, Sequence
@@ -75,7 +76,8 @@ def _assemble(folder: Path, settings: Settings, device: backend.Device) -> tuple
     row_chunk = WINDOW_CHUNK if any(store.forgets for store in stores) else context
     scheduler = Scheduler(composition, memory, device.chunk, row_chunk)
     arrays = OnHost() if device.kind == "cpu" else OnDevice()
-    sampler = Sampler(arrays, composition.vector_greedy_sampling)
+    kind = KernelSampler if device.kind == "cuda" else Sampler
+    sampler = kind(arrays, composition.vector_greedy_sampling)
     traits = Traits(
         device=device.kind,
         dtype=str(model.dtype).rpartition(".")[2],

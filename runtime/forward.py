@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -16,6 +17,9 @@ from stepfuse.runtime.models.seam import Layer, Network
 # Tracing costs a few steps' worth of host time, so a shape is compiled only once it has recurred.
 SIGHTINGS_TO_COMPILE = 3
 _COMPILED_SHAPES = 64
+# Where the reader allows padding, a forward up to this size runs as one of a few compiled shapes,
+# whatever its rows bring. Each of its tokens gets logits, which at this size costs next to nothing.
+PADDED_TOKENS = 256
 
 
 class Span(NamedTuple):
@@ -58,39 +62,41 @@ class Forward:
 
     def build(self, spans: list[Span], tokens: mx.array) -> Graph:
         """`tokens` are the spans' own, in order. The caller advances the sequences' lengths."""
-        wanted = sum(span.wanted for span in spans)
-        decoding = wanted == len(tokens) == len(spans)
-        if decoding and self._reader.in_place and (spare := round_up(wanted) - wanted):
-            # Padding repeats the last row, and so writes what that row writes.
-            spans = spans + spans[-1:] * spare
-            tokens = mx.concatenate([tokens, mx.broadcast_to(tokens[-1:], (spare,))])
-        inputs = Inputs()
-        shape = self._plan(spans, inputs)
+        size, keep = len(tokens), _wanted(spans)
+        decoding = len(keep) == size == len(spans)
+        padded = self._reader.in_place and (decoding or size <= PADDED_TOKENS)
+        inputs = Inputs(round_up(size) if padded else None)
+        shape = self._plan(spans, keep, inputs)
+        if padded and round_up(size) > size:
+            tokens = mx.pad(tokens, (0, round_up(size) - size))
         pools = [pool.addresses if self._reader.in_place else pool.arrays for pool in inputs.pools]
         compiled = None
-        if decoding and self._compile:
+        if self._compile and (decoding or padded):
             compiled = self._compiled_for(shape, tuple(pool[0].shape for pool in pools))
         logits, early, last, written = (compiled or partial(self._run, shape))(
             tokens, inputs.array(), pools
         )
         for pool, arrays in zip(inputs.pools, written, strict=False):
             pool.arrays = arrays
-        if not wanted:
-            return Graph(None, early, [last, written], False)
-        logits = logits if len(logits) == wanted else logits[:wanted]
+        if not keep:
+            return Graph(None, early, [last, written], compiled is not None)
+        if len(logits) > len(keep):
+            whole_run = keep[-1] - keep[0] < len(keep)
+            logits = logits[keep[0] : keep[-1] + 1] if whole_run else logits[mx.array(keep)]
         return Graph(logits, early, [logits, written], compiled is not None)
 
-    def _plan(self, spans: list[Span], inputs: Inputs) -> _Shape:
+    def _plan(self, spans: list[Span], keep: list[int], inputs: Inputs) -> _Shape:
         positions: list[int] = []
-        keep: list[int] = []
         runs: list[list[Run]] = [[] for _ in self.groups]
-        for sequence, size, wanted in spans:
+        for sequence, size, _ in spans:
             first, start = len(positions), sequence.length
             positions += range(start, start + size)
-            keep += range(first + size - wanted, first + size)
             for group, holding in zip(runs, sequence.holdings, strict=True):
                 holding.wrote(start + size)
                 group.append(Run(holding, first, start, size))
+        if inputs.padded_size:
+            positions += [0] * (inputs.padded_size - len(positions))
+            keep = list(range(inputs.padded_size))
         plans = (self._reader.plan(*pair, inputs) for pair in zip(self.groups, runs, strict=True))
         return _Shape(tuple(plans), inputs.ints(positions), inputs.selection(keep or [0]))
 
@@ -119,3 +125,11 @@ class Forward:
             self._compiled.popitem(last=False)
         self._compiled[key] = mx.compile(partial(self._run, shape))
         return self._compiled[key]
+
+
+def _wanted(spans: list[Span]) -> list[int]:
+    """The indices of the tokens that get logits."""
+    ends = accumulate(span.size for span in spans)
+    return [
+        at for span, end in zip(spans, ends, strict=True) for at in range(end - span.wanted, end)
+    ]

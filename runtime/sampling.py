@@ -33,6 +33,29 @@ def _truncates(sampling: Sampling) -> bool:
     return sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1)
 
 
+def heat_of(sampling: Sampling) -> float:
+    # Below this the noise is lost in rounding anyway, and a quotient could overflow.
+    return sampling.temperature and max(sampling.temperature, 1e-6)
+
+
+def min_p_gap(sampling: Sampling) -> float:
+    """How far below the highest logit a kept one may lie, as a negative number."""
+    return sampling.temperature * np.log(sampling.min_p) if sampling.min_p else -np.inf
+
+
+def noise_keys(draws: list[Draw]) -> np.ndarray:
+    """`[draws, 2]` as uint32."""
+    names = (f"{d.row.seed} {d.row.choice} {len(d.tokens) + len(d.proposed)}" for d in draws)
+    digests = b"".join(blake2b(name.encode(), digest_size=8).digest() for name in names)
+    return np.frombuffer(digests, "<u4").reshape(-1, 2)
+
+
+def mask_bytes(draws: list[Draw], vocabulary: int) -> np.ndarray:
+    size = -(-vocabulary // 8)
+    joined = b"".join(draw.mask[:size] if draw.mask else b"\xff" * size for draw in draws)
+    return np.frombuffer(joined, np.uint8).reshape(len(draws), size)
+
+
 class Sampler:
     def __init__(self, arrays: OnDevice, vector_greedy: bool) -> None:
         self._arrays, self._xp, self._vector_greedy = arrays, arrays.xp, vector_greedy
@@ -44,11 +67,9 @@ class Sampler:
         xp, settings = self._xp, [draw.row.sampling for draw in draws]
         if any(map(_adjusts, settings)):
             logits = self._adjusted(logits.astype(xp.float32), draws)
-        if any(draw.mask for draw in draws):
-            logits = self._masked(logits, draws)
-        if not self._vector_greedy or any(sampling.temperature for sampling in settings):
-            logits = self._noisy(logits, draws)
-        return xp.argmax(logits, axis=1).astype(xp.int32)
+        if self._vector_greedy and not any(d.mask or d.row.sampling.temperature for d in draws):
+            return xp.argmax(logits, axis=1).astype(xp.int32)
+        return self._pick(logits, draws)
 
     def logprobs(self, logits: Any, tokens: Any, tops: list[int]) -> Callable[[], list[Logprob]]:
         """Start on the model's own logprobs of `tokens`. The function returned waits for them."""
@@ -96,11 +117,16 @@ class Sampler:
         old = xp.take_along_axis(logits, ids, axis=1)
         return self._arrays.put(logits, ids, xp.where(old > 0, old / factor, old * factor) + shift)
 
+    def _pick(self, logits: Any, draws: list[Draw]) -> Any:
+        if any(draw.mask for draw in draws):
+            logits = self._masked(logits, draws)
+        if not self._vector_greedy or any(draw.row.sampling.temperature for draw in draws):
+            logits = self._noisy(logits, draws)
+        return self._xp.argmax(logits, axis=1).astype(self._xp.int32)
+
     def _masked(self, logits: Any, draws: list[Draw]) -> Any:
         xp, (rows, vocabulary) = self._xp, logits.shape
-        size = -(-vocabulary // 8)
-        joined = b"".join(draw.mask[:size] if draw.mask else b"\xff" * size for draw in draws)
-        octets = xp.array(np.frombuffer(joined, np.uint8).reshape(rows, size, 1))
+        octets = xp.array(mask_bytes(draws, vocabulary)[:, :, None])
         bits = (octets & xp.array(1 << np.arange(8, dtype=np.uint8))).reshape(rows, -1)
         return self._allow(logits, bits[:, :vocabulary])
 
@@ -109,17 +135,14 @@ class Sampler:
 
     def _noisy(self, logits: Any, draws: list[Draw]) -> Any:
         xp, settings = self._xp, [draw.row.sampling for draw in draws]
-        # Below this the noise is lost in rounding anyway, and a quotient could overflow.
-        heat = self._column([s.temperature and max(s.temperature, 1e-6) for s in settings])
+        heat = self._column([heat_of(s) for s in settings])
         floor = self._column([-np.inf] * len(draws))
         if any(map(_truncates, settings)):
             floor = self._nucleus_floor(logits, settings, heat)
         if any(s.min_p for s in settings):
-            gaps = [s.temperature * np.log(s.min_p) if s.min_p else -np.inf for s in settings]
-            floor = xp.maximum(floor, xp.max(logits, axis=1, keepdims=True) + self._column(gaps))
-        names = (f"{d.row.seed} {d.row.choice} {len(d.tokens) + len(d.proposed)}" for d in draws)
-        digests = b"".join(blake2b(name.encode(), digest_size=8).digest() for name in names)
-        keys = xp.array(np.frombuffer(digests, "<u4").reshape(-1, 2))
+            gaps = self._column([min_p_gap(s) for s in settings])
+            floor = xp.maximum(floor, xp.max(logits, axis=1, keepdims=True) + gaps)
+        keys = xp.array(noise_keys(draws))
         ids = xp.arange(logits.shape[1], dtype=xp.uint32)
         return self._perturb(logits, floor, heat, ids, keys[:, :1], keys[:, 1:])
 

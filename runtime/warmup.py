@@ -5,7 +5,7 @@ from itertools import count
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.backend import Device
 from stepfuse.runtime.engine import Engine
-from stepfuse.runtime.forward import SIGHTINGS_TO_COMPILE
+from stepfuse.runtime.forward import PADDED_TOKENS, SIGHTINGS_TO_COMPILE
 from stepfuse.runtime.kv.shelf import round_up
 from stepfuse.runtime.steps import Close, Failure, Open, Sampling, Step, Traits
 
@@ -26,7 +26,8 @@ def warm_up(engine: Engine, traits: Traits, device: Device) -> None:
         for rows in sorted({min(round_up(size), most) for size in range(1, most + 1)}):
             drill.run([4] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 2)
         for length in sorted({round_up(size) for size in range(8, device.chunk + 1)}):
-            drill.run([length], _GREEDY, 1)
+            for _ in range(SIGHTINGS_TO_COMPILE if length <= PADDED_TOKENS else 1):
+                drill.run([length], _GREEDY, 1)
         for sampling in (_GREEDY, Sampling(), Sampling(top_p=0.9), _EVERYTHING):
             for lengths in ([100], [40, 300, 300], [100] * 12):
                 for masked in (False, True):
@@ -45,10 +46,13 @@ class _Drill:
         masks = (b"\xff" * -(-traits.vocabulary // 8),) * masked
         messages: list[tuple[int, Open | Step | Close]] = []
         left = {}
+        scope = str(next(self._ids))
         for length in lengths:
             row, size = next(self._ids), min(length, traits.max_context - steps)
             left[row] = steps
-            opening = Open(sampling=sampling, seed=0, choice=0, prompt_length=size, request=row)
+            opening = Open(
+                sampling=sampling, seed=0, choice=0, prompt_length=size, request=row, scope=scope
+            )
             prompt = (length % traits.vocabulary,) * size
             messages += [(row, opening), (row, Step(known=prompt, masks=masks, ahead=steps > 1))]
         while messages or any(left.values()):

@@ -56,20 +56,20 @@ async def _run(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         site = Site(config, await stack.enter_async_context(http), scratch, rows, context)
         targets = {spec: await stack.enter_async_context(launch(spec, site)) for spec in specs}
+        for launched in targets.values():
+            await launched.ready()
         for name, load in loads.items():
             timings: dict[str, list[list[Timing]]] = {spec: [] for spec in targets}
             # Targets take turns, so that a noisy minute costs all of them alike.
             for turn in range(rounds + 1):
                 seed = f"{name} {turn} {os.getpid()}"
                 jobs = jobs_for(load, seed)
-                for spec, (target, _) in targets.items():
+                for spec, (target, *_) in targets.items():
                     timings[spec].append(
                         await target.run(jobs, load.clients, arrival_for(load, seed))
                     )
                     await anyio.sleep(0.3)  # until its threads stop spinning
-            results += [
-                figures(name, s, jobs, timings[s][1:], pid) for s, (_, pid) in targets.items()
-            ]
+            results += [figures(name, s, jobs, timings[s][1:], t.pid) for s, t in targets.items()]
             show(results[-len(targets) :])
             if file:
                 file.write_bytes(msgspec.json.format(msgspec.json.encode(results)))

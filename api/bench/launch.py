@@ -4,8 +4,9 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import httpx
 import msgspec
 import tomli_w
 from anyio.abc import Process
+from anyio.lowlevel import checkpoint
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from stepfuse.actors.served import model_folder
@@ -37,12 +39,19 @@ class Site(NamedTuple):
     context: int
 
 
+class Launched(NamedTuple):
+    target: Target
+    pid: int | None = None
+    ready: Callable[[], Awaitable[None]] = checkpoint
+    """Waits until it has loaded. Until this is called, several can load side by side."""
+
+
 @asynccontextmanager
-async def launch(spec: str, site: Site) -> AsyncIterator[tuple[Target, int | None]]:
-    """A target and its process id. `spec` is a URL, a kind, or `kind:KEY=VALUE,...`."""
+async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
+    """`spec` is a URL, a kind, or `kind:KEY=VALUE,...`."""
     kind, _, assignments = spec.partition(":")
     if "://" in spec:
-        yield Remote(site.http, spec, site.config.model.id or None), None
+        yield Launched(Remote(site.http, spec, site.config.model.id or None))
         return
     if kind not in KINDS or (assignments and kind not in KINDS[:2]):
         raise ConfigError(f"--target {spec}: expected a URL, or one of {', '.join(KINDS)}")
@@ -50,7 +59,7 @@ async def launch(spec: str, site: Site) -> AsyncIterator[tuple[Target, int | Non
     config = Config.from_dict(as_tables(site.config), overrides)
     if kind == "embedded":
         async with Runtime.open(config) as runtime:
-            yield Embedded(runtime), None
+            yield Launched(Embedded(runtime))
         return
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
@@ -63,11 +72,12 @@ async def launch(spec: str, site: Site) -> AsyncIterator[tuple[Target, int | Non
         )
     try:
         if piped:
-            yield _Piped(process, log), process.pid
+            yield Launched(_Piped(process, log), process.pid)
         else:
-            await _until_healthy(f"http://127.0.0.1:{port}", process, log, site.http)
+            url = f"http://127.0.0.1:{port}"
             model = "default_model" if kind.startswith("mlx-lm") else config.model.id
-            yield Remote(site.http, f"http://127.0.0.1:{port}", model), process.pid
+            ready = partial(_until_healthy, url, process, log, site.http)
+            yield Launched(Remote(site.http, url, model), process.pid, ready)
     finally:
         with suppress(ProcessLookupError):
             process.kill()

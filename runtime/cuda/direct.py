@@ -59,9 +59,13 @@ class DirectReader:
             for first in range(run.first * group, end, TILE):
                 tiles.append((first, min(TILE, end - first), len(tables), len(table)))
             tables += table
+        if inputs.padded_size:
+            places += [(-1, 0)] * (inputs.padded_size - len(places))
+            tiles += [(0, 0, 0, 0)] * (inputs.padded_size * -(-group // TILE) - len(tiles))
         padded = np.zeros(max(8192, 1 << len(tables).bit_length()), np.int32)
         padded[: len(tables)] = tables
-        splits = min(max(_WARPS // (len(tiles) * geometry.kv_heads), 1), _MOST_SPLITS)
+        fewest = 4 if inputs.padded_size else 1  # most of its tiles may be empty
+        splits = min(max(_WARPS // (len(tiles) * geometry.kv_heads), fewest), _MOST_SPLITS)
         parts = (inputs.ints(values) for values in ([width, splits], places, tiles, padded))
         return Plan(geometry, inputs.pool(runs[0].holding), splits, *parts)
 

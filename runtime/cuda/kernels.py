@@ -1,4 +1,8 @@
-"""Makes MLX kernels from the bodies in kernels.cu, and launches those that need no KV."""
+"""Makes MLX kernels from the .cu files here, and launches those of layers.cu.
+
+A file is cut at its `// == name` lines into a header and the kernels' bodies. MLX adds each body's
+signature, and the constants that are written in capitals.
+"""
 
 import re
 from functools import cache
@@ -7,30 +11,30 @@ from typing import Any
 
 import mlx.core as mx
 
-_SIGNATURES = {
-    "store": ("qkv tables norm keys values places setup", "q"),
-    "attend": ("q keys values tiles page_tables positions setup", "out weight"),
-    "merge": ("parts weight setup", "out"),
-    "add_norm": ("x delta weight", "sum normed"),
-    "gate": ("both", "out"),
+# Each kernel's file, inputs and outputs.
+_KERNELS = {
+    "store": ("attention", "qkv tables norm keys values places setup", "q"),
+    "attend": ("attention", "q keys values tiles page_tables positions setup", "out weight"),
+    "merge": ("attention", "parts weight setup", "out"),
+    "add_norm": ("layers", "x delta weight", "sum normed"),
+    "gate": ("layers", "both", "out"),
+    "product": ("layers", "x w scales biases", "out"),
+    "sample": ("sample", "logits masks dials keys", "tokens"),
 }
 
 
 @cache
 def kernel(name: str, **constants: float) -> Any:
     """`constants` are the floating-point ones, which MLX's template arguments can't carry."""
-    _, *pieces = re.split(r"^// == (\w+)\n", _source(), flags=re.MULTILINE)
-    bodies = dict(zip(pieces[::2], pieces[1::2], strict=True))
+    file, inputs, outputs = _KERNELS[name]
+    header, *pieces = re.split(r"^// == (\w+)\n", _read("common") + _read(file), flags=re.MULTILINE)
+    body = pieces[pieces.index(name) + 1]
     values = "".join(f"constexpr float {key} = {value!r};\n" for key, value in constants.items())
-    inputs, outputs = _SIGNATURES[name]
-    return mx.fast.cuda_kernel(
-        name, inputs.split(), outputs.split(), values + bodies[name], bodies["header"]
-    )
+    return mx.fast.cuda_kernel(name, inputs.split(), outputs.split(), values + body, header)
 
 
-@cache
-def _source() -> str:
-    return Path(__file__).with_name("kernels.cu").read_text()
+def _read(file: str) -> str:
+    return Path(__file__).with_name(f"{file}.cu").read_text()
 
 
 def add_norm(

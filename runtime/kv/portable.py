@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -34,7 +34,8 @@ class Read(NamedTuple):
     size: int
     """Queries a row."""
     keys: int
-    mask: Literal["none", "causal", "positions"]
+    causal: bool
+    """One row whose queries are its last keys, so that no mask needs building."""
 
 
 class Plan(NamedTuple):
@@ -103,10 +104,8 @@ class PortableReader:
         runs = [run for run in rows if run]
         holding, width = runs[0].holding, runs[0].holding.shelf.width
         size, keys = max(run.size for run in runs), max(run.end for run in runs)
-        mask: Literal["none", "causal", "positions"] = "positions"
-        if size > _SHARED_SIZE and keys <= (geometry.window or keys):
-            mask = "causal"
-        else:
+        causal = size > _SHARED_SIZE and keys <= (geometry.window or keys)
+        if not causal:
             grain = max(self._device.grain, 1 << max(keys.bit_length() - 4, 0))
             keys = -(-keys // grain) * grain
         cells: Selection
@@ -123,7 +122,7 @@ class PortableReader:
         # Padding repeats a real query. Its output is never selected.
         padded = [run or runs[0] for run in rows]
         queries = [run.first + min(at, run.size - 1) for run in padded for at in range(size)]
-        return Read(pool, cells, inputs.selection(queries), size, keys, mask)
+        return Read(pool, cells, inputs.selection(queries), size, keys, causal)
 
 
 def _plan_write(pool: int, runs: list[Run], inputs: Inputs) -> Write:
@@ -196,9 +195,9 @@ class PortableAttention:
         pages = planes[read.cells.of(self._ints)]
         return pages.reshape(*pages.shape[:2], -1, pool.shape[3])[:, :, : read.keys]
 
-    def _mask(self, read: Read, positions: mx.array) -> mx.array | str | None:
-        if read.mask != "positions":
-            return "causal" if read.mask == "causal" else None
+    def _mask(self, read: Read, positions: mx.array) -> mx.array | str:
+        if read.causal:
+            return "causal"
         geometry = self._plan.geometry
         at = select(positions, read.queries, self._ints).reshape(-1, 1, read.size, 1)
         age = at - mx.arange(read.keys, dtype=mx.int32)

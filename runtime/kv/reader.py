@@ -53,7 +53,9 @@ def select(x: mx.array, selection: Selection, ints: mx.array) -> mx.array:
 class Inputs:
     """Collects what a forward takes: its integers, which travel as one array, and its pools."""
 
-    def __init__(self) -> None:
+    def __init__(self, padded_size: int | None = None) -> None:
+        self.padded_size = padded_size
+        """If set, the runs' tokens are padded to this many, and plans depend on it alone."""
         self.pools: list[TensorPool] = []
         self._parts: list[np.ndarray] = []
         self._size = 0
@@ -106,7 +108,7 @@ class Attention(Protocol):
 
 class Reader(Protocol):
     in_place: bool
-    """Kernels write into the pools, and the plan of a decode step depends only on its size."""
+    """Kernels write into the pools, and a forward may be padded."""
 
     def plan(self, geometry: Geometry, runs: list[Run], inputs: Inputs) -> Hashable: ...
 

@@ -99,7 +99,8 @@ class Shelf:
 
     def relax(self) -> None:
         """Give back memory if most of it is spare. The slack keeps a busy shelf from flapping."""
-        if self._taken * self._widest() * 4 * self._growth <= len(self._cells) * self.width:
+        share = len(self._cells) * self.width / (4 * self._growth)
+        if all(self._taken * cell.need <= share for cell in self._cells if cell):
             self.trim()
 
     def trim(self) -> bool:

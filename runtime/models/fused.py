@@ -1,13 +1,12 @@
 """The Llama and Qwen decoder in as few operations as it takes. It is optional, and probed."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from stepfuse.runtime.cuda import kernels
-from stepfuse.runtime.models.projections import Projection, gated, joined
+from stepfuse.runtime.models.projections import Projection, Projector
 from stepfuse.runtime.models.seam import Layer
 
 _FAMILY = {f"mlx_lm.models.{name}" for name in ("llama", "qwen2", "qwen3")}
@@ -44,15 +43,14 @@ class FusedNetwork:
         first = trunk.layers[0].self_attn
         self._dtype, self._eps, self._rope = dtype, float(args.rms_norm_eps), first.rope
         self._head_dim = first.q_proj.weight.shape[0] // first.n_heads
-        self._add_norm: Callable[[mx.array, mx.array, mx.array, float], tuple[mx.array, mx.array]]
-        self._add_norm, activation = _add_norm, _gate
-        if cuda_kernels and args.hidden_size % 8 == 0 and args.intermediate_size % 8 == 0:
-            self._add_norm, activation = kernels.add_norm, kernels.gate
+        whole_vectors = cuda_kernels and args.hidden_size % 8 == 0
+        self._add_norm = kernels.add_norm if whole_vectors else _add_norm
+        projector = Projector(dtype, cuda_kernels)
         norms = [layer.input_layernorm for layer in trunk.layers] + [trunk.norm]
         self._first_norm, *next_norms = (norm.weight.astype(dtype) for norm in norms)
-        self._blocks = [_block(trunk.layers.pop(0), norm, dtype, activation) for norm in next_norms]
+        self._blocks = [_block(trunk.layers.pop(0), norm, projector) for norm in next_norms]
         self._embedding = trunk.embed_tokens
-        self._head = joined([model.get("lm_head", trunk.embed_tokens)], dtype)
+        self._head = projector.joined([model.get("lm_head", trunk.embed_tokens)])
         if "scales" in self._embedding:
             self._embedding.set_dtype(dtype)
         # Rotating this gives the cosines and sines, however the model scales its frequencies.
@@ -87,22 +85,21 @@ class Rotation:
         return turned.squeeze(2)
 
 
-def _block(layer: Any, next_norm: mx.array, dtype: mx.Dtype, activation: Projection) -> Block:
-    attention, mlp = layer.self_attn, layer.mlp
+def _block(layer: Any, next_norm: mx.array, projector: Projector) -> Block:
+    attention, mlp, dtype = layer.self_attn, layer.mlp, projector.dtype
     head_norm = None
     if "q_norm" in attention:
         weights = [attention.q_norm.weight] * attention.n_heads
-        head_norm = mx.stack(weights + [attention.k_norm.weight] * attention.n_kv_heads).astype(
-            dtype
-        )
+        weights += [attention.k_norm.weight] * attention.n_kv_heads
+        head_norm = mx.stack(weights).astype(dtype)
     block = Block(
-        joined([attention.q_proj, attention.k_proj, attention.v_proj], dtype),
+        projector.joined([attention.q_proj, attention.k_proj, attention.v_proj]),
         head_norm,
         attention.scale,
-        joined([attention.o_proj], dtype),
+        projector.joined([attention.o_proj]),
         layer.post_attention_layernorm.weight.astype(dtype),
-        gated(mlp.gate_proj, mlp.up_proj, dtype, activation),
-        joined([mlp.down_proj], dtype),
+        projector.gated(mlp.gate_proj, mlp.up_proj),
+        projector.joined([mlp.down_proj]),
         next_norm,
     )
     mx.eval([part for part in block if isinstance(part, mx.array)])
@@ -114,9 +111,3 @@ def _add_norm(
 ) -> tuple[mx.array, mx.array]:
     total = x + delta
     return total, mx.fast.rms_norm(total, weight, eps)
-
-
-def _gate(both: mx.array) -> mx.array:
-    gate, up = mx.split(both, 2, axis=-1)
-    out: mx.array = nn.silu(gate) * up
-    return out

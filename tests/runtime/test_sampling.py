@@ -1,20 +1,31 @@
-"""The sampler, on both of its array libraries, against a plain float64 account of it."""
+"""The sampler, in each of its forms, against a plain float64 account of it."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from stepfuse.runtime.arrays import OnDevice, OnHost
+from stepfuse.runtime.cuda.sampling import KernelSampler
 from stepfuse.runtime.sampling import Draw, Sampler
 from stepfuse.runtime.steps import Open, Sampling
+from support.engines import needs_cuda
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
 HISTORY = [3, 9, 9, 21, 21, 21, 6]  # the first three are the prompt
 
 
-@pytest.fixture(params=[OnHost, OnDevice])
+NUMPY, MLX, KERNEL = (Sampler, OnHost), (Sampler, OnDevice), (KernelSampler, OnDevice)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(NUMPY, id="numpy"),
+        pytest.param(MLX, id="mlx"),
+        pytest.param(KERNEL, id="kernel", marks=needs_cuda),
+    ]
+)
 def arrays(request):
-    return request.param()
+    return request.param
 
 
 def draw(seed=0, choice=0, tokens=HISTORY, mask=None, **sampling):
@@ -22,9 +33,10 @@ def draw(seed=0, choice=0, tokens=HISTORY, mask=None, **sampling):
     return Draw(row, tokens, (), mask)
 
 
-def choose(arrays, draws, logits=LOGITS, vector_greedy=True):
-    batch = arrays.view(mx.array(np.tile(logits, (len(draws), 1))))
-    return Sampler(arrays, vector_greedy).choose(batch, draws).tolist()
+def choose(arrays, draws, logits=LOGITS, vector_greedy=True, dtype=mx.float32):
+    kind, library = arrays[0], arrays[1]()
+    batch = library.view(mx.array(np.tile(logits, (len(draws), 1))).astype(dtype))
+    return kind(library, vector_greedy).choose(batch, draws).tolist()
 
 
 def expected(
@@ -104,7 +116,7 @@ def test_a_row_ignores_its_neighbours_and_the_vocabularys_padding(arrays):
     assert alone[-1] in (1, 2)
     assert choose(arrays, draws) == alone
     assert choose(arrays, draws, np.concatenate([LOGITS, np.full(24, -1e4, np.float32)])) == alone
-    assert choose(OnHost(), draws) == alone
+    assert choose(NUMPY, draws) == alone
 
 
 @pytest.mark.parametrize(
@@ -121,3 +133,14 @@ def test_a_mask_outweighs_bias_and_comes_before_truncation(arrays):
     worst = int(LOGITS.argmin())
     mask = (1 << worst).to_bytes(8, "little")
     assert choose(arrays, [draw(mask=mask, top_k=1, logit_bias={worst: -100, 0: 100})]) == [worst]
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+def test_the_kernel_draws_numpys_tokens_from_a_real_sized_vocabulary(dtype):
+    random = np.random.default_rng(1)
+    logits = random.normal(-3, 2, 151936).astype(np.float32)
+    settings = [{}, {"top_p": 0.6}, {"top_k": 20}, {"top_k": 3000, "top_p": 0.5}, {"min_p": 0.1}]
+    masks = [None, random.bytes(151936 // 8)]
+    draws = [draw(seed, mask=masks[seed % 2], **settings[seed % 5]) for seed in range(100)]
+    assert choose(KERNEL, draws, logits, dtype=dtype) == choose(NUMPY, draws, logits, dtype=dtype)

@@ -1,74 +1,6 @@
-// Bodies for mx.fast.cuda_kernel, which adds each signature and the constants in capitals.
-// kernels.py cuts this file at the `// ==` lines, and puts the header before every body.
+// Writes and reads KV pages in place.
 //
 // A pool is [cells, KV, width, D]. `setup` holds the width and the number of splits.
-
-// == header
-
-// A warp's 16x16 by 16x8 product. Lane 4g + t holds, as pairs, columns 2t and 2t + 8 of rows g and
-// g + 8 of the left factor, and rows 2t and 2t + 8 of column g of the right one.
-template <typename T>
-struct Tile {
-  using Pair = unsigned;
-  static constexpr bool BRAIN = cuda::std::is_same_v<T, __nv_bfloat16>;
-
-  static __device__ void load(const T* from, Pair (&to)[4]) {
-    uint4 bits = __ldg(reinterpret_cast<const uint4*>(from));
-    to[0] = bits.x, to[1] = bits.y, to[2] = bits.z, to[3] = bits.w;
-  }
-  static __device__ Pair pack(float x, float y) {
-    Pair pair;
-    if constexpr (BRAIN) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
-    else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
-    return pair;
-  }
-  static __device__ Pair zip(Pair a, Pair b, int half) {
-    return __byte_perm(a, b, half ? 0x7632 : 0x5410);
-  }
-  static __device__ void multiply_add(float (&c)[4], const Pair (&a)[4], Pair b0, Pair b1) {
-#define MMA(type)                                                                       \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "           \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                         \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (BRAIN) MMA("bf16");
-    else MMA("f16");
-  }
-};
-
-// Tensor cores would round float32, so it takes the same steps with shuffles.
-template <>
-struct Tile<float> {
-  using Pair = float2;
-
-  static __device__ void load(const float* from, Pair (&to)[4]) {
-    for (int i = 0; i < 4; i++) to[i] = reinterpret_cast<const Pair*>(from)[i];
-  }
-  static __device__ Pair pack(float x, float y) { return {x, y}; }
-  static __device__ Pair zip(Pair a, Pair b, int half) {
-    return half ? Pair{a.y, b.y} : Pair{a.x, b.x};
-  }
-  static __device__ float dot(Pair a, int a_lane, Pair b, int b_lane) {
-    return __shfl_sync(~0u, a.x, a_lane) * __shfl_sync(~0u, b.x, b_lane) +
-           __shfl_sync(~0u, a.y, a_lane) * __shfl_sync(~0u, b.y, b_lane);
-  }
-  static __device__ void multiply_add(float (&c)[4], const Pair (&a)[4], Pair b0, Pair b1) {
-    int lane = threadIdx.x % 32;
-#pragma unroll 1
-    for (int t = 0; t < 4; t++) {
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        int row = lane / 4 * 4 + t, column = (lane % 4 * 2 + i % 2) * 4 + t;
-        c[i] += dot(a[i / 2], row, b0, column) + dot(a[i / 2 + 2], row, b1, column);
-      }
-    }
-  }
-};
-
-__device__ inline float warp_sum(float x) {
-  for (int gap = 16; gap; gap /= 2) x += __shfl_xor_sync(~0u, x, gap);
-  return x;
-}
 
 // == store
 // A warp takes one head of one token. It norms and rotates queries and keys, returns the queries,
@@ -76,7 +8,7 @@ __device__ inline float warp_sum(float x) {
 
 int head = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
 size_t token = blockIdx.y;
-if (head >= H + 2 * KV) return;
+if (head >= H + 2 * KV || places[2 * token] < 0) return;  // padding has no place
 const T* from = qkv + (token * (H + 2 * KV) + head) * D;
 float x[D / 32], squares = 0;
 for (int i = 0; i < D / 32; i++) {
@@ -117,6 +49,7 @@ int split = item % splits;
 if (item / splits >= tiles_shape[0]) return;
 const int* tile = tiles + item / splits * 4;
 int first = tile[0], count = tile[1], pages = tile[3];
+if (!count) return;
 const int* table = page_tables + tile[2];
 
 int position[2];
@@ -227,42 +160,3 @@ for (int split = 0; split < 32; split++) {
   sum += share * (share > 0 ? parts[(query * splits + split) * D + threadIdx.x] : 0.f);
 }
 out[query * D + threadIdx.x] = T(sum / total);
-
-// == add_norm
-// A block of 512 takes one token: the residual sum, and its RMS norm.
-
-using Eight = AlignedVector<T, 8>;
-constexpr int ROUNDS = (N / 8 + 511) / 512;
-size_t row = size_t(blockIdx.x) * (N / 8);
-Eight kept[ROUNDS];
-float squares = 0;
-for (int round = 0, at = threadIdx.x; round < ROUNDS && at < N / 8; round++, at += 512) {
-  Eight a = reinterpret_cast<const Eight*>(x)[row + at];
-  Eight b = reinterpret_cast<const Eight*>(delta)[row + at];
-  for (int i = 0; i < 8; i++) {
-    a[i] = a[i] + b[i];
-    squares += float(a[i]) * float(a[i]);
-  }
-  reinterpret_cast<Eight*>(sum)[row + at] = kept[round] = a;
-}
-__shared__ float of_warp[16];
-squares = warp_sum(squares);
-if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = squares;
-__syncthreads();
-float factor = rsqrtf(warp_sum(threadIdx.x % 32 < 16 ? of_warp[threadIdx.x % 32] : 0.f) / N + EPS);
-for (int round = 0, at = threadIdx.x; round < ROUNDS && at < N / 8; round++, at += 512) {
-  Eight a = kept[round], w = reinterpret_cast<const Eight*>(weight)[at];
-  for (int i = 0; i < 8; i++) a[i] = T(float(a[i]) * factor) * w[i];
-  reinterpret_cast<Eight*>(normed)[row + at] = a;
-}
-
-// == gate
-// `both` is [tokens, 2 * N]: the gate, then the up projection.
-
-using Eight = AlignedVector<T, 8>;
-size_t at = blockIdx.x * blockDim.x + threadIdx.x, row = size_t(blockIdx.y) * (N / 8);
-if (at >= N / 8) return;
-Eight a = reinterpret_cast<const Eight*>(both)[2 * row + at];
-Eight b = reinterpret_cast<const Eight*>(both)[2 * row + N / 8 + at];
-for (int i = 0; i < 8; i++) a[i] = T(float(a[i]) / (1 + __expf(-float(a[i]))) * float(b[i]));
-reinterpret_cast<Eight*>(out)[row + at] = a;

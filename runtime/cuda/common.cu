@@ -1,0 +1,83 @@
+// This comes before every kernel.
+
+template <typename V, typename Join>
+__device__ V warp_reduce(V x, Join join) {
+  for (int gap = 16; gap; gap /= 2) x = join(x, __shfl_xor_sync(~0u, x, gap));
+  return x;
+}
+
+__device__ inline float warp_sum(float x) {
+  return warp_reduce(x, [](float a, float b) { return a + b; });
+}
+
+// A warp's 16x16 by 16x8 product. Lane 4g + t holds, as pairs, columns 2t and 2t + 8 of rows g and
+// g + 8 of the left factor, and rows 2t and 2t + 8 of column g of the right one.
+template <typename T>
+struct Tile {
+  using Pair = unsigned;
+  static constexpr bool BRAIN = cuda::std::is_same_v<T, __nv_bfloat16>;
+
+  static __device__ void load(const T* from, Pair (&to)[4]) {
+    uint4 bits = __ldg(reinterpret_cast<const uint4*>(from));
+    to[0] = bits.x, to[1] = bits.y, to[2] = bits.z, to[3] = bits.w;
+  }
+  static __device__ Pair pack(float x, float y) {
+    Pair pair;
+    if constexpr (BRAIN) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
+    else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
+    return pair;
+  }
+  static __device__ Pair zip(Pair a, Pair b, int half) {
+    return __byte_perm(a, b, half ? 0x7632 : 0x5410);
+  }
+  static __device__ void multiply_add(float (&c)[4], const Pair (&a)[4], Pair b0, Pair b1) {
+#define MMA(type)                                                                       \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (BRAIN) MMA("bf16");
+    else MMA("f16");
+  }
+};
+
+// Tensor cores would round float32, so it takes the same steps with shuffles.
+template <>
+struct Tile<float> {
+  using Pair = float2;
+
+  static __device__ void load(const float* from, Pair (&to)[4]) {
+    for (int i = 0; i < 4; i++) to[i] = reinterpret_cast<const Pair*>(from)[i];
+  }
+  static __device__ Pair pack(float x, float y) { return {x, y}; }
+  static __device__ Pair zip(Pair a, Pair b, int half) {
+    return half ? Pair{a.y, b.y} : Pair{a.x, b.x};
+  }
+  static __device__ float dot(Pair a, int a_lane, Pair b, int b_lane) {
+    return __shfl_sync(~0u, a.x, a_lane) * __shfl_sync(~0u, b.x, b_lane) +
+           __shfl_sync(~0u, a.y, a_lane) * __shfl_sync(~0u, b.y, b_lane);
+  }
+  static __device__ void multiply_add(float (&c)[4], const Pair (&a)[4], Pair b0, Pair b1) {
+    int lane = threadIdx.x % 32;
+#pragma unroll 1
+    for (int t = 0; t < 4; t++) {
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        int row = lane / 4 * 4 + t, column = (lane % 4 * 2 + i % 2) * 4 + t;
+        c[i] += dot(a[i / 2], row, b0, column) + dot(a[i / 2 + 2], row, b1, column);
+      }
+    }
+  }
+};
+
+// Eight affine codes of BITS bits, which begin at `words`, as four pairs.
+template <typename T, int BITS>
+__device__ void widen(const unsigned* words, float scale, float bias, typename Tile<T>::Pair (&to)[4]) {
+  auto value = [&](int i) {
+    unsigned code = words[i * BITS / 32] >> i * BITS % 32 & (1 << BITS) - 1;
+    return (__uint_as_float(code | 0x4B000000u) - 8388608) * scale + bias;  // quicker than a cast
+  };
+#pragma unroll
+  for (int i = 0; i < 4; i++) to[i] = Tile<T>::pack(value(2 * i), value(2 * i + 1));
+}
+
