@@ -8,13 +8,25 @@ import anyio
 from anyio.streams.memory import MemoryObjectSendStream
 
 from stepfuse.config.errors import GenerationError, OverloadedError
-from stepfuse.runtime.steps import Close, Failure, Load, Open, Outcome, Step
+from stepfuse.runtime.steps import (
+    Answer,
+    Close,
+    Costs,
+    Draft,
+    Drafted,
+    Failure,
+    Load,
+    Open,
+    Outcome,
+    Question,
+    Step,
+)
 from stepfuse.runtime.thread import DeviceThread
 
 if TYPE_CHECKING:
     from stepfuse.runtime.engine import Engine
 
-Envelope = tuple[int, Open | Step | Close]
+Envelope = tuple[int, Question]
 
 # How long the rows that were just answered get to send their next steps and stay together.
 _PATIENCE = 0.003
@@ -23,34 +35,49 @@ _PATIENCE = 0.003
 class RowChannel:
     """A request actor's end of its row. Closing it frees the row."""
 
-    def __init__(self, row_id: int, inbox: MemoryObjectSendStream[Envelope]) -> None:
-        self.answers, self._received = anyio.create_memory_object_stream[Outcome | Failure](1)
+    def __init__(self, row_id: int, inbox: MemoryObjectSendStream[Envelope], costs: Costs) -> None:
+        self.sent = 0
+        """How many of the row's tokens the engine has."""
+        self.costs = costs
+        self._answers, self._received = anyio.create_memory_object_stream[Answer](1)
         self._id, self._inbox, self._open = row_id, inbox, True
 
     async def ask(self, step: Step) -> Outcome:
-        if self._open:  # if not, receiving raises
-            self._inbox.send_nowait((self._id, step))
-        answer = await self._received.receive()
-        if isinstance(answer, Failure):
-            raise GenerationError(answer.reason)
-        return answer
+        outcome = await self._exchange(step)
+        assert isinstance(outcome, Outcome)
+        self.sent = outcome.target_length
+        return outcome
 
-    def answer(self, answer: Outcome | Failure) -> bool:
+    async def draft(
+        self, known: tuple[int, ...], count: int, mask: bytes | None
+    ) -> tuple[int, ...]:
+        return (await self._exchange(Draft(known=known, count=count, mask=mask))).tokens
+
+    def answer(self, answer: Answer, costs: Costs) -> bool:
         if self._open:
-            self.answers.send_nowait(answer)
+            self.costs = costs
+            self._answers.send_nowait(answer)
         return self._open
 
     def close(self) -> None:
         if self._open:
             self._open = False
             self._inbox.send_nowait((self._id, Close()))
-            self.answers.close()
+            self._answers.close()
             self._received.close()
+
+    async def _exchange(self, question: Step | Draft) -> Outcome | Drafted:
+        if self._open:  # if not, receiving raises
+            self._inbox.send_nowait((self._id, question))
+        answer = await self._received.receive()
+        if isinstance(answer, Failure):
+            raise GenerationError(answer.reason)
+        return answer
 
 
 class BatchActor:
     def __init__(self, engine: "Engine", device: DeviceThread, capacity: int) -> None:
-        self.load = Load()
+        self.load, self._costs = Load(), Costs()
         self._engine, self._device, self._capacity = engine, device, capacity
         self._rows: dict[int, RowChannel] = {}
         self._ids = count()
@@ -65,7 +92,7 @@ class BatchActor:
             )
         rows = {next(self._ids): opening for opening in openings}
         for row_id, opening in rows.items():
-            self._rows[row_id] = RowChannel(row_id, self._inbox)
+            self._rows[row_id] = RowChannel(row_id, self._inbox, self._costs)
             self._inbox.send_nowait((row_id, opening))
         return [self._rows[row_id] for row_id in rows]
 
@@ -76,9 +103,11 @@ class BatchActor:
             messages = await self._gather(answered, busy)
             step = partial(self._engine.step, messages)
             report = await self._device.call(step, then=self._engine.run_ahead)
-            self.load, busy = report.load, report.busy
+            self.load, self._costs, busy = report.load, report.costs, report.busy
             answered = {
-                row for row, answer in report.answers.items() if self._rows[row].answer(answer)
+                row
+                for row, answer in report.answers.items()
+                if self._rows[row].answer(answer, report.costs)
             }
 
     def close(self) -> None:

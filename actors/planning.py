@@ -7,26 +7,43 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stepfuse.actors.checks import checked
-from stepfuse.actors.grammar.sources import Grammar, normalise
+from stepfuse.actors.grammar.sources import Grammar, Parse, normalise
 from stepfuse.actors.served import Served
+from stepfuse.actors.text.chat import Reasoning
+from stepfuse.actors.tools.declarations import Tools, declared
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
+from stepfuse.config.settings import Whitespace
 from stepfuse.runtime.steps import Sampling
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
+class FillRule(Struct, frozen=True, forbid_unknown_fields=True):
+    after: _Stop
+    text: Annotated[str, Meta(min_length=1, max_length=65536)]
+
+
 class Plan(Struct, frozen=True, kw_only=True):
-    prompt: tuple[int, ...]
+    """A request with nothing left open. Checkpoints store it."""
+
+    prompt: Annotated[tuple[int, ...], Meta(min_length=1)]
     sampling: Sampling
     seed: int
-    n: int
-    max_tokens: int
-    stops: tuple[str, ...]
+    n: Annotated[int, Meta(ge=1, le=128)]
+    max_tokens: Annotated[int, Meta(ge=0)]
+    stops: tuple[_Stop, ...]
     eos: frozenset[int]
     score_prompt: bool
     grammar: Grammar | None
+    whitespace: Whitespace
     drop_leading_space: bool
+    reasoning: Reasoning
+    tools: Tools | None
+    fill: tuple[FillRule, ...]
+    prediction: tuple[int, ...]
+    nonce: int
+    """Makes its ids differ from those of a request with the same seed."""
 
 
 class _Options(Struct, kw_only=True):
@@ -38,22 +55,24 @@ class _Options(Struct, kw_only=True):
     stop: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=256)] = ()
     ignore_eos: bool = False
     prompt_logprobs: bool = False
+    fill: Annotated[tuple[FillRule, ...], Meta(max_length=64)] = ()
+    prediction: str = ""
 
 
-def plan(request: Request, served: Served, spare_seed: int) -> Plan:
-    """A pure function. `spare_seed` is for a request that has no seed."""
+def plan(request: Request, served: Served, nonce: int) -> tuple[Plan, Parse | None]:
+    """A pure function. `nonce` is random, and is also the seed of a request that has none."""
     given = {k: v for k, v in msgspec.structs.asdict(request).items() if v is not None}
-    values = {"seed": spare_seed, **served.defaults, **given}
+    values = {"seed": nonce, **served.defaults, **given}
     if values.get("prompt_logprobs"):
         values.setdefault("logprobs", 0)
     options, sampling = checked(values, _Options), checked(values, Sampling)
-    _check_ids(sampling.logit_bias, served, "logit_bias")
-    grammar = None if request.grammar is None else normalise(request.grammar)
-    if grammar and options.ignore_eos:
-        raise RequestError(f"ignore_eos can't be combined with {grammar.field}", "ignore_eos")
-    prompt = _prompt(request, options, served)
+    check_ids(sampling.logit_bias, served, "logit_bias")
+    grammar, parse = (None, None) if request.grammar is None else normalise(request.grammar)
+    shown, tools = declared(request)
+    _check_together(request, options, grammar, tools)
+    prompt, reasoning = _prompt(request, options, shown, served)
     room = served.traits.max_context - len(prompt)
-    chat = request.messages is not None
+    drops_space = request.messages is not None and not grammar and served.vocabulary.adds_space
     return Plan(
         prompt=prompt,
         sampling=sampling,
@@ -64,38 +83,85 @@ def plan(request: Request, served: Served, spare_seed: int) -> Plan:
         eos=frozenset() if options.ignore_eos else served.vocabulary.eos,
         score_prompt=options.prompt_logprobs,
         grammar=grammar,
-        drop_leading_space=chat and not grammar and served.vocabulary.adds_space,
-    )
+        whitespace=served.whitespace,
+        drop_leading_space=drops_space,
+        reasoning=reasoning,
+        tools=tools,
+        fill=_fill(options.fill, served),
+        prediction=_prediction(options.prediction, drops_space, served),
+        nonce=nonce,
+    ), parse
 
 
-def _prompt(request: Request, options: _Options, served: Served) -> tuple[int, ...]:
+def _check_together(
+    request: Request, options: _Options, grammar: Grammar | None, tools: Tools | None
+) -> None:
     if (options.prompt is None) == (request.messages is None):
         raise RequestError("a request needs either a prompt or messages", "prompt")
+    for name in ("chat_template_kwargs", "tools"):
+        if getattr(request, name) and request.messages is None:
+            raise RequestError(f"{name} needs messages", name)
+    if options.ignore_eos and (grammar or tools):
+        other = grammar.field if grammar else "tools"
+        raise RequestError(f"ignore_eos can't be combined with {other}", "ignore_eos")
+    if not (request.propose is None or callable(request.propose)):
+        raise RequestError("propose: expected a function", "propose")
+
+
+def _fill(rules: tuple[FillRule, ...], served: Served) -> tuple[FillRule, ...]:
+    if rules and not served.traits.composition.fill:
+        raise RequestError("fill needs the setting composition.fill", "fill")
+    vocabulary = served.vocabulary
+    for at, rule in enumerate(rules):
+        _check_unicode(rule.after + rule.text, f"fill[{at}]")
+        if vocabulary.decode(vocabulary.guidance.tokenize_str(rule.text)) != rule.text:
+            field = f"fill[{at}].text"
+            raise RequestError(f"{field}: has a control token, or text that the model lacks", field)
+    return rules
+
+
+def _prediction(text: str, add_space: bool, served: Served) -> tuple[int, ...]:
+    context = served.traits.max_context
+    _check_unicode(text, "prediction")
+    if len(text) > context * served.vocabulary.longest_token:
+        raise RequestError(
+            f"prediction: is longer than the context, {context} tokens", "prediction"
+        )
+    return tuple(served.vocabulary.guidance.tokenize_str(" " * add_space + text)) if text else ()
+
+
+def _check_unicode(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(f"{field}: is not valid Unicode", field) from None
+
+
+def _prompt(
+    request: Request, options: _Options, tools: list[dict[str, Any]], served: Served
+) -> tuple[tuple[int, ...], Reasoning]:
     vocabulary, context = served.vocabulary, served.traits.max_context
     field, prompt = "prompt", options.prompt
+    reasoning: Reasoning = "no"
     if prompt is None:
         field = "messages"
-        prompt = served.template.render(request.messages, options.chat_template_kwargs)
-    elif options.chat_template_kwargs:
-        raise RequestError("chat_template_kwargs needs messages", "chat_template_kwargs")
+        prompt = served.template.render(request.messages, tools, options.chat_template_kwargs)
+        reasoning = served.template.reasoning_after(prompt)
     if isinstance(prompt, str):
         if len(prompt) > context * vocabulary.longest_token:
             raise _too_long(f"{len(prompt)} characters", field, served)
-        try:
-            prompt.encode()
-        except UnicodeEncodeError:
-            raise RequestError(f"{field}: is not valid Unicode", field) from None
+        _check_unicode(prompt, field)
         # A chat template writes its own BOS.
         prompt = tuple(vocabulary.encode(prompt, add_special_tokens=field == "prompt"))
     if not prompt:
         raise RequestError(f"{field}: is empty", field)
     if len(prompt) >= context:
         raise _too_long(f"{len(prompt)} tokens", field, served)
-    _check_ids(prompt, served, field)
-    return prompt
+    check_ids(prompt, served, field)
+    return prompt, reasoning
 
 
-def _check_ids(ids: tuple[int, ...] | Mapping[int, float], served: Served, field: str) -> None:
+def check_ids(ids: tuple[int, ...] | Mapping[int, float], served: Served, field: str) -> None:
     size = served.vocabulary.size
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < size:

@@ -1,77 +1,137 @@
 """The request actor: owns one choice's tokens, grammar state and text, and drives its row."""
 
+from array import array
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from itertools import zip_longest
 
 from stepfuse.actors.batch import RowChannel
-from stepfuse.actors.grammar.cursor import Cursor
-from stepfuse.actors.planning import Plan
-from stepfuse.actors.text.reply import ReplyText
-from stepfuse.actors.text.vocabulary import Vocabulary
+from stepfuse.actors.checkpoint import Progress
+from stepfuse.actors.grammar.guide import Guide
+from stepfuse.actors.kit import Kit
+from stepfuse.actors.outbox import Outbox
+from stepfuse.actors.proposals.prediction import Prediction
+from stepfuse.actors.proposals.trial import Source, Trial
 from stepfuse.actors.types import Delta, FinishReason
-from stepfuse.runtime.steps import Logprob, Step
+from stepfuse.config.errors import GenerationError
+from stepfuse.runtime.steps import MAX_PROPOSED, Logprob, Outcome, Step
+
+_LONGEST_JUMP = 256
+# Running ahead wastes a forward when it guesses wrong, so it waits for this many plain steps.
+_CALM = 16
 
 
 class RequestActor:
-    def __init__(
-        self, plan: Plan, choice: int, vocabulary: Vocabulary, grammar: Cursor | None
-    ) -> None:
+    def __init__(self, kit: Kit, choice: int, index: int, singly: bool) -> None:
+        """`choice` counts within its request, and `index` within its stream."""
         self.usage: Counter[str] = Counter()
-        self._plan, self._choice, self._vocabulary, self._grammar = (
-            plan,
-            choice,
-            vocabulary,
-            grammar,
+        self._plan, self._composition = kit.plan, kit.composition
+        self._tokens = array("i", kit.plan.prompt)
+        self._guide, self._sorter, self._sources = (
+            Guide(kit.rules),
+            kit.sorter(choice),
+            kit.sources(),
         )
-        self._text = ReplyText(plan.stops, plan.drop_leading_space)
-        self._left = plan.max_tokens
-        self._finish: FinishReason | None = None if plan.max_tokens else "length"
-        self._unsent: list[tuple[int, str, Logprob | None]] = []
+        self._outbox = Outbox(index, kit.plan, kit.rules.vocabulary, singly)
+        self._left = kit.plan.max_tokens
+        self._finish: FinishReason | None = None if self._left else "length"
+        self._ended = False
+        self._calm = 0 if kit.restless else _CALM
 
-    async def run(self, row: RowChannel, emit: Callable[[Delta], Awaitable[None]]) -> None:
-        known = self._plan.prompt
-        score = len(known) - 1 if self._plan.score_prompt else 0
+    def replay(self, progress: Progress) -> list[Delta]:
+        """Take up where a checkpoint left off. Returns the deltas up to there."""
+        if progress.prompt_logprobs:
+            self._outbox.score(progress.prompt_logprobs)
+        deltas = []
+        for token, logprob in zip_longest(progress.tokens, progress.logprobs):
+            if self._finish:
+                raise GenerationError("it has tokens after its end")
+            self._commit(token, logprob)
+            deltas += self._outbox.take()
+        if progress.finished:
+            if not self._finish:
+                self._commit(min(self._plan.eos), None)
+            deltas += self._last()
+        return deltas
+
+    async def run(self, row: RowChannel, emit: Callable[[list[Delta]], Awaitable[None]]) -> None:
         while True:
-            masks = (await self._grammar.mask(),) if self._grammar else ()
-            outcome = await row.ask(
-                Step(known=known, masks=masks, score=score, ahead=self._left > 1)
-            )
-            self.usage["steps"] += 1
-            self.usage["cached_tokens"] = outcome.cached
-            for at, token in enumerate(outcome.tokens):
-                if not self._finish:
-                    self._commit(token, outcome.logprobs[at] if outcome.logprobs else None)
-            if self._finish:
+            await self._jump()
+            if self._finish and not self._outbox.unscored:
                 row.close()  # before a slow reader can keep it
-            await emit(self._delta(outcome.known_logprobs))
-            if self._finish:
+                await emit(self._last())
                 return
-            known, score = outcome.tokens[-1:], 0
+            await emit(self._outbox.take())
+            trial, source = await self._propose(row)
+            outcome = await row.ask(self._step(row, trial))
+            self._settle(trial, source, outcome)
+
+    def _last(self) -> list[Delta]:
+        assert self._finish
+        ended, self._ended = self._ended, True
+        return [] if ended else self._outbox.last(self._sorter.flush(), self._finish)
+
+    async def _jump(self) -> None:
+        """Commit the tokens that have no alternative. They ride in the next step as known."""
+        composition, guide = self._composition, self._guide
+        for _ in range(_LONGEST_JUMP):
+            wanted = composition.grammar_jump or (composition.fill and guide.filling)
+            if self._finish or not wanted or (token := await guide.forced()) is None:
+                return
+            self._commit(token, None)
+            self.usage["forced_tokens"] += 1
+            self._calm = 0
+
+    async def _propose(self, row: RowChannel) -> tuple[Trial, Source | None]:
+        """The first source that has anything to offer makes this step's proposals."""
+        mask = None if self._finish else await self._guide.mask()
+        room = 0 if self._finish else min(self._left - 1, MAX_PROPOSED)
+        if (plain := self._composition.kv.quantized_kv_start - len(self._tokens)) >= 0:
+            room = min(room, plain)  # one forward can't read a row both plain and encoded
+        trial = Trial(row, self._guide, self._tokens, mask, room, self._plan.eos)
+        for source in self._sources if room else ():
+            with self._guide.trying():
+                await source.propose(trial)
+                if trial.proposed:
+                    await trial.add_forced()
+                    return trial, source
+        return trial, None
+
+    def _step(self, row: RowChannel, trial: Trial) -> Step:
+        self._calm = 0 if trial.proposed else self._calm + 1
+        return Step(
+            known=tuple(self._tokens[row.sent :]),
+            proposed=tuple(trial.proposed),
+            masks=tuple(trial.masks) if any(trial.masks) else (),
+            score=self._outbox.unscored,
+            ahead=self._calm > _CALM and self._left > 1 and not self._finish,
+        )
+
+    def _settle(self, trial: Trial, source: Source | None, outcome: Outcome) -> None:
+        self._outbox.score(outcome.known_logprobs)
+        self.usage["cached_tokens"] = min(outcome.cached, len(self._plan.prompt))
+        self.usage["steps"] += 1
+        before = self._left
+        for at, token in enumerate(outcome.tokens):
+            if not self._finish:
+                self._commit(token, outcome.logprobs[at] if outcome.logprobs else None)
+        if source:
+            proposed, kept = len(trial.proposed), min(outcome.rejected_at, before - self._left)
+            source.settle(proposed, outcome.rejected_at)
+            self.usage.update(proposed_tokens=proposed, accepted_tokens=kept)
+            if isinstance(source, Prediction):
+                self.usage.update(
+                    accepted_prediction_tokens=kept, rejected_prediction_tokens=proposed - kept
+                )
 
     def _commit(self, token: int, logprob: Logprob | None) -> None:
         """The one path for every token, wherever it came from: grammar, stop, count, emit."""
         self._left -= 1
         self.usage["completion_tokens"] += 1
-        if token in self._plan.eos:
-            self._finish = "stop"
-            return
-        if self._grammar:
-            self._grammar.advance(token)
-        self._unsent.append((token, self._text.feed(self._vocabulary.bytes[token]), logprob))
-        if self._text.stopped or (self._grammar and self._grammar.complete):
-            self._finish = "stop"
+        if token not in self._plan.eos:
+            self._tokens.append(token)
+            self._outbox.add(token, self._sorter.feed(self._guide.advance(token), token), logprob)
+        if token in self._plan.eos or self._sorter.stopped or self._guide.complete:
+            self._finish = "tool_calls" if self._sorter.called else "stop"
         elif not self._left:
             self._finish = "length"
-
-    def _delta(self, prompt_logprobs: tuple[Logprob, ...]) -> Delta:
-        unsent, self._unsent = self._unsent, []
-        describe = self._vocabulary.describe
-        return Delta(
-            choice=self._choice,
-            text="".join(text for _, text, _ in unsent)
-            + (self._text.flush() if self._finish else ""),
-            tokens=tuple(token for token, *_ in unsent),
-            logprobs=tuple(describe(*logprob) for *_, logprob in unsent if logprob),
-            prompt_logprobs=tuple(describe(*logprob) for logprob in prompt_logprobs),
-            finish_reason=self._finish,
-        )

@@ -12,7 +12,7 @@ from stepfuse.actors.text.vocabulary import Vocabulary
 from stepfuse.config.errors import ConfigError, ModelError, explain
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve
-from stepfuse.config.settings import SamplingDefaults, Settings
+from stepfuse.config.settings import SamplingDefaults, Settings, Whitespace
 from stepfuse.runtime import backend
 from stepfuse.runtime.models.files import locate, read_json
 from stepfuse.runtime.steps import Traits
@@ -27,12 +27,13 @@ class Served(NamedTuple):
     template: ChatTemplate
     defaults: dict[str, Any]
     """Sampling values for requests that leave them out."""
+    whitespace: Whitespace
 
 
 @contextmanager
 def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
     """Enter and leave this on the device thread."""
-    folder = model_folder(settings)
+    folder = locate_model(settings.model.id)
     log.info("loading", model=settings.model.id)
     backend.import_mlx_lm()
     from stepfuse.runtime.assembly import open_engine
@@ -45,22 +46,41 @@ def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
     for source in (generation, config, config.get("text_config") or {}):
         declared = source.get("eos_token_id")
         eos.update(declared if isinstance(declared, list) else [declared])
-    with open_engine(folder, settings) as (engine, traits):
+    draft_folder = _draft_folder(settings, tokenizer)
+    with open_engine(folder, settings, draft_folder) as (engine, traits):
         eos = {token for token in eos if token in range(traits.vocabulary)}
         vocabulary = Vocabulary(tokenizer.backend_tokenizer, traits.vocabulary, eos)
         template = ChatTemplate(tokenizer, vocabulary, settings.model.chat_template)
-        yield engine, Served(traits, vocabulary, template, defaults)
+        yield engine, Served(traits, vocabulary, template, defaults, settings.grammar.whitespace)
 
 
-def model_folder(settings: Settings) -> Path:
-    if not settings.model.id:
+def locate_model(name: str) -> Path:
+    if not name:
         raise ConfigError("model.id is not set: name a model on the hub, or a folder")
-    return locate(settings.model.id)
+    return locate(name)
 
 
 def composition_for(settings: Settings) -> Composition:
     """As it resolves on this device, for a model that the device's kernels can serve."""
     return resolve(settings.composition, backend.start().kind)
+
+
+def _draft_folder(settings: Settings, target: Any) -> Path | None:
+    chosen = settings.composition.draft
+    if not (name := getattr(chosen, "model", None)):
+        return None
+    folder = locate(name)
+    ours, theirs = (
+        {id: text for text, id in t.get_vocab().items()} for t in (target, _tokenizer(folder))
+    )
+    # One may have control tokens that the other lacks. The ordinary tokens must all agree.
+    for token in sorted((ours.keys() & theirs.keys()) | set(range(target.vocab_size))):
+        if ours.get(token) != theirs.get(token):
+            raise ConfigError(
+                f"composition.draft.model: {name} has another vocabulary: token {token} is "
+                f"{theirs.get(token)!r} there, and {ours.get(token)!r} in {settings.model.id}"
+            )
+    return folder
 
 
 def _tokenizer(folder: Path) -> Any:

@@ -1,13 +1,15 @@
 """One admitted request: runs its choices' actors, and carries their events to the one reader."""
 
 from collections import Counter
-from typing import Self
+from typing import Any, Self
 
 import anyio
 import msgspec
 
 from stepfuse.actors.batch import RowChannel
-from stepfuse.actors.planning import Plan
+from stepfuse.actors.checkpoint import Checkpoint, Progress
+from stepfuse.actors.grammar.sources import Parse
+from stepfuse.actors.outbox import joined_calls
 from stepfuse.actors.request import RequestActor
 from stepfuse.actors.types import Choice, Delta, Done, Result, Usage
 from stepfuse.config.errors import GenerationError, StepfuseError
@@ -20,9 +22,17 @@ BUFFER = 32
 class Stream:
     """Yields each `Delta` and then one `Done`. A failed request raises instead of the `Done`."""
 
-    def __init__(self, plans: list[Plan], choices: list[tuple[RequestActor, RowChannel]]) -> None:
-        self.plans = plans
-        self._choices = choices
+    def __init__(
+        self,
+        start: Checkpoint,
+        read: list[list[Delta]],
+        choices: list[tuple[RequestActor, RowChannel]],
+        parse: Parse | None,
+    ) -> None:
+        self.plans = start.plans
+        self.read = read
+        """Each choice's deltas that the reader has had, from this stream or before a checkpoint."""
+        self._start, self._choices, self._parse = start, choices, parse
         self._deltas, self._unread = anyio.create_memory_object_stream[Delta](BUFFER)
         self._scope = anyio.CancelScope()
         self._ending: Done | StepfuseError | None = None
@@ -35,7 +45,7 @@ class Stream:
         if self._over:
             raise StopAsyncIteration
         try:
-            return await self._unread.receive()
+            return self._noted(await self._unread.receive())
         except (anyio.EndOfStream, anyio.ClosedResourceError):
             self._over = True
         if isinstance(self._ending, Done):
@@ -45,18 +55,32 @@ class Stream:
     def waiting(self) -> list[Delta]:
         """The deltas that can be had without waiting."""
         return [
-            self._unread.receive_nowait()
+            self._noted(self._unread.receive_nowait())
             for _ in range(self._unread.statistics().current_buffer_used)
         ]
 
+    def checkpoint(self) -> dict[str, Any]:
+        """JSON data from which `Runtime.resume` gives the deltas that haven't been read yet."""
+        return self.captured().as_data()
+
+    def captured(self) -> Checkpoint:
+        choices = [Progress() for _ in self.read]
+        for progress, deltas in zip(choices, self.read, strict=True):
+            for delta in deltas:
+                progress.extend(Progress.of(delta))
+        return msgspec.structs.replace(self._start, choices=choices)
+
     async def result(self) -> Result:
-        """Read the events that are left, and join them."""
-        deltas: list[list[Delta]] = [[] for _ in self._choices]
-        async for event in self:
-            if isinstance(event, Delta):
-                deltas[event.choice].append(event)
-        choices = tuple(map(_join, deltas))
-        return Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
+        """Read the events that are left, and give the whole reply."""
+        async for _ in self:
+            pass
+        if not isinstance(self._ending, Done):
+            raise self._ending or GenerationError("the stream ended early")
+        choices = tuple(map(_join, self.read))
+        result = Result(**msgspec.structs.asdict(choices[0]), choices=choices, usage=self.usage)
+        for choice in (result, *choices):
+            vars(choice)["parse"] = self._parse  # no field, so that results stay plain data
+        return result
 
     @property
     def usage(self) -> Usage:
@@ -106,11 +130,16 @@ class Stream:
                 failure.__cause__ = error
                 self.end(failure)
 
-    async def _emit(self, delta: Delta) -> None:
-        try:
-            self._deltas.send_nowait(delta)
-        except anyio.WouldBlock:
-            await self._deltas.send(delta)
+    async def _emit(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            try:
+                self._deltas.send_nowait(delta)
+            except anyio.WouldBlock:
+                await self._deltas.send(delta)
+
+    def _noted(self, delta: Delta) -> Delta:
+        self.read[delta.choice].append(delta)
+        return delta
 
 
 class Abandoned(GenerationError):
@@ -120,6 +149,8 @@ class Abandoned(GenerationError):
 def _join(deltas: list[Delta]) -> Choice:
     return Choice(
         text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=joined_calls(call for delta in deltas for call in delta.tool_calls),
         tokens=tuple(token for delta in deltas for token in delta.tokens),
         logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
         prompt_logprobs=tuple(logprob for delta in deltas for logprob in delta.prompt_logprobs),

@@ -3,45 +3,53 @@
 import os
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 from itertools import count
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import anyio
 import msgspec
 import structlog
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from stepfuse.actors.batch import BatchActor
 from stepfuse.actors.capabilities import capabilities
-from stepfuse.actors.grammar.compiler import Compiler
-from stepfuse.actors.grammar.cursor import Cursor
-from stepfuse.actors.planning import Plan, plan
+from stepfuse.actors.checkpoint import Checkpoint, Progress, check, restored
+from stepfuse.actors.grammar.sources import Parse, normalise
+from stepfuse.actors.journal import Journal
+from stepfuse.actors.kit import Outfitter
+from stepfuse.actors.planning import plan
 from stepfuse.actors.request import RequestActor
 from stepfuse.actors.served import Served, load
 from stepfuse.actors.stream import Stream
-from stepfuse.actors.types import Request, Result
-from stepfuse.config.errors import RequestError, UnavailableError
+from stepfuse.actors.types import Delta, Propose, Request, Result
+from stepfuse.config.errors import GenerationError, RequestError, UnavailableError
 from stepfuse.config.loading import Config, as_tables
 from stepfuse.config.log import log
 from stepfuse.runtime.steps import Open
 from stepfuse.runtime.thread import DeviceThread
 
+T = TypeVar("T")
+
 
 class Runtime:
     """A served model. Get one from `Runtime.open`, and use it on the event loop that opened it."""
 
-    def __init__(self, config: Config, served: Served, batch: BatchActor, tasks: TaskGroup) -> None:
+    def __init__(
+        self, config: Config, served: Served, batch: BatchActor, journal: Journal, tasks: TaskGroup
+    ) -> None:
         self.config = config
+        self.journal = journal
         self.served = served
         self.batch = batch
         self.stopped: str | None = None
         """Why no request is admitted any more."""
         self.totals: Counter[str] = Counter()
         self._tasks = tasks
-        self._grammars = Compiler(served.vocabulary)
         self._planners = anyio.CapacityLimiter(8)
+        self._outfitter = Outfitter(served, config.grammar, self._planners)
         self._streams: set[Stream] = set()
         self._numbers = count()
         self._batching = anyio.CancelScope()
@@ -60,12 +68,14 @@ class Runtime:
                 await device.close(loaded.close)
             raise
         batch = BatchActor(engine, device, config.server.limits.queue)
+        journal = Journal(config.checkpoints)
         raised: BaseException | None = None
         try:
             async with anyio.create_task_group() as tasks:
-                runtime = cls(config, served, batch, tasks)
+                runtime = cls(config, served, batch, journal, tasks)
                 tasks.start_soon(runtime._run_batch)
                 try:
+                    await runtime._check_journal()
                     yield runtime
                 except BaseException as error:  # the task group would wrap it in a group
                     raised = error
@@ -74,6 +84,7 @@ class Runtime:
             batch.close()
             with anyio.CancelScope(shield=True):
                 await device.close(loaded.close)
+                await journal.close()
         if raised:
             raise raised
 
@@ -90,36 +101,59 @@ class Runtime:
         return self.stream_together([request])
 
     @asynccontextmanager
-    async def stream_together(self, requests: Sequence[Request]) -> AsyncIterator[Stream]:
+    async def stream_together(
+        self, requests: Sequence[Request], singly: bool = False
+    ) -> AsyncIterator[Stream]:
         """One stream for several requests, with their choices numbered one after the other."""
-        stream = await self._admit(requests)
-        try:
+        start, parse = await self._off_loop(lambda: self._plan(requests))
+        sources = [request.propose for request in requests]
+        with closing(await self._admit(start, sources, parse, singly)) as stream:
             yield stream
-        finally:
-            stream.close()
+
+    @asynccontextmanager
+    async def resume(self, checkpoint: Mapping[str, Any] | str | bytes) -> AsyncIterator[Stream]:
+        """Go on from a stream's `checkpoint()`, or from that as JSON text."""
+        async with self.replay(await self._off_loop(lambda: restored(checkpoint)), False) as stream:
+            yield stream
+
+    @asynccontextmanager
+    async def replay(self, start: Checkpoint, singly: bool = True) -> AsyncIterator[Stream]:
+        await self._off_loop(lambda: check(start, self.served))
+        grammar = start.plans[0].grammar
+        parse = normalise(grammar)[1] if grammar else None
+        with closing(await self._admit(start, [None] * len(start.plans), parse, singly)) as stream:
+            yield stream
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._streams)
+
+    def refuse(self, reason: str) -> None:
+        """Admit nothing more."""
+        self.stopped = self.stopped or reason
 
     def stop(self, reason: str) -> None:
         """Admit nothing more, and end every running request with an error."""
-        self.stopped = self.stopped or reason
+        self.refuse(reason)
         for stream in list(self._streams):
             stream.end(UnavailableError(reason))
         self._batching.cancel()
 
-    async def _admit(self, requests: Sequence[Request]) -> Stream:
-        self._check_running()
-        plans = await anyio.to_thread.run_sync(
-            self._plan, requests, abandon_on_cancel=True, limiter=self._planners
-        )
+    async def _admit(
+        self, start: Checkpoint, sources: list[Propose | None], parse: Parse | None, singly: bool
+    ) -> Stream:
         number = next(self._numbers)
         # Without a prefix cache, only the choices of one request share their prompt.
         scope = "" if self.config.memory.prefix_cache else f"request {number}"
         actors: list[RequestActor] = []
         openings = []
-        for each in plans:
-            grammar = await self._grammars.compile(each.grammar) if each.grammar else None
+        for each, propose in zip(start.plans, sources, strict=True):
+            room = self.served.traits.max_context - len(each.prompt)  # it may have begun with more
+            kit = await self._outfitter.kit(
+                replace(each, max_tokens=min(each.max_tokens, room)), propose
+            )
             for choice in range(each.n):
-                cursor = Cursor(grammar) if grammar else None
-                actors.append(RequestActor(each, len(actors), self.served.vocabulary, cursor))
+                actors.append(RequestActor(kit, choice, len(actors), singly))
                 openings.append(
                     Open(
                         sampling=each.sampling,
@@ -130,18 +164,44 @@ class Runtime:
                         scope=scope,
                     )
                 )
+        read: list[list[Delta]] = [[] for _ in actors]
+        if any(progress != Progress() for progress in start.choices):
+            read = await self._off_loop(lambda: _replayed(actors, start))
         self._check_running()
-        stream = Stream(plans, list(zip(actors, self.batch.open(openings), strict=True)))
+        stream = Stream(
+            start, read, list(zip(actors, self.batch.open(openings), strict=True)), parse
+        )
         self._streams.add(stream)
         self._tasks.start_soon(self._run_stream, stream, number)
         return stream
 
-    def _plan(self, requests: Sequence[Request]) -> list[Plan]:
-        plans = [plan(request, self.served, secrets.randbits(63)) for request in requests]
-        limit = self.config.server.limits.queue
-        if sum(each.n for each in plans) > limit:
+    def _plan(self, requests: Sequence[Request]) -> tuple[Checkpoint, Parse | None]:
+        """A new generation is a checkpoint with no output."""
+        plans, parsers = zip(
+            *(plan(request, self.served, secrets.randbits(63)) for request in requests), strict=True
+        )
+        choices, limit = sum(each.n for each in plans), self.config.server.limits.queue
+        if choices > limit:
             raise RequestError(f"n: a request can have {limit} choices (server.limits.queue)", "n")
-        return plans
+        traits = self.served.traits
+        return Checkpoint(
+            version=1,
+            model=traits.model,
+            kv_scheme=traits.composition.kv.name,
+            plans=list(plans),
+            choices=[Progress() for _ in range(choices)],
+        ), parsers[0]
+
+    async def _off_loop(self, work: Callable[[], T]) -> T:
+        self._check_running()
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._planners)
+
+    async def _check_journal(self) -> None:
+        try:
+            if self.config.checkpoints.dir is not None:
+                await self.journal.check()
+        except UnavailableError as error:
+            log.error(f"checkpoints.dir: {error}; only resumable requests will fail")
 
     def _check_running(self) -> None:
         if self.stopped:
@@ -164,6 +224,13 @@ class Runtime:
         except Exception as error:
             log.error("the batch actor stopped", exc_info=error)
             self.stop(f"the batch actor stopped: {error!r}")
+
+
+def _replayed(actors: list[RequestActor], start: Checkpoint) -> list[list[Delta]]:
+    try:
+        return [actor.replay(done) for actor, done in zip(actors, start.choices, strict=True)]
+    except (GenerationError, ValueError) as error:
+        raise RequestError(f"checkpoint: can't be replayed: {error}", "checkpoint") from None
 
 
 def _config(source: Config | str | os.PathLike[str]) -> Config:

@@ -1,11 +1,14 @@
 """What callers give to the runtime, and what they get back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length"]
+from stepfuse.config.errors import GenerationError
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+Propose = Callable[[Sequence[int], int], Sequence[int] | Awaitable[Sequence[int]]]
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -33,6 +36,24 @@ class Request(Struct, frozen=True, kw_only=True):
     """Do the same for the prompt's tokens after the first."""
     grammar: Any = None
     """A JSON Schema as a dict, a Python type, or an outlines term."""
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    fill: Sequence[Mapping[str, str]] | None = None
+    """Rules: once the reply ends with one's `after`, its `text` is appended."""
+    prediction: str | None = None
+    """What the reply will probably be, such as a file before an edit."""
+    propose: Propose | None = None
+    """Guesses at most some number of next tokens from the prompt's and the reply's so far."""
+
+
+class ToolCall(Struct, frozen=True):
+    """A call, or in a `Delta`, more of one. Only its first piece has the `id` and the `name`."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
 
 
 class TokenLogprob(Struct, frozen=True):
@@ -52,6 +73,8 @@ class Usage(Struct, frozen=True, kw_only=True):
     forced_tokens: int = 0
     proposed_tokens: int = 0
     accepted_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 class Delta(Struct, frozen=True, kw_only=True):
@@ -59,6 +82,8 @@ class Delta(Struct, frozen=True, kw_only=True):
 
     choice: int
     text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
     tokens: tuple[int, ...] = ()
     logprobs: tuple[TokenLogprob, ...] = ()
     prompt_logprobs: tuple[TokenLogprob, ...] = ()
@@ -71,12 +96,26 @@ class Done(Struct, frozen=True, kw_only=True):
     usage: Usage
 
 
-class Choice(Struct, frozen=True, kw_only=True):
+class Choice(Struct, frozen=True, kw_only=True, dict=True):
     text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
     tokens: tuple[int, ...]
     logprobs: tuple[TokenLogprob, ...]
     prompt_logprobs: tuple[TokenLogprob, ...]
     finish_reason: FinishReason
+
+    @property
+    def parsed(self) -> Any:
+        """`text` as a value of the request's `grammar`."""
+        parse = vars(self).get("parse")
+        if parse is None:
+            raise AttributeError("only the reply to a request with a grammar has a parsed value")
+        if self.finish_reason != "stop":
+            raise GenerationError(
+                f"there is no whole value: the reply ended on {self.finish_reason}"
+            )
+        return parse(self.text)
 
 
 class Result(Choice, frozen=True, kw_only=True):

@@ -21,20 +21,20 @@ from stepfuse.api.openai.chat import ChatExchange
 from stepfuse.api.openai.completions import CompletionExchange
 from stepfuse.api.openai.fields import check_model, served_names
 from stepfuse.api.replies import Exchange, Reply
+from stepfuse.api.resumption import Resumptions
 from stepfuse.config.errors import StepfuseError
 
 
 def create_app(runtime: Runtime) -> Starlette:
     """An ASGI app that serves an open runtime. It can be mounted under any prefix."""
-    started = int(time.time())
+    started, resumptions = int(time.time()), Resumptions(runtime)
     registry = prometheus_client.CollectorRegistry()
     registry.register(RuntimeCollector(runtime))
 
     def generating(path: str, decode: Callable[[bytes, str, Runtime], Exchange]) -> Route:
         async def endpoint(request: Request) -> Response:
-            return Reply(
-                runtime, decode(request.scope["body"], request.scope["request_id"], runtime)
-            )
+            exchange = decode(request.scope["body"], request.scope["request_id"], runtime)
+            return Reply(exchange, resumptions.delivery, runtime.config.server.keep_alive_seconds)
 
         return Route(path, endpoint, methods=["POST"])
 

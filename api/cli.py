@@ -6,7 +6,6 @@ import sys
 from typing import Annotated
 
 import anyio
-import msgspec
 import tomli_w
 import typer
 from typer import Argument, Option
@@ -63,7 +62,9 @@ def generate(
             logging.getLogger("stepfuse").setLevel(logging.WARNING)
             async with runtime.stream(request) as events:
                 async for event in events:
-                    print(event.text if isinstance(event, Delta) else "\n", end="", flush=True)
+                    if isinstance(event, Delta):
+                        print(event.reasoning, end="", file=sys.stderr, flush=True)
+                        print(event.text, end="\n" if event.finish_reason else "", flush=True)
 
     anyio.run(run)
 
@@ -73,10 +74,7 @@ def generate(
 def show_config(config: Config, model: Annotated[str | None, _MODEL] = None) -> None:
     """Print the settings in force on this device, as TOML."""
     tables = as_tables(config)
-    composition = msgspec.to_builtins(composition_for(config))
-    tables["composition"] = {
-        key: False if value is None else value for key, value in composition.items()
-    }
+    tables["composition"] = {"draft": False, "paged_kv": False} | as_tables(composition_for(config))
     print(tomli_w.dumps(tables), end="")
 
 

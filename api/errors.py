@@ -7,15 +7,27 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from stepfuse.actors.checkpoint import Mismatch
 from stepfuse.config.errors import OverloadedError, RequestError, StepfuseError, UnavailableError
 from stepfuse.config.log import log
 
 
-class UnknownModel(RequestError):
+class NotFound(RequestError):
     pass
 
 
-_STATUSES = {UnknownModel: 404, RequestError: 400, OverloadedError: 429, UnavailableError: 503}
+class Superseded(StepfuseError):
+    pass
+
+
+_STATUSES = {
+    NotFound: 404,
+    Superseded: 409,
+    Mismatch: 422,
+    RequestError: 400,
+    OverloadedError: 429,
+    UnavailableError: 503,
+}
 
 
 class JSON(Response):
@@ -44,7 +56,9 @@ def error_body(status: int, error: Exception | str) -> dict[str, Any]:
 
 
 def error_response(status: int, error: Exception | str) -> Response:
-    return JSON(error_body(status, error), status, {"retry-after": "1"} if status == 429 else None)
+    # The official clients retry a 409, which would take the reply back from the later request.
+    headers = {429: {"retry-after": "1"}, 409: {"x-should-retry": "false"}}
+    return JSON(error_body(status, error), status, headers.get(status))
 
 
 async def handle(request: Request, error: Exception) -> Response:

@@ -9,6 +9,7 @@ from stepfuse.actors.supervisor import Runtime
 
 _LOAD_COUNTERS = {
     "forwards": "Forwards of the model.",
+    "draft_forwards": "Forwards of the draft model.",
     "compiled_forwards": "Forwards that ran under mx.compile.",
     "forward_rows": "Rows, summed over forwards.",
     "forward_tokens": "Tokens, summed over forwards.",
@@ -24,6 +25,9 @@ _REQUEST_COUNTERS = {
     "prompt_tokens": "Prompt tokens of ended requests.",
     "cached_tokens": "Prompt tokens of ended requests that came from a prefix hit.",
     "completion_tokens": "Generated tokens of ended requests.",
+    "forced_tokens": "Generated tokens of ended requests that needed no forward of their own.",
+    "proposed_tokens": "Tokens of ended requests that were proposed and verified.",
+    "accepted_tokens": "Proposed tokens of ended requests that were kept.",
 }
 
 

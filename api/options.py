@@ -15,7 +15,12 @@ _FLAGS: dict[str, tuple[str, Any, str]] = {
     "port": ("server.port", int, "Port to listen on."),
     "preset": ("composition.preset", str, "none, or auto for what is fastest on this device."),
     "max_rows": ("composition.max_rows", int, "Most rows in one forward."),
+    "draft_model": ("composition.draft.model", str, "A smaller model that drafts tokens."),
+    "num_draft_tokens": ("composition.draft.num_draft_tokens", int, "Most drafts in a round."),
     "paged_kv": ("composition.paged_kv", bool, "Keep KV in pages."),
+    "kv_quant": ("composition.kv", str, "off, config, 4, 8, turbo, or turbo:k8v3 and so on."),
+    "quantized_kv_start": ("composition.kv.quantized_kv_start", int, "KV is plain until here."),
+    "fused_sdpa": ("composition.kv.fused_sdpa", bool, "Read quantised KV a tile at a time."),
 }
 
 
@@ -39,6 +44,8 @@ def configured(*, listens: bool) -> Callable[[Callable[..., None]], Callable[...
             overrides = {key: arguments.pop(name) for name, (key, *_) in flags.items()}
             overrides["model.id"] = arguments["model"]
             overrides = {key: value for key, value in overrides.items() if value is not None}
+            if "composition.kv" in overrides:
+                overrides["composition.kv"] = _kv_table(overrides["composition.kv"])
             overrides |= parse_assignments(assignments or ())
             loaded = Config.load(config, overrides) if config else Config.from_dict({}, overrides)
             command(config=loaded, **arguments)
@@ -53,3 +60,11 @@ def configured(*, listens: bool) -> Callable[[Callable[..., None]], Callable[...
         return wrapper
 
     return decorate
+
+
+def _kv_table(flag: str) -> dict[str, Any]:
+    """It replaces whichever scheme a file has."""
+    kind, _, bits = flag.partition(":")
+    if kind == "turbo":
+        return {"override": "off", "turbo_quant": bits or "k8v3"}
+    return {"override": int(flag) if flag in ("4", "8") else flag, "turbo_quant": None}

@@ -1,6 +1,7 @@
 """Runs a generation for an HTTP request, and sends it whole or as server-sent events."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 import anyio
@@ -9,7 +10,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from stepfuse.actors.stream import Stream
-from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Delta, Done, Request, Result
 from stepfuse.api.errors import JSON
 from stepfuse.config.errors import StepfuseError
@@ -28,6 +28,12 @@ class Exchange(Protocol):
 
     requests: Sequence[Request]
     streamed: bool
+    kind: str
+    reply_id: str
+    created: int
+
+    def rename(self, reply_id: str, created: int) -> None:
+        """Become the reply that an earlier request began."""
 
     def begin(self, stream: Stream) -> Iterable[bytes]:
         """Called for whole replies too, which drop the events."""
@@ -43,35 +49,69 @@ def data(payload: Any) -> bytes:
     return b"data: " + msgspec.json.encode(payload) + b"\n\n"
 
 
+class Delivery:
+    """How a stream's events reach the client. A resumable request overrides all of this."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+    def earlier(self) -> list[Delta]:
+        """What was generated for an earlier request."""
+        return []
+
+    async def keep(self, events: list[Delta | Done]) -> None:
+        """Called before they are sent."""
+
+    def framed(self, choice: int | None, events: Iterable[bytes]) -> Iterable[bytes]:
+        return events
+
+
+Deliver = Callable[[Exchange, Scope], AbstractAsyncContextManager[Delivery]]
+
+
 class Reply(Response):
     """Holds the generation around the sending, so that a cancelled send frees its rows."""
 
-    def __init__(self, runtime: Runtime, exchange: Exchange) -> None:
-        self._runtime, self._exchange = runtime, exchange
+    def __init__(self, exchange: Exchange, deliver: Deliver, keep_alive_seconds: float) -> None:
+        self._exchange, self._deliver, self._patience = exchange, deliver, keep_alive_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = self._exchange
-        async with self._runtime.stream_together(exchange.requests) as stream:
-            opening = b"".join(exchange.begin(stream))
+        async with self._deliver(exchange, scope) as delivery:
+            stream = delivery.stream
+            opening = b"".join(delivery.framed(None, exchange.begin(stream)))
             if not exchange.streamed:
+                async for event in stream:
+                    await delivery.keep([event, *stream.waiting()])
                 await JSON(exchange.whole(await stream.result()))(scope, receive, send)
                 return
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            chunk, more = opening or _KEEP_ALIVE, True
+            chunk, more = opening + self._worded(delivery, delivery.earlier()) or _KEEP_ALIVE, True
             while more:
                 if chunk:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                chunk, more = await self._next(stream)
+                chunk, more = await self._next(delivery)
             await send({"type": "http.response.body", "body": chunk})
 
-    async def _next(self, stream: Stream) -> tuple[bytes, bool]:
+    async def _next(self, delivery: Delivery) -> tuple[bytes, bool]:
         """All that is ready, in one write, and whether more follows."""
-        with anyio.move_on_after(self._runtime.config.server.keep_alive_seconds):
-            try:
-                events = [await anext(stream), *stream.waiting()]
-            except StepfuseError as error:
-                # Clients take a stream that just ends for a whole reply.
-                return self._exchange.failure(error), False
-            chunk = b"".join(part for event in events for part in self._exchange.events(event))
-            return chunk, not isinstance(events[-1], Done)
-        return _KEEP_ALIVE, True
+        events: list[Delta | Done] = []
+        try:
+            with anyio.move_on_after(self._patience):
+                events = [await anext(delivery.stream), *delivery.stream.waiting()]
+            await delivery.keep(events)
+        except StepfuseError as error:
+            # Clients take a stream that just ends for a whole reply.
+            return self._exchange.failure(error), False
+        if not events:
+            return _KEEP_ALIVE, True
+        return self._worded(delivery, events), not isinstance(events[-1], Done)
+
+    def _worded(self, delivery: Delivery, events: Iterable[Delta | Done]) -> bytes:
+        return b"".join(
+            part
+            for event in events
+            for part in delivery.framed(
+                getattr(event, "choice", None), self._exchange.events(event)
+            )
+        )

@@ -19,13 +19,14 @@ from stepfuse.config.log import log
 
 # Time for clients to take their last events.
 _GOODBYE_SECONDS = 2
+_STOPPING = "the server is shutting down"
 
 
 async def serve(config: Config) -> None:
     # Bound before the model loads, so that a taken port is known at once.
     with bind(config.server.host, config.server.port) as listener:
         async with Runtime.open(config) as runtime:
-            await run(runtime, listener, _signal)
+            await run(runtime, listener, partial(_until_signal, runtime))
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -65,7 +66,7 @@ async def run(
     async def shut_down() -> None:
         await until()
         log.info("shutting down")
-        runtime.stop("the server is shutting down")
+        runtime.stop(_STOPPING)
         # On Python 3.12 and later, hypercorn waits for ever on a client that doesn't read.
         tasks.cancel_scope.deadline = anyio.current_time() + 2 * _GOODBYE_SECONDS
 
@@ -78,9 +79,19 @@ async def run(
         tasks.start_soon(partial(hypercorn.asyncio.serve, app, options, shutdown_trigger=shut_down))
 
 
-async def _signal() -> None:
+async def _until_signal(runtime: Runtime) -> None:
+    """SIGTERM lets running requests go on for a while. SIGINT, or a second signal, doesn't."""
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        await anext(signals)
+        if await anext(signals) == signal.SIGINT:
+            return
+        seconds = runtime.config.server.drain_seconds
+        log.info("draining", seconds=seconds)
+        runtime.refuse(_STOPPING)
+        deadline = anyio.current_time() + seconds
+        while runtime.busy and anyio.current_time() < deadline:
+            with anyio.move_on_after(0.05):
+                await anext(signals)
+                return
 
 
 def _cannot_listen(host: str, port: int, error: OSError) -> ConfigError:

@@ -15,7 +15,9 @@ from stepfuse.config.errors import ConfigError, explain
 from stepfuse.config.settings import Settings
 
 # Settings that name a file or folder. In a TOML file they are relative to that file.
-_PATHS = ("model.id", "model.chat_template")
+_PATHS = ("model.id", "model.chat_template", "composition.draft.model")
+# These may not exist yet.
+_OWN_FOLDERS = ("memory.prefix_cache_dir", "checkpoints.dir")
 
 
 class Config(Settings, frozen=True, kw_only=True):
@@ -30,6 +32,9 @@ class Config(Settings, frozen=True, kw_only=True):
             value = _get(tables, key)
             if isinstance(value, str) and value and os.path.exists(file.parent / value):
                 _put(tables, key, str(file.parent / value))
+        for key in _OWN_FOLDERS:
+            if isinstance(value := _get(tables, key), str):
+                _put(tables, key, str(file.parent / os.path.expanduser(value)))
         return cls.from_dict(tables, overrides)
 
     @classmethod
@@ -48,7 +53,7 @@ class Config(Settings, frozen=True, kw_only=True):
             raise ConfigError(f"{path}: {complaint}") from None
 
 
-def as_tables(settings: Settings) -> dict[str, Any]:
+def as_tables(settings: msgspec.Struct) -> dict[str, Any]:
     """Nested tables of the values that are set, as TOML can hold them."""
 
     def pruned(table: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Resolves a composition: each value is the caller's, else the preset's, else the default."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from stepfuse.config.errors import ConfigError
-from stepfuse.config.settings import CompositionSettings
+from stepfuse.config.settings import CompositionSettings, KVSettings, Override
 
 DeviceKind = Literal["cpu", "cuda", "metal"]
 
@@ -14,6 +15,25 @@ DeviceKind = Literal["cpu", "cuda", "metal"]
 class Paging(Struct, frozen=True, kw_only=True):
     block_size: int = 256
     direct: bool = False
+
+
+class Drafting(Struct, frozen=True, kw_only=True):
+    model: str = ""
+    num_draft_tokens: int = 3
+    adaptive: bool = False
+
+
+class Quantisation(Struct, frozen=True, kw_only=True):
+    override: Override = "off"
+    turbo_quant: str | None = None
+    quantized_kv_start: int = 0
+    fused_sdpa: bool = False
+
+    @property
+    def name(self) -> str:
+        """Two schemes give the same output if they have the same name."""
+        codec = self.turbo_quant or str(self.override)
+        return f"{codec} from {self.quantized_kv_start}" if self.quantized_kv_start else codec
 
 
 class Composition(Struct, frozen=True, kw_only=True):
@@ -24,12 +44,24 @@ class Composition(Struct, frozen=True, kw_only=True):
     prefill_tail_split: bool = True
     vector_greedy_sampling: bool = True
     compiled_decode: bool = True
+    grammar_jump: bool = False
+    grammar_proposals: bool = False
+    fill: bool = False
+    echo: bool = False
+    draft: Drafting | None = None
+    greedy_draft: bool = False
+    kv: Quantisation = Quantisation()
     paged_kv: Paging | None = None
 
 
 # Only what was measured to be faster on that device: see docs/performance.md.
 _AUTO: dict[DeviceKind, dict[str, Any]] = {
-    "cpu": {"max_rows": 32, "mixed_prefill": True, "prefill_tail_split": False},
+    "cpu": {
+        "max_rows": 32,
+        "mixed_prefill": True,
+        "prefill_tail_split": False,
+        "grammar_jump": True,
+    },
     "cuda": {
         "max_rows": 64,
         "mixed_prefill": True,
@@ -47,24 +79,47 @@ def resolve(
     """`direct_obstacle` is the model's reason, if it has one, to go without the CUDA kernel."""
     if device != "cuda":
         direct_obstacle = f"it needs an NVIDIA GPU and MLX's CUDA build, and the device is {device}"
+    elif chosen.kv and chosen.kv.turbo_quant:
+        direct_obstacle = "it can't read composition.kv.turbo_quant"
     values = dict(_AUTO[device]) if chosen.preset == "auto" else {}
     if direct_obstacle:
         values.pop("paged_kv", None)
     for key, value in _set_values(chosen).items():
-        if key == "paged_kv":
+        if key in ("paged_kv", "draft"):
             table = _set_values(value) if isinstance(value, Struct) else {}
             value = None if value is False else values.get(key, {}) | table
-        values[key] = value
+        values[key] = _quantisation(value) if key == "kv" else value
     composition = msgspec.convert(values, Composition)
-    if composition.paged_kv and composition.paged_kv.direct and direct_obstacle:
+    paging = composition.paged_kv
+    if paging and paging.direct and direct_obstacle:
         raise ConfigError(f"composition.paged_kv.direct can't be true: {direct_obstacle}")
-    if (
-        composition.paged_kv
-        and composition.paged_kv.direct
-        and composition.paged_kv.block_size % 16
-    ):
+    if paging and paging.direct and paging.block_size % 16:
         raise ConfigError("composition.paged_kv.block_size must be a multiple of 16 with direct")
+    if composition.draft and not composition.draft.model:
+        raise ConfigError(
+            "composition.draft.model is not set: name a model on the hub, or a folder"
+        )
+    if composition.greedy_draft and not composition.draft:
+        raise ConfigError("composition.greedy_draft needs composition.draft.model")
     return composition
+
+
+def _quantisation(chosen: KVSettings) -> Quantisation:
+    values = {"fused_sdpa": chosen.override == "config"} | _set_values(chosen)
+    scheme = msgspec.convert(values, Quantisation)
+    if scheme.turbo_quant is not None and not re.fullmatch("k[2458]v[23458]", scheme.turbo_quant):
+        raise ConfigError(
+            f"composition.kv.turbo_quant can't be {scheme.turbo_quant!r}; it is written as k8v3, "
+            "with 2, 4, 5 or 8 key bits and 2, 3, 4, 5 or 8 value bits"
+        )
+    if scheme.turbo_quant and scheme.override != "off":
+        raise ConfigError(
+            "composition.kv.turbo_quant can't be combined with composition.kv.override"
+        )
+    for name in ("quantized_kv_start", "fused_sdpa"):
+        if getattr(scheme, name) and scheme.override == "off" and not scheme.turbo_quant:
+            raise ConfigError(f"composition.kv.{name} needs composition.kv.override or turbo_quant")
+    return scheme
 
 
 def _set_values(table: Struct) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import fields
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
@@ -12,6 +13,7 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Repetition = Annotated[float, Meta(ge=0.01, le=100)]
+Whitespace = Literal["spaced", "compact", "flexible"]
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -51,6 +53,12 @@ class SamplingDefaults(Table, frozen=True, kw_only=True):
     frequency_penalty: Penalty | None = None
 
 
+class GrammarSettings(Table, frozen=True, kw_only=True):
+    whitespace: Whitespace = "spaced"
+    max_bytes: Count = 2**20
+    compile_seconds: Seconds = 10.0
+
+
 class Limits(Table, frozen=True, kw_only=True):
     body_bytes: Count = 32 * 2**20
     queue: Count = 4096
@@ -60,12 +68,29 @@ class ServerSettings(Table, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     keep_alive_seconds: Seconds = 5.0
+    drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = 20.0
     limits: Limits = field(default_factory=Limits)
 
 
 class PagedKV(Table, frozen=True, kw_only=True):
     block_size: Annotated[int, Meta(ge=1, le=8192)] | None = None
     direct: bool | None = None
+
+
+class DraftSettings(Table, frozen=True, kw_only=True):
+    model: str | None = None
+    num_draft_tokens: Annotated[int, Meta(ge=1, le=32)] | None = None
+    adaptive: bool | None = None
+
+
+Override = Literal["off", "config", 4, 8]
+
+
+class KVSettings(Table, frozen=True, kw_only=True):
+    override: Override | None = None
+    turbo_quant: str | None = None
+    quantized_kv_start: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
+    fused_sdpa: bool | None = None
 
 
 class CompositionSettings(Table, frozen=True, kw_only=True):
@@ -78,25 +103,55 @@ class CompositionSettings(Table, frozen=True, kw_only=True):
     prefill_tail_split: bool | None = None
     vector_greedy_sampling: bool | None = None
     compiled_decode: bool | None = None
+    grammar_jump: bool | None = None
+    grammar_proposals: bool | None = None
+    fill: bool | None = None
+    echo: bool | None = None
+    draft: DraftSettings | bool | None = None
+    greedy_draft: bool | None = None
+    kv: KVSettings | None = None
     paged_kv: PagedKV | bool | None = None
 
 
-class MemorySettings(Table, frozen=True, kw_only=True):
-    kv_budget: int | str | None = None
-    prefix_cache: bool = True
+class _Sized(Table, frozen=True, kw_only=True):
+    """A table whose `int | str` settings are sizes."""
 
     def __post_init__(self) -> None:
-        if self.kv_budget is not None:
-            try:
-                byte_count(self.kv_budget)
-            except ValueError as error:
-                raise ValueError(f"kv_budget: {error}") from None
+        for entry in fields(self):
+            if (
+                entry.type in (int | str, int | str | None)
+                and getattr(self, entry.name) is not None
+            ):
+                try:
+                    byte_count(getattr(self, entry.name))
+                except ValueError as error:
+                    raise ValueError(f"{entry.name}: {error}") from None
+
+
+class MemorySettings(_Sized, frozen=True, kw_only=True):
+    kv_budget: int | str | None = None
+    prefix_cache: bool = True
+    prefix_cache_dir: str | None = None
+    prefix_cache_dir_size: int | str = "10GiB"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prefix_cache_dir is not None and not self.prefix_cache:
+            raise ValueError("prefix_cache_dir needs prefix_cache to be true")
+
+
+class CheckpointSettings(_Sized, frozen=True, kw_only=True):
+    dir: str | None = None
+    size: int | str = "256MiB"
+    expiry_seconds: Annotated[float, Meta(gt=0, le=10**9)] = 86400.0
 
 
 class Settings(Table, frozen=True, kw_only=True):
     version: Literal[1] = 1
     model: ModelSettings = field(default_factory=ModelSettings)
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
+    grammar: GrammarSettings = field(default_factory=GrammarSettings)
     server: ServerSettings = field(default_factory=ServerSettings)
     composition: CompositionSettings = field(default_factory=CompositionSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)
+    checkpoints: CheckpointSettings = field(default_factory=CheckpointSettings)

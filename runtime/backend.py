@@ -29,12 +29,14 @@ class Device(NamedTuple):
     """Rows up to this length are padded together and read by one attention call."""
     min_hit: int
     """A shorter cached prefix costs more to copy than to compute."""
+    token_cost: float
+    """The time that a token usually adds to a small forward, as a share of its fixed time."""
 
 
 DEVICES = {
-    "cpu": Device("cpu", chunk=256, grain=32, short=256, min_hit=1),
-    "cuda": Device("cuda", chunk=2048, grain=256, short=4096, min_hit=32),
-    "metal": Device("metal", chunk=1024, grain=256, short=4096, min_hit=1),
+    "cpu": Device("cpu", chunk=256, grain=32, short=256, min_hit=1, token_cost=0.12),
+    "cuda": Device("cuda", chunk=2048, grain=256, short=4096, min_hit=32, token_cost=0.005),
+    "metal": Device("metal", chunk=1024, grain=256, short=4096, min_hit=1, token_cost=0.1),
 }
 
 CUDA_REMEDY = (

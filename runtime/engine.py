@@ -1,20 +1,41 @@
 """The batch actor's hands: rows, their KV and the model. Only the device thread calls it."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import mlx.core as mx
+from msgspec.structs import replace
 
 from stepfuse.config.log import log
+from stepfuse.config.presets import Composition
 from stepfuse.runtime.arrays import OnDevice
+from stepfuse.runtime.costs import CostModel
+from stepfuse.runtime.drafting import Twin
 from stepfuse.runtime.execution import Logits, Samples, span_of
 from stepfuse.runtime.forward import Forward, Graph, Span
 from stepfuse.runtime.kv.memory import Memory, Sequence
+from stepfuse.runtime.kv.staged import StagedStore
 from stepfuse.runtime.kv.store import Store
 from stepfuse.runtime.sampling import Sampler
 from stepfuse.runtime.scheduler import Row, Scheduler, Work
-from stepfuse.runtime.steps import MAX_PROPOSED, Close, Failure, Load, Open, Outcome, Report, Step
+from stepfuse.runtime.steps import (
+    MAX_PROPOSED,
+    Answer,
+    Close,
+    Costs,
+    Draft,
+    Drafted,
+    Failure,
+    Load,
+    Open,
+    Outcome,
+    Question,
+    Report,
+    Step,
+)
 
 
 class Guess(NamedTuple):
@@ -24,62 +45,79 @@ class Guess(NamedTuple):
     logits: Logits
 
 
+@dataclass
+class Lane:
+    """A model and its rows. The target has one, and so has a drafter."""
+
+    forward: Forward
+    stores: list[Store]
+    scheduler: Scheduler
+    costs: CostModel
+    rows: dict[int, Row] = field(default_factory=dict)
+
+    @property
+    def waiting(self) -> bool:
+        return any(row.step for row in self.rows.values())
+
+
 class Engine:
     def __init__(
         self,
-        forward: Forward,
-        stores: list[Store],
+        lanes: list[Lane],
+        composition: Composition,
         memory: Memory,
-        scheduler: Scheduler,
         sampler: Sampler,
         arrays: OnDevice,
     ) -> None:
-        self._forward, self._stores, self._memory = forward, stores, memory
-        self._scheduler, self._sampler, self._arrays = scheduler, sampler, arrays
-        self._rows: dict[int, Row] = {}
+        self.lanes, self._target, self._drafter = lanes, lanes[0], lanes[-1]
+        self._composition, self.memory = composition, memory
+        self._sampler, self._arrays = sampler, arrays
+        self._twins: dict[int, Twin] = {}
         self._ahead: Graph | None = None
         self._totals: Counter[str] = Counter()
+        self._drafts_in_turn = 0
+        self._last_rows, self._spent_ahead = 1, 0.0
 
-    def step(self, messages: Iterable[tuple[int, Open | Step | Close]]) -> Report:
-        """Take in messages, run one forward, and answer the Steps that it completes."""
-        answers: dict[int, Outcome | Failure] = {}
+    def step(self, messages: Iterable[tuple[int, Question]]) -> Report:
+        """Take in messages, run one forward, and answer the questions that it completes."""
+        answers: dict[int, Answer] = {}
         for row_id, message in messages:
             if refusal := self._receive(row_id, message):
                 answers[row_id] = refusal
-        rows = list(self._rows.values())
-        involved = self._scheduler.queue(rows)
+        lane = self._next_lane()
+        rows = list(lane.rows.values())
+        involved = lane.scheduler.queue(rows)
         try:
-            if work := self._scheduler.plan(rows):
+            lesser = [twin.row for twin in self._twins.values() if lane is self._target]
+            if work := lane.scheduler.plan(rows, lesser):
                 involved = [item.row for item in work]
-                answers |= {row.id: outcome for row, outcome in self._execute(work).items()}
+                answers |= self._answer(lane, self._timed(lane, work))
             elif involved:
-                raise MemoryError("the step doesn't fit in memory.kv_budget")
+                answers |= self._give_up(lane, involved[:1], "it doesn't fit in memory.kv_budget")
             if not self._ahead:
-                self._memory.relax()
+                self.memory.relax()
         except Exception as error:
             self._recover(error)
-            for row in involved:
-                row.suspect = True
-            if len(involved) == 1:
-                involved[0].step = None
-                answers[involved[0].id] = Failure(f"the forward failed: {error}")
-        return Report(answers, any(row.step for row in rows), self.load())
+            answers |= self._give_up(lane, involved, str(error))
+        busy = any(lane.waiting for lane in self.lanes)
+        return Report(answers, busy, self.load(), self._costs())
 
     def run_ahead(self) -> None:
         """Finish launching the next forward. Called while the last report is being delivered."""
-        graph, self._ahead = self._ahead, None
+        graph, self._ahead, began = self._ahead, None, time.perf_counter()
         try:
             if graph:
                 mx.async_eval(graph.everything)
         except Exception as error:
             self._recover(error)
+        self._spent_ahead = time.perf_counter() - began
 
     def load(self) -> Load:
         return Load(
-            rows=len(self._rows),
-            kv_bytes=self._memory.budget.used,
-            cached_prefixes=len(self._memory.prefixes),
-            preemptions=self._scheduler.preemptions,
+            rows=len(self._target.rows),
+            kv_bytes=self.memory.budget.used,
+            cached_prefixes=len(self.memory.prefixes),
+            preemptions=self._target.scheduler.preemptions,
             **self._totals,
         )
 
@@ -87,54 +125,137 @@ class Engine:
         """Forget all KV and all totals."""
         self._forget()
         self._totals.clear()
+        for lane in self.lanes:
+            lane.costs.clear()
 
-    def _receive(self, row_id: int, message: Open | Step | Close) -> Failure | None:
+    def move_border(self, position: int) -> None:
+        """Change `quantized_kv_start` while nothing is held, to warm up what lies past it."""
+        self._target.scheduler.border = position
+        for store in self._target.stores:
+            if isinstance(store, StagedStore):
+                store.border = position
+
+    def close(self) -> None:
+        """End every row, and let the prefix cache write what it holds."""
+        for row_id in list(self._target.rows):
+            self._close(row_id)
+        self.memory.close()
+
+    def _receive(self, row_id: int, message: Question) -> Failure | None:
+        rows = self._target.rows
         if isinstance(message, Open):
-            self._rows[row_id] = Row(row_id, message, Sequence(self._stores, message.scope))
+            rows[row_id] = Row(
+                row_id,
+                message,
+                Sequence(self._target.stores, message.scope, lasting=message.lasting),
+            )
         elif isinstance(message, Close):
-            sequence = self._rows.pop(row_id).sequence
-            try:
-                self._memory.publish(sequence)
-                self._memory.release(sequence)
-                self._memory.relax()
-            except Exception as error:
-                self._recover(error)
+            self._close(row_id)
+        elif rows[row_id].step or (row_id in self._twins and self._twins[row_id].row.step):
+            return Failure("a step came before the last one was answered")
+        elif not message.known:
+            return Failure("a step needs a known token")
+        elif isinstance(message, Draft):
+            if not self._composition.draft:
+                return Failure("a draft needs composition.draft.model")
+            if row_id not in self._twins:
+                twin = Twin(rows[row_id], self._drafter.stores, self._composition.greedy_draft)
+                self._twins[row_id], self._drafter.rows[row_id] = twin, twin.row
+            _accept(self._twins[row_id].row, self._twins[row_id].begin(message))
+        elif fault := _fault(rows[row_id], message, self._target.scheduler.border):
+            return Failure(f"a step {fault}")
         else:
-            row = self._rows[row_id]
-            if fault := _fault(row, message):
-                return Failure(f"a step {fault}")
-            row.step = message
-            row.sequence.tokens.extend(message.known)
-            if row.ahead and message.known == (row.ahead.token,) and not message.proposed:
-                row.sequence.length += 1
-            else:
-                row.ahead = None
+            _accept(rows[row_id], message)
         return None
 
-    def _execute(self, work: list[Work]) -> dict[Row, Outcome]:
+    def _close(self, row_id: int) -> None:
+        self._twins.pop(row_id, None)
+        rows = [lane.rows.pop(row_id) for lane in self.lanes if row_id in lane.rows]
+        try:
+            for row in reversed(rows):  # the target's prefix is the last to be evicted
+                self.memory.publish(row.sequence)
+                self.memory.release(row.sequence)
+            self.memory.relax()
+        except Exception as error:
+            self._recover(error)
+
+    def _next_lane(self) -> Lane:
+        """Steps wait for a catch-up and a round of drafts, so that all rows share a forward."""
+        draft = self._composition.draft
+        if draft and self._drafter.waiting:
+            self._drafts_in_turn += 1
+            if self._drafts_in_turn <= draft.num_draft_tokens + 1 or not self._target.waiting:
+                return self._drafter
+        self._drafts_in_turn = 0
+        return self._target
+
+    def _answer(self, lane: Lane, outcomes: dict[Row, Outcome]) -> dict[int, Answer]:
+        answers: dict[int, Answer] = {}
+        for row, outcome in outcomes.items():
+            twin = self._twins.get(row.id)
+            if not twin or lane is self._target:
+                answers[row.id] = (
+                    replace(outcome, draft_length=twin.roll_back()) if twin else outcome
+                )
+            elif isinstance(following := twin.after(outcome.tokens[0]), Drafted):
+                answers[row.id] = following
+            else:
+                _accept(row, following)
+        return answers
+
+    def _give_up(self, lane: Lane, rows: list[Row], reason: str) -> dict[int, Answer]:
+        """Rows that failed together run again one by one. A row can do without its drafts."""
+        if lane is not self._target:
+            return {row.id: self._twins[row.id].end() for row in rows}
+        for row in rows:
+            row.suspect = True
+        if len(rows) != 1:
+            return {}
+        rows[0].step = None
+        return {rows[0].id: Failure(f"the forward failed: {reason}")}
+
+    def _costs(self) -> Costs:
+        if not (target := self._target.costs.line()):
+            return Costs()
+        drafter = self._composition.draft and self._drafter.costs.line()
+        return Costs(self._last_rows, *target, *(drafter or (target[0] / 10, target[1] / 10)))
+
+    def _timed(self, lane: Lane, work: list[Work]) -> dict[Row, Outcome]:
+        began, prefills = time.perf_counter(), any(item.row.prefilling for item in work)
+        tokens = sum((item.known or 1) + len(item.row.proposed) for item in work)
+        outcomes = self._execute(lane, work)
+        if not prefills:
+            lane.costs.observe(tokens, time.perf_counter() - began + self._spent_ahead)
+        if lane is self._target:
+            self._last_rows = len(work)
+        return outcomes
+
+    def _execute(self, lane: Lane, work: list[Work]) -> dict[Row, Outcome]:
         # In the order of their slots, rows are sliced rather than gathered.
         work.sort(key=lambda item: (bool(item.row.ahead), item.known, _slot(item.row)))
-        parts = self._logits(work)
+        parts = self._logits(lane, work)
         if not parts:
             return {}
         samples = Samples(self._sampler, self._arrays, parts)
         rows = [item.row for item in work]
-        guesses = self._start_ahead(rows, samples) if self._may_run_ahead(work) else None
+        guesses = (
+            self._start_ahead(lane, rows, samples) if self._may_run_ahead(lane, work) else None
+        )
         outcomes = samples.collect()
         for at, (row, outcome) in enumerate(outcomes.items()):
             if guesses is not None:
                 row.ahead = Guess(outcome.tokens[0], Logits(guesses, range(at, at + 1)))
-            first = outcome.target_length - outcome.rejected_at == row.open.prompt_length
-            if first and any(store.forgets for store in self._stores):
-                self._memory.publish(row.sequence)
+            if not row.answered and any(store.forgets for store in lane.stores):
+                self.memory.publish(row.sequence)  # while the prompt's end is still in its window
+            row.answered = True
         return outcomes
 
-    def _logits(self, work: list[Work]) -> list[tuple[Work, Logits]]:
+    def _logits(self, lane: Lane, work: list[Work]) -> list[tuple[Work, Logits]]:
         parts = []
         fresh = [(item, *span_of(item)) for item in work if not item.row.ahead]
         if fresh:
             tokens = mx.array([token for *_, own in fresh for token in own], mx.int32)
-            graph = self._build([span for _, span, _ in fresh], tokens)
+            graph = self._build(lane, [span for _, span, _ in fresh], tokens)
             (mx.eval if graph.logits is None else mx.async_eval)(graph.everything)
             at = 0
             for item, span, _ in fresh:
@@ -147,23 +268,26 @@ class Engine:
             item.row.ahead = None
         return parts
 
-    def _may_run_ahead(self, work: list[Work]) -> bool:
-        if len(work) < len(self._scheduler.queue(list(self._rows.values()))):
+    def _may_run_ahead(self, lane: Lane, work: list[Work]) -> bool:
+        if len(work) < len(lane.scheduler.queue(list(lane.rows.values()))):
             return False  # a row that sat this forward out should be in the next
         return all(
             completes and row.step and row.step.ahead and not row.proposed
             for row, _, completes in work
-        ) and all(self._memory.reserve(row.sequence, row.sequence.length + 1) for row, *_ in work)
+        ) and all(self.memory.reserve(row.sequence, row.sequence.length + 1) for row, *_ in work)
 
-    def _start_ahead(self, rows: list[Row], samples: Samples) -> mx.array | None:
+    def _start_ahead(self, lane: Lane, rows: list[Row], samples: Samples) -> mx.array | None:
         spans = [Span(row.sequence, 1, 1) for row in rows]
-        self._ahead = self._build(spans, self._arrays.to_device(samples.tokens))
+        self._ahead = self._build(lane, spans, self._arrays.to_device(samples.tokens))
         # Enough to keep a GPU busy while this step's tokens are awaited and sent on.
         self._arrays.start(self._ahead.early)
         return self._ahead.logits
 
-    def _build(self, spans: list[Span], tokens: mx.array) -> Graph:
-        graph = self._forward.build(spans, tokens)
+    def _build(self, lane: Lane, spans: list[Span], tokens: mx.array) -> Graph:
+        graph = lane.forward.build(spans, tokens)
+        if lane is not self._target:
+            self._totals["draft_forwards"] += 1
+            return graph
         self._totals.update(
             forwards=1,
             compiled_forwards=graph.compiled,
@@ -179,9 +303,10 @@ class Engine:
 
     def _forget(self) -> None:
         self._ahead = None
-        for row in self._rows.values():
-            self._scheduler.preempt(row)
-        self._memory.clear()
+        for lane in self.lanes:
+            for row in lane.rows.values():
+                lane.scheduler.preempt(row)
+        self.memory.clear()
 
 
 def _slot(row: Row) -> tuple[int, int]:
@@ -189,11 +314,18 @@ def _slot(row: Row) -> tuple[int, int]:
     return holding.shelf.width, holding.cells[0].index
 
 
-def _fault(row: Row, step: Step) -> str | None:
-    if row.step:
-        return "came before the last one was answered"
-    if not step.known:
-        return "needs a known token"
+def _accept(row: Row, step: Step) -> None:
+    row.step = step
+    row.sequence.tokens.extend(step.known)
+    if row.ahead and step.known == (row.ahead.token,) and not step.proposed:
+        row.sequence.length += 1
+    else:
+        row.ahead = None
+
+
+def _fault(row: Row, step: Step, border: int) -> str | None:
+    if 0 <= border - len(row.sequence.tokens) - len(step.known) < len(step.proposed):
+        return "can't have proposals past composition.kv.quantized_kv_start"
     if len(step.proposed) > MAX_PROPOSED:
         return f"can't have more than {MAX_PROPOSED} proposals"
     if len(step.masks) not in (0, len(step.proposed) + 1):

@@ -97,7 +97,7 @@ class Forward:
         if inputs.padded_size:
             positions += [0] * (inputs.padded_size - len(positions))
             keep = list(range(inputs.padded_size))
-        plans = (self._reader.plan(*pair, inputs) for pair in zip(self.groups, runs, strict=True))
+        plans = (self._reader.plan(group, inputs) for group in runs)
         return _Shape(tuple(plans), inputs.ints(positions), inputs.selection(keep or [0]))
 
     def _run(

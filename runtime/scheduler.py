@@ -22,6 +22,7 @@ class Row:
     """Logits that were computed before the Step that wants them came."""
     scored: list[Logprob] = field(default_factory=list)
     cached: int | None = None
+    answered: bool = False
     suspect: bool = False
     """It was in a forward that failed, and runs alone until it is answered."""
 
@@ -50,16 +51,20 @@ class Work(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, composition: Composition, memory: Memory, chunk: int, row_chunk: int
+        self, composition: Composition, memory: Memory, chunk: int, row_chunk: int, border: int = 0
     ) -> None:
-        self.preemptions = 0
+        """No work has a row's tokens on both sides of the position `border`."""
+        self.preemptions, self.border = 0, border
         self._composition, self._memory = composition, memory
         self._chunk, self._row_chunk = chunk, row_chunk
         self._prefilled_last = False
 
-    def plan(self, rows: list[Row]) -> list[Work]:
-        """Empty only if no row has a Step, or the first can't fit even alone."""
-        return self._cut(self._admit(rows))
+    def plan(self, rows: list[Row], lesser: list[Row]) -> list[Work]:
+        """Empty only if no row has a Step, or the first can't fit even alone.
+
+        `lesser` rows belong to another model, and are the first to give up their memory.
+        """
+        return self._cut(self._admit(rows, lesser))
 
     def queue(self, rows: list[Row]) -> list[Row]:
         """Rows with a place: oldest first, and each request's first choice before any second."""
@@ -78,8 +83,12 @@ class Scheduler:
         self._memory.release(row.sequence)
         row.ahead = None
 
-    def _admit(self, rows: list[Row]) -> list[Row]:
-        placed = self.queue(rows)
+    def before_border(self, sequence: Sequence, count: int) -> int:
+        """How many of its next `count` tokens can share a forward."""
+        return min(count, self.border - sequence.length) if sequence.length < self.border else count
+
+    def _admit(self, rows: list[Row], lesser: list[Row]) -> list[Row]:
+        placed, rows = self.queue(rows), rows + lesser
         admitted: list[Row] = []
         full = False
         for at, row in enumerate(placed):
@@ -112,7 +121,7 @@ class Scheduler:
 
     def _cut(self, rows: list[Row]) -> list[Work]:
         composition = self._composition
-        decode = [Work(row, row.sequence.behind, True) for row in rows if not row.prefilling]
+        decode = [self._work(row, row.sequence.behind) for row in rows if not row.prefilling]
         prefill = [row for row in rows if row.prefilling]
         if decode and prefill and not composition.mixed_prefill:
             decode, prefill = (decode, []) if self._prefilled_last else ([], prefill)
@@ -123,6 +132,10 @@ class Scheduler:
             behind = row.sequence.behind
             known = min(behind - composition.prefill_tail_split, budget, self._row_chunk)
             if known:
-                work.append(Work(row, known, known == behind))
-                budget -= known
+                work.append(self._work(row, known))
+                budget -= work[-1].known
         return work
+
+    def _work(self, row: Row, known: int) -> Work:
+        known = self.before_border(row.sequence, known)
+        return Work(row, known, known == row.sequence.behind)

@@ -36,6 +36,8 @@ class Open(Message, frozen=True, kw_only=True):
     """The same for all choices of a request, and larger for a later request."""
     scope: str = ""
     """Rows share KV only within a scope. It names all that shapes KV beside the tokens."""
+    lasting: bool = True
+    """Its KV may go to the disk cache."""
 
 
 class Step(Message, frozen=True, kw_only=True):
@@ -49,6 +51,21 @@ class Step(Message, frozen=True, kw_only=True):
     """Give the logprobs of this many known tokens, counted from the last. The first has none."""
     ahead: bool = False
     """The next Step will probably be just the sampled token."""
+
+
+class Draft(Message, frozen=True, kw_only=True):
+    """Asks the draft model to continue the row. It changes nothing in the row itself."""
+
+    known: tuple[int, ...]
+    """The tokens that follow those of the row's last Outcome's KV."""
+    count: int
+    mask: bytes | None = None
+    """For the first token."""
+
+
+class Drafted(Message, frozen=True):
+    tokens: tuple[int, ...]
+    """Fewer than were asked for if the drafter has no memory to spare, or failed."""
 
 
 class Close(Message, frozen=True):
@@ -81,6 +98,21 @@ class Failure(Message, frozen=True):
     reason: str
 
 
+Question = Open | Step | Draft | Close
+Answer = Outcome | Drafted | Failure
+
+
+class Costs(Struct, frozen=True):
+    """The seconds that a forward takes now: a fixed time, and a time for each token."""
+
+    rows: int = 1
+    """In the last forward."""
+    fixed: float = 1.0
+    per_token: float = 0.1
+    draft_fixed: float = 0.1
+    draft_per_token: float = 0.01
+
+
 class Load(Struct, frozen=True, kw_only=True):
     """What the engine holds now, and its totals so far."""
 
@@ -88,6 +120,7 @@ class Load(Struct, frozen=True, kw_only=True):
     kv_bytes: int = 0
     cached_prefixes: int = 0
     forwards: int = 0
+    draft_forwards: int = 0
     compiled_forwards: int = 0
     forward_rows: int = 0
     forward_tokens: int = 0
@@ -95,15 +128,18 @@ class Load(Struct, frozen=True, kw_only=True):
 
 
 class Report(Struct, frozen=True):
-    answers: dict[int, Outcome | Failure]
+    answers: dict[int, Answer]
     busy: bool
     """Steps are still waiting, so the engine should be called again without new ones."""
     load: Load
+    costs: Costs
 
 
 class Traits(Struct, frozen=True, kw_only=True):
     """What is fixed once a model has loaded."""
 
+    model: str
+    """A fingerprint of its weights."""
     device: str
     dtype: str
     vocabulary: int

@@ -7,7 +7,17 @@ from stepfuse.runtime.backend import Device
 from stepfuse.runtime.engine import Engine
 from stepfuse.runtime.forward import PADDED_TOKENS, SIGHTINGS_TO_COMPILE
 from stepfuse.runtime.kv.shelf import round_up
-from stepfuse.runtime.steps import Close, Failure, Open, Sampling, Step, Traits
+from stepfuse.runtime.steps import (
+    Close,
+    Draft,
+    Drafted,
+    Failure,
+    Open,
+    Question,
+    Sampling,
+    Step,
+    Traits,
+)
 
 _GREEDY = Sampling(temperature=0)
 _EVERYTHING = Sampling(
@@ -16,7 +26,14 @@ _EVERYTHING = Sampling(
 
 
 def warm_up(engine: Engine, traits: Traits, device: Device) -> None:
-    drill = _Drill(engine, traits)
+    border = traits.composition.kv.quantized_kv_start
+    for position in (1, border) if border else (0,):
+        engine.move_border(position)
+        _exercise(_Drill(engine, traits), traits, device)
+        engine.reset()
+
+
+def _exercise(drill: "_Drill", traits: Traits, device: Device) -> None:
     most = traits.composition.max_rows
     if device.kind == "cpu":
         # A CPU builds only fused elementwise kernels, which vary with shapes only at 1.
@@ -32,7 +49,6 @@ def warm_up(engine: Engine, traits: Traits, device: Device) -> None:
             for lengths in ([100], [40, 300, 300], [100] * 12):
                 for masked in (False, True):
                     drill.run(lengths, sampling, 2, masked)
-    engine.reset()
 
 
 class _Drill:
@@ -44,14 +60,20 @@ class _Drill:
         traits = self._traits
         steps = min(steps, traits.max_context - 1)
         masks = (b"\xff" * -(-traits.vocabulary // 8),) * masked
-        messages: list[tuple[int, Open | Step | Close]] = []
+        messages: list[tuple[int, Question]] = []
         left = {}
-        scope = str(next(self._ids))
+        scope = f"warm-up {next(self._ids)}"
         for length in lengths:
             row, size = next(self._ids), min(length, traits.max_context - steps)
             left[row] = steps
             opening = Open(
-                sampling=sampling, seed=0, choice=0, prompt_length=size, request=row, scope=scope
+                sampling=sampling,
+                seed=0,
+                choice=0,
+                prompt_length=size,
+                request=row,
+                scope=scope,
+                lasting=False,
             )
             prompt = (length % traits.vocabulary,) * size
             messages += [(row, opening), (row, Step(known=prompt, masks=masks, ahead=steps > 1))]
@@ -61,6 +83,12 @@ class _Drill:
             for row, answer in answers.items():
                 if isinstance(answer, Failure):
                     raise ModelError(f"warming up, {answer.reason}")
+                if isinstance(answer, Drafted):
+                    messages.append((row, Step(known=(0,))))
+                    continue
                 left[row] -= 1
+                if traits.composition.draft and left[row] == 1:
+                    messages.append((row, Draft(known=(0,), count=SIGHTINGS_TO_COMPILE + 1)))
+                    continue
                 step = Step(known=answer.tokens, masks=masks, ahead=left[row] > 1)
                 messages.append((row, step if left[row] else Close()))

@@ -1,15 +1,19 @@
 """Compiles grammars for one vocabulary, off the event loop, and remembers the results."""
 
 import json
+import re
 from collections import OrderedDict
 from dataclasses import dataclass
 
 import anyio
 from llguidance import LLMatcher, LLParserLimits
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
+from stepfuse.actors.grammar.schemas import overlapping_one_of, prepared
 from stepfuse.actors.grammar.sources import Grammar
 from stepfuse.actors.text.vocabulary import Vocabulary
 from stepfuse.config.errors import RequestError
+from stepfuse.config.settings import GrammarSettings, Whitespace
 
 _CACHED = 128
 
@@ -18,54 +22,75 @@ _CACHED = 128
 class Compiled:
     matcher: LLMatcher
     """At the start of the grammar. Rows take copies."""
+    first: bytes
+    """The mask there."""
     workers: anyio.CapacityLimiter
-    quick_masks: int = 0
+    quick_masks: float = 0
     """How many masks in a row, over all its rows, were quick enough for the event loop."""
 
 
 class Compiler:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._cache: OrderedDict[tuple[str, str], Compiled] = OrderedDict()
+    def __init__(self, vocabulary: Vocabulary, settings: GrammarSettings) -> None:
+        self._vocabulary, self._settings = vocabulary, settings
+        self._cache: OrderedDict[tuple[str, str, str], Compiled] = OrderedDict()
         # Our own threads: slow grammars must not use up the host application's.
         self._compilers, self._maskers = anyio.CapacityLimiter(16), anyio.CapacityLimiter(64)
 
-    async def compile(self, grammar: Grammar) -> Compiled:
-        key = (grammar.kind, grammar.text)
+    async def compile(self, grammar: Grammar, whitespace: Whitespace = "spaced") -> Compiled:
+        key = (grammar.kind, grammar.text, whitespace)
         if key not in self._cache:
-            matcher = await anyio.to_thread.run_sync(
-                self._build, grammar, abandon_on_cancel=True, limiter=self._compilers
-            )
-            self._cache.setdefault(key, Compiled(matcher, self._maskers))
+            self._cache.setdefault(key, await self._within_limits(grammar, whitespace))
             if len(self._cache) > _CACHED:
                 self._cache.popitem(last=False)
         self._cache.move_to_end(key)
         return self._cache[key]
 
-    def _build(self, grammar: Grammar) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
+    def check_size(self, text: str, field: str) -> None:
+        if len(text.encode(errors="replace")) > (size := self._settings.max_bytes):
+            problem = f"{field}: is over {size} bytes (grammar.max_bytes)"
+            raise RequestError(problem, field, "grammar_limit")
+
+    async def _within_limits(self, grammar: Grammar, whitespace: Whitespace) -> Compiled:
+        seconds = self._settings.compile_seconds
+        async with self._compilers:
+            # A thread can't be stopped, but llguidance limits its own work, so this one will end.
+            with anyio.move_on_after(seconds):
+                return await anyio.to_thread.run_sync(
+                    self._build,
+                    grammar,
+                    whitespace,
+                    abandon_on_cancel=True,
+                    limiter=anyio.CapacityLimiter(1),
+                )
+        problem = f"took over {seconds:g} s to compile (grammar.compile_seconds)"
+        raise RequestError(f"{grammar.field}: {problem}", grammar.field, "grammar_limit")
+
+    def _build(self, grammar: Grammar, whitespace: Whitespace) -> Compiled:
+        # The default fuel fails real schemas in mid-reply. This allows a mask about 0.3 s.
+        limits = LLParserLimits(step_lexer_fuel=4_000_000, verbose_errors=False)
         try:
-            matcher = LLMatcher(
-                self._vocabulary.guidance, _source(grammar), log_level=0, limits=limits
-            )
-            matcher.deep_copy().compute_bitmask()
-            problem = matcher.get_error()
-        except ValueError as error:
-            problem = str(error)
+            source = _source(grammar, whitespace)
+            matcher = LLMatcher(self._vocabulary.guidance, source, log_level=0, limits=limits)
+            trial = matcher.deep_copy()
+            first = trial.compute_bitmask()
+            problem = trial.get_error()
+        except Exception as error:  # the GBNF reader raises the base class
+            problem = str(error) or type(error).__name__
+        problem = re.sub(r"(?m)^ *\d+ \| .*$|^ *\^$|<non-verbose/>", "", problem)  # quoted source
+        if "coerce_one_of" in problem:
+            where = overlapping_one_of(json.loads(grammar.text)) if grammar.kind == "json" else None
+            problem = f"oneOf{f' at {where}' if where else ''} has branches that may overlap"
+            problem += "; use anyOf, or give each branch a required property with its own const"
         if problem:
             raise RequestError(f"{grammar.field}: {' '.join(problem.split())[:500]}", grammar.field)
-        return matcher
+        return Compiled(matcher, first, self._maskers)
 
 
-def _source(grammar: Grammar) -> str:
+def _source(grammar: Grammar, whitespace: Whitespace) -> str:
     if grammar.kind == "regex":
         return LLMatcher.grammar_from_regex(grammar.text)
-    if grammar.kind == "lark":
-        return LLMatcher.grammar_from_lark(grammar.text)
-    schema = json.loads(grammar.text)
-    if isinstance(schema, dict) and "x-guidance" in schema:
-        raise ValueError("x-guidance is not supported, since it can switch enforcement off")
-    return LLMatcher.grammar_from_json_schema(
-        schema,
-        overrides={"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False},
-    )
+    if grammar.kind == "json":
+        schema = prepared(grammar.text, whitespace)
+        return LLMatcher.grammar_from_json_schema(json.dumps(schema))
+    is_gbnf = "::=" in grammar.text and not is_lark_syntax(grammar.text)
+    return LLMatcher.grammar_from_lark(gbnf_to_lark(grammar.text) if is_gbnf else grammar.text)

@@ -1,15 +1,17 @@
 """One row's place in its grammar."""
 
 import time
+from math import inf
 
 import anyio
+from llguidance import LLMatcher
 
 from stepfuse.actors.grammar.compiler import Compiled
 from stepfuse.config.errors import GenerationError
 
 # A hop to a thread costs ten times a usual mask. So a grammar earns its way onto the event loop
-# with a run of quick masks, and one slow mask sends it back to the threads.
-_QUICK_SECONDS = 0.002
+# with a run of quick masks, and one slow mask sends it back to the threads: for good, if very slow.
+_QUICK_SECONDS, _VERY_SLOW_SECONDS = 0.002, 0.02
 _QUICK_RUN = 32
 
 
@@ -17,6 +19,8 @@ class Cursor:
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled
         self._matcher = compiled.matcher.deep_copy()
+        self._marked = False
+        self._at_mark: LLMatcher | None = None
 
     @property
     def complete(self) -> bool:
@@ -25,8 +29,22 @@ class Cursor:
 
     def advance(self, token: int) -> None:
         """Never pass an EOS: the matcher would report success and record nothing."""
+        if self._marked and not self._at_mark:
+            self._at_mark = self._matcher.deep_copy()
         self._matcher.consume_token(token)
         self._check()
+
+    def mark(self) -> None:
+        self._marked = True
+
+    def roll_back(self) -> None:
+        """To the mark. llguidance's own rollback keeps a cached mask, which can then be given for
+        another state. A copy of the matcher costs about as much as a mask."""
+        self._matcher, self._at_mark, self._marked = self._at_mark or self._matcher, None, False
+
+    def forced_bytes(self) -> bytes:
+        """Text that must come next, though perhaps in more than one split into tokens."""
+        return self._matcher.compute_ff_bytes()
 
     async def mask(self) -> bytes:
         if self._compiled.quick_masks >= _QUICK_RUN:
@@ -38,8 +56,13 @@ class Cursor:
     def _timed_mask(self) -> bytes:
         began = time.thread_time()
         mask = self._matcher.compute_bitmask()
-        quick = time.thread_time() - began < _QUICK_SECONDS
-        self._compiled.quick_masks = self._compiled.quick_masks + 1 if quick else 0
+        compiled, seconds = self._compiled, time.thread_time() - began
+        if seconds < _QUICK_SECONDS:
+            compiled.quick_masks += 1
+        else:
+            compiled.quick_masks = min(
+                compiled.quick_masks, 0 if seconds < _VERY_SLOW_SECONDS else -inf
+            )
         self._check()
         return mask
 

@@ -1,12 +1,25 @@
 """Reduces whatever a request gives as its grammar to a JSON Schema, a regex or a Lark grammar."""
 
 import json
-from collections.abc import Mapping
-from typing import Any, Literal
+import re
+from collections.abc import Callable, Mapping, Sequence
+from enum import EnumMeta
+from functools import lru_cache, partial
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
 from stepfuse.config.errors import RequestError
+
+Parse = Callable[[str], Any]
+
+# They would take back tokens, ask for sampling of their own, or switch enforcement off.
+_LARK_REFUSED = re.compile(
+    r"^[ \t]*(?:[?!]?[\w.-]+\s*\[[^\]]*?\b(stop|max_tokens|temperature)\s*="
+    r"|(%llguidance)\s*\{\s*[^\s}])"
+    r'|"(x-guidance)"\s*:',
+    re.MULTILINE,
+)
 
 
 class Grammar(msgspec.Struct, frozen=True):
@@ -23,25 +36,67 @@ def json_grammar(schema: Any, field: str = "grammar") -> Grammar:
         raise RequestError(f"{field}: the schema is not JSON: {error}", field) from None
 
 
-def normalise(given: Any) -> Grammar:
-    if isinstance(given, Grammar):
-        return given
+def lark_grammar(text: str, field: str = "grammar") -> Grammar:
+    if found := _LARK_REFUSED.search(text):
+        raise RequestError(f"{field}: {found[found.lastindex or 0]} is not supported", field)
+    return Grammar("lark", text, field)
+
+
+def choice_grammar(choices: Sequence[str], field: str = "grammar") -> Grammar:
+    if not choices:
+        raise RequestError(f"{field}: needs at least one choice", field)
+    return Grammar("regex", "|".join(map(re.escape, choices)), field)
+
+
+def normalise(given: Any) -> tuple[Grammar, Parse]:
+    """The grammar, and how to turn a text that matches it into a value."""
     if isinstance(given, Mapping):
-        return json_grammar(dict(given))
+        given = json_grammar(dict(given))
+    if isinstance(given, Grammar):
+        return given, json.loads if given.kind == "json" else str
     if isinstance(given, str):
         problem = "a bare string is ambiguous; wrap it in outlines.types.Regex, CFG or JsonSchema"
         raise RequestError(f"grammar: {problem}", "grammar")
-    if isinstance(given, type) and issubclass(given, msgspec.Struct):
-        return json_grammar(msgspec.json.schema(given))
-    from outlines.types import dsl  # takes a second, and most requests never need it
-
     try:
-        term = dsl.python_types_to_terms(given)
-        if isinstance(term, dsl.JsonSchema):
-            return json_grammar(json.loads(term.schema))
-        if isinstance(term, dsl.CFG):
-            return Grammar("lark", term.definition)
-        return Grammar("regex", dsl.to_regex(term))
-    except (TypeError, ValueError, RecursionError) as error:
+        if get_origin(given) is Literal or isinstance(given, EnumMeta):
+            return _from_members(given)
+        return _from_class(given) if isinstance(given, type) else _from_type(given)
+    except (TypeError, ValueError, NameError, RecursionError) as error:
+        if isinstance(error, RequestError):
+            raise
         reason = str(error).partition(" Please open")[0]
         raise RequestError(f"grammar: {reason}", "grammar") from None
+
+
+def _from_members(given: Any) -> tuple[Grammar, Parse]:
+    members = get_args(given) or list(given)
+    values = {str(getattr(member, "value", member)): member for member in members}
+    return choice_grammar(list(values)), values.__getitem__
+
+
+def _from_type(given: Any) -> tuple[Grammar, Parse]:
+    if _has_struct(given):
+        return json_grammar(msgspec.json.schema(given)), partial(msgspec.json.decode, type=given)
+    # These take a second to import, and most requests never need them.
+    from outlines.types import dsl
+    from pydantic import TypeAdapter
+
+    if get_origin(given) is not None:  # such as list[Model]
+        adapter = TypeAdapter(given)
+        return json_grammar(adapter.json_schema()), adapter.validate_json
+    term = dsl.python_types_to_terms(given)
+    own = TypeAdapter(given) if isinstance(given, type) else None
+    if isinstance(term, dsl.JsonSchema):
+        return json_grammar(json.loads(term.schema)), own.validate_json if own else json.loads
+    if isinstance(term, dsl.CFG):
+        return lark_grammar(term.definition), own.validate_json if own else str
+    return Grammar("regex", dsl.to_regex(term)), own.validate_strings if own else str
+
+
+_from_class = lru_cache(maxsize=256)(_from_type)
+
+
+def _has_struct(given: Any) -> bool:
+    if get_origin(given) is not None:
+        return any(map(_has_struct, get_args(given)))
+    return isinstance(given, type) and issubclass(given, msgspec.Struct)

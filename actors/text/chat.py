@@ -1,17 +1,25 @@
-"""Checks chat messages, and renders them with the model's template."""
+"""Renders conversations with the model's chat template, and knows its markers."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
 import jinja2
-import msgspec
-from msgspec import Struct
 
-from stepfuse.actors.checks import checked
+from stepfuse.actors.grammar.markers import Marker
+from stepfuse.actors.text.messages import turns_of
 from stepfuse.actors.text.vocabulary import Vocabulary
+from stepfuse.actors.tools import builtin
+from stepfuse.actors.tools.syntax import Family, Syntax, learn
 from stepfuse.config.errors import ConfigError, RequestError
 from stepfuse.config.loading import read_text
+from stepfuse.config.log import log
+
+Reasoning = Literal["no", "may", "open"]
+"""Whether a reply has none, may begin with some, or begins inside it."""
 
 # Arguments of the renderer itself. A request must not set them, least of all its own template.
 _RESERVED = {
@@ -19,22 +27,6 @@ _RESERVED = {
     *("add_generation_prompt", "continue_final_message", "truncation", "max_length", "self"),
     *("return_dict", "return_tensors", "return_assistant_tokens_mask", "tokenizer_kwargs"),
 }
-
-
-class _Part(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part] | None = None
-    name: str | None = None
-    refusal: str | None = None
-    tool_calls: list[Any] | None = None
-    function_call: Any = None
-    audio: Any = None
 
 
 class ChatTemplate:
@@ -47,11 +39,17 @@ class ChatTemplate:
             tokenizer.chat_template = override if inline else read_text(Path(override).expanduser())
             tokenizer._chat_template = None  # some families have a renderer in Python
             try:
-                self.render([{"role": "user", "content": "Hello"}], {})
+                self._apply([{"role": "user", "content": "Hello"}])
             except RequestError as error:
                 raise ConfigError(f"model.chat_template: {error}") from None
+        self.syntax = self._own_syntax(override is not None) or builtin.SYNTAX
+        self.call_start = Marker(self.syntax.start, vocabulary)
+        self.reasoning: tuple[Marker, Marker] | None = None
+        if tokenizer.has_thinking:
+            start, end = tokenizer.think_start, tokenizer.think_end
+            self.reasoning = Marker(start, vocabulary), Marker(end, vocabulary)
 
-    def render(self, messages: Any, kwargs: Mapping[str, Any]) -> str:
+    def render(self, messages: Any, tools: list[dict[str, Any]], kwargs: Mapping[str, Any]) -> str:
         if not self.present:
             problem = "the model has no chat template; send a prompt, or set model.chat_template"
             raise RequestError(problem, "messages")
@@ -59,44 +57,47 @@ class ChatTemplate:
             raise RequestError(
                 f"chat_template_kwargs can't set {reserved[0]}", "chat_template_kwargs"
             )
-        parsed = checked(messages, list[_Message], "messages")
-        if not parsed:
-            raise RequestError("messages: needs at least one message", "messages")
-        turns = [_turn(message, f"messages[{at}]") for at, message in enumerate(parsed)]
-        turns, kwargs = self._vocabulary.as_plain_text([turns, dict(kwargs)])
+        turns = turns_of(messages)
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, **kwargs
-            )
+            turns, tools, kwargs = self._vocabulary.as_plain_text([turns, tools, dict(kwargs)])
+        except RecursionError:
+            raise RequestError("the request is nested too deeply", "messages") from None
+        if self.syntax is builtin.SYNTAX:
+            turns, tools = builtin.as_plain_turns(turns, tools, self._has_system_role), []
+        return self._apply(turns, add_generation_prompt=True, tools=tools or None, **kwargs)
+
+    def reasoning_after(self, prompt: str) -> Reasoning:
+        if not self.reasoning or prompt.rstrip().endswith(self.reasoning[1].text):
+            return "no"
+        return "open" if prompt.rstrip().endswith(self.reasoning[0].text) else "may"
+
+    def _apply(self, turns: list[dict[str, Any]], **kwargs: Any) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(turns, tokenize=False, **kwargs)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise RequestError(
                 f"the chat template refused the messages: {error}", "messages"
             ) from None
         return text
 
+    @cached_property
+    def _has_system_role(self) -> bool:
+        with suppress(RequestError):
+            turns = [{"role": "system", "content": "a probe"}, {"role": "user", "content": "Hello"}]
+            return "a probe" in self._apply(turns)
+        return False
 
-def _turn(message: _Message, where: str) -> dict[str, Any]:
-    for name in ("tool_calls", "function_call", "audio"):
-        if getattr(message, name):
-            raise RequestError(f"{where}.{name} is not supported", f"{where}.{name}")
-    content = message.refusal if message.content is None else message.content
-    if content is None and message.role != "assistant":
-        raise RequestError(f"{where}.content: is required", f"{where}.content")
-    if isinstance(content, list):
-        content = "\n".join(
-            _text(part, f"{where}.content[{at}]") for at, part in enumerate(content)
-        )
-    turn = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content or "",
-    }
-    return turn | ({"name": message.name} if message.name else {})
+    def _own_syntax(self, overridden: bool) -> Syntax | None:
+        from mlx_lm.tokenizer_utils import _infer_tool_parser
 
-
-def _text(part: _Part, where: str) -> str:
-    if part.type not in ("text", "refusal"):
-        raise RequestError(f"{where}: this model takes text only, and not {part.type}", where)
-    text: str | None = msgspec.structs.asdict(part)[part.type]
-    if text is None:
-        raise RequestError(f"{where}.{part.type}: is required", f"{where}.{part.type}")
-    return text
+        tokenizer, vocabulary = self._tokenizer, self._vocabulary
+        named = tokenizer.init_kwargs.get("tool_parser_type")
+        if not (name := _infer_tool_parser(tokenizer) if overridden else named):
+            return None
+        module = import_module(f"mlx_lm.tool_parsers.{name}")
+        family = Family(module.tool_call_start, module.tool_call_end, module.parse_tool_call)
+        ends = [vocabulary.spellings[token].decode(errors="replace") for token in vocabulary.eos]
+        syntax = learn(lambda turns, tools: self._apply(turns, tools=tools), family, ends)
+        if not syntax:
+            log.warning(f"can't follow the template's {name} tool calls; using the built-in form")
+        return syntax

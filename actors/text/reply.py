@@ -1,4 +1,4 @@
-"""Turns a choice's bytes into text as they come, and ends it at a stop string."""
+"""Filters for text that comes piece by piece. What they give doesn't depend on the cuts."""
 
 import codecs
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class StopMatcher:
             end, start, self.matched = min(found)
             self.rest = text[end:]
             return text[:start]
-        held = min(_overlap_start(text, stop) for stop in self._stops)
+        held = min(overlap_start(text, stop) for stop in self._stops)
         self.rest = text[held:]
         return text[:held]
 
@@ -32,7 +32,8 @@ class StopMatcher:
         return text
 
 
-def _overlap_start(text: str, stop: str) -> int:
+def overlap_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that `stop` begins with."""
     at = max(len(text) - len(stop), -1)
     while (at := text.find(stop[0], at + 1)) >= 0:
         if stop.startswith(text[at:]):
@@ -40,22 +41,29 @@ def _overlap_start(text: str, stop: str) -> int:
     return len(text)
 
 
-class ReplyText:
-    def __init__(self, stops: Sequence[str], drop_leading_space: bool) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = StopMatcher(stops)
-        self._drop_space = drop_leading_space
+class Trimmer:
+    """Drops a `prefix` and `leading` whitespace, and holds `trailing` whitespace back."""
 
-    @property
-    def stopped(self) -> bool:
-        return self._stops.matched is not None
+    def __init__(self, leading: bool, trailing: bool, prefix: str = "") -> None:
+        self._leading, self._trailing, self._prefix = leading, trailing, prefix
+        self._held = ""
 
-    def feed(self, data: bytes) -> str:
-        if self._drop_space and data:
-            data, self._drop_space = data.removeprefix(b" "), False
-        return self._stops.feed(self._decoder.decode(data))
+    def feed(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        if len(text) < len(self._prefix) and self._prefix.startswith(text):
+            self._held = text
+            return ""
+        text, self._prefix = text.removeprefix(self._prefix), ""
+        if self._leading:
+            text = text.lstrip()
+            self._leading = not text
+        given = text.rstrip() if self._trailing else text
+        self._held = text[len(given) :]
+        return given
 
     def flush(self) -> str:
-        if self.stopped:
-            return ""
-        return self._stops.feed(self._decoder.decode(b"", final=True)) + self._stops.flush()
+        return self._held
+
+
+def utf8_decoder() -> codecs.IncrementalDecoder:
+    return codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -14,6 +14,11 @@ from stepfuse.actors.types import TokenLogprob
 from stepfuse.config.errors import ModelError
 
 
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
 class Vocabulary:
     """Safe to share between threads. `size` is the width of the model's logits."""
 
@@ -36,20 +41,36 @@ class Vocabulary:
                 f"the tokenizer is neither byte-level nor SentencePiece: {error}"
             ) from None
         self.bytes = [self._spell(token, added.get(token)) for token in range(size)]
-        self.longest_token = max(map(len, [*self.bytes, *self._controls.values()]))
+        self.spellings = [
+            self._controls[token].encode() if token in self._controls else data
+            for token, data in enumerate(self.bytes)
+        ]
+        """As `bytes`, but a control token has its name."""
+        self.longest_token = max(map(len, self.spellings))
+        self._marks = {
+            t.content: id for id, t in added.items() if self.guidance.is_special_token(id)
+        }
+        self._mark_names = _any_of(self._marks)
         self.adds_space = self.decode(self.encode("a")) == " a"
         """SentencePiece puts a space before a text, which is no part of it."""
-        names = sorted(self._controls.values(), key=len, reverse=True)
-        self._control_names = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._control_names = _any_of(self._controls.values())
         self._wedge = "".join(chr(0xF0000 + secrets.randbelow(0xFFF0)) for _ in range(4))
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         tokenizer = self._wedge_remover if self._has_wedge(text) else self._tokenizer
-        # Unlike `encode`, this releases the GIL.
-        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-            0
-        ].ids
+        encode = tokenizer.encode_batch_fast  # unlike `encode`, this releases the GIL
+        ids: list[int] = encode([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def pieces(self, text: str) -> list[str | int]:
+        """Cut a template's text into plain text and the ids of tokens that no text can match."""
+        parts = self._mark_names.split(text)
+        return [self._marks[part] if at % 2 else part for at, part in enumerate(parts) if part]
+
+    def encode_piece(self, text: str) -> list[int]:
+        """The tokens of a template's text in the middle of a reply."""
+        plain = self.guidance.tokenize_str
+        return [t for p in self.pieces(text) for t in (plain(p) if isinstance(p, str) else [p])]
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(self.bytes[token] for token in tokens).decode(errors="replace")

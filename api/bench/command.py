@@ -10,15 +10,18 @@ from typing import Annotated
 import anyio
 import httpx
 import msgspec
+from msgspec.structs import replace
 from typer import Argument, Option
 
-from stepfuse.api.bench.launch import KINDS, Site, launch
+from stepfuse.api.bench.fidelity import divergence, measured
+from stepfuse.api.bench.launch import KINDS, Launched, Site, launch, parse_target, settings_file
 from stepfuse.api.bench.loads import Load, arrival_for, jobs_for, parse_load
 from stepfuse.api.bench.report import Figures, figures, show
 from stepfuse.api.bench.targets import Timing
+from stepfuse.config.errors import ConfigError
 from stepfuse.config.loading import Config
 
-_TARGET = f"A URL, or one of {', '.join(KINDS)}. The first two take settings: http:KEY=VALUE,..."
+_TARGET = f"A URL, or one of {', '.join(KINDS)}. The first four take settings: http:KEY=VALUE,..."
 _LOAD = f"KEY=VALUE,... with the keys {', '.join(Load.__struct_fields__)}."
 
 
@@ -27,20 +30,28 @@ def bench(
     model: Annotated[str | None, Argument(help="A model's name on the hub, or its folder.")] = None,
     target: Annotated[list[str] | None, Option(help=_TARGET)] = None,
     load: Annotated[list[str] | None, Option(help=_LOAD)] = None,
-    rounds: Annotated[int, Option(min=1, help="Timed rounds, after one to warm up.")] = 3,
+    rounds: Annotated[int, Option(min=1, help="Timed rounds, after a warm-up.")] = 3,
     json: Annotated[Path | None, Option(help="Write the figures to this file as well.")] = None,
+    fidelity: Annotated[
+        bool, Option("--fidelity", help="Compare KV schemes by KL and size.")
+    ] = False,
 ) -> None:
     """Measure throughput and latency. Repeat --target and --load to compare."""
     loads = {text: parse_load(text) for text in load or ["clients=1,requests=4", "clients=8"]}
     logging.getLogger("stepfuse").setLevel(logging.WARNING)
-    anyio.run(_run, config, target or ["embedded"], loads, rounds, json)
+    anyio.run(_run, config, target or ["embedded"], loads, rounds, json, fidelity)
 
 
 async def _run(
-    config: Config, specs: list[str], loads: dict[str, Load], rounds: int, file: Path | None
+    config: Config,
+    specs: list[str],
+    loads: dict[str, Load],
+    rounds: int,
+    file: Path | None,
+    fidelity: bool,
 ) -> None:
     rows = max(load.clients + bool(load.arrival) for load in loads.values())
-    context = 512 + max(
+    context = 768 + max(
         max(load.arrival, load.prefix + int(load.prompt.split("-")[-1])) + load.out
         for load in loads.values()
     )
@@ -55,21 +66,48 @@ async def _run(
     async with AsyncExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         site = Site(config, await stack.enter_async_context(http), scratch, rows, context)
-        targets = {spec: await stack.enter_async_context(launch(spec, site)) for spec in specs}
-        for launched in targets.values():
-            await launched.ready()
+        schemes = await anyio.to_thread.run_sync(_schemes, specs, site) if fidelity else {}
+        running = await stack.enter_async_context(AsyncExitStack())
+        targets = await _started(specs, site, running)
         for name, load in loads.items():
             timings: dict[str, list[list[Timing]]] = {spec: [] for spec in targets}
             # Targets take turns, so that a noisy minute costs all of them alike.
             for turn in range(rounds + 1):
+                if turn and load.restart:
+                    await running.aclose()
+                    targets = await _started(specs, site, running)
                 seed = f"{name} {turn} {os.getpid()}"
-                jobs = jobs_for(load, seed)
+                jobs = jobs_for(load, seed)[: None if turn else load.clients]
                 for spec, (target, *_) in targets.items():
                     timings[spec].append(
                         await target.run(jobs, load.clients, arrival_for(load, seed))
                     )
-                    await anyio.sleep(0.3)  # until its threads stop spinning
-            results += [figures(name, s, jobs, timings[s][1:], t.pid) for s, t in targets.items()]
+                    await anyio.sleep(0.1)  # until its threads stop spinning
+            results += [
+                replace(
+                    figures(name, spec, jobs, timings[spec][1:], each.pid), **schemes.get(spec, {})
+                )
+                for spec, each in targets.items()
+            ]
             show(results[-len(targets) :])
             if file:
                 file.write_bytes(msgspec.json.format(msgspec.json.encode(results)))
+
+
+async def _started(specs: list[str], site: Site, stack: AsyncExitStack) -> dict[str, Launched]:
+    targets = {spec: await stack.enter_async_context(launch(spec, site)) for spec in specs}
+    for launched in targets.values():
+        await launched.ready()
+    return targets
+
+
+def _schemes(specs: list[str], site: Site) -> dict[str, dict[str, float]]:
+    """Each target's KL from the first, and its KV bytes a token."""
+    if other := next((spec for spec in specs if spec.partition(":")[0] not in KINDS[:3]), None):
+        raise ConfigError(f"--fidelity needs stepfuse's own targets, and not {other}")
+    schemes, reference = {}, None
+    for spec in specs:
+        logprobs, size = measured(settings_file(parse_target(spec, site)[1], site))
+        reference = logprobs if reference is None else reference
+        schemes[spec] = {"kl": divergence(reference, logprobs), "kv_bytes_per_token": size}
+    return schemes

@@ -1,5 +1,6 @@
 """Starts the servers and peers that a benchmark compares, and stops them after it."""
 
+import secrets
 import shutil
 import socket
 import subprocess
@@ -18,14 +19,14 @@ from anyio.abc import Process
 from anyio.lowlevel import checkpoint
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from stepfuse.actors.served import model_folder
+from stepfuse.actors.served import composition_for, locate_model
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.bench.loads import Job
 from stepfuse.api.bench.targets import Embedded, Remote, Target, Timing
 from stepfuse.config.errors import ConfigError, StepfuseError
 from stepfuse.config.loading import Config, as_tables, parse_assignments
 
-KINDS = ("http", "embedded", "mlx-lm", "mlx-lm-stock", "batch-generator", "llama.cpp")
+KINDS = ("http", "resumable", "embedded", "mlx-lm", "mlx-lm-stock", "batch-generator", "llama.cpp")
 _PEER = [sys.executable, "-m", "stepfuse.api.bench.mlx_peer"]
 
 
@@ -46,17 +47,35 @@ class Launched(NamedTuple):
     """Waits until it has loaded. Until this is called, several can load side by side."""
 
 
+def parse_target(spec: str, site: Site) -> tuple[str, Config]:
+    kind, _, assignments = spec.partition(":")
+    if kind not in KINDS or (assignments and kind not in KINDS[:4]):
+        raise ConfigError(f"--target {spec}: expected a URL, or one of {', '.join(KINDS)}")
+    overrides = parse_assignments(filter(None, assignments.split(",")))
+    return kind, Config.from_dict(as_tables(site.config), overrides)
+
+
+def settings_file(config: Config, site: Site) -> Path:
+    file = site.scratch / f"{secrets.token_hex(4)}.toml"
+    # With the folders' whole paths, since those in a file are relative to it.
+    folders = {
+        "memory.prefix_cache_dir": config.memory.prefix_cache_dir,
+        "checkpoints.dir": config.checkpoints.dir,
+    }
+    paths = {
+        key: Path(name).expanduser().absolute() for key, name in folders.items() if name is not None
+    }
+    file.write_text(tomli_w.dumps(as_tables(Config.from_dict(as_tables(config), paths))))
+    return file
+
+
 @asynccontextmanager
 async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
     """`spec` is a URL, a kind, or `kind:KEY=VALUE,...`."""
-    kind, _, assignments = spec.partition(":")
     if "://" in spec:
         yield Launched(Remote(site.http, spec, site.config.model.id or None))
         return
-    if kind not in KINDS or (assignments and kind not in KINDS[:2]):
-        raise ConfigError(f"--target {spec}: expected a URL, or one of {', '.join(KINDS)}")
-    overrides = parse_assignments(filter(None, assignments.split(",")))
-    config = Config.from_dict(as_tables(site.config), overrides)
+    kind, config = parse_target(spec, site)
     if kind == "embedded":
         async with Runtime.open(config) as runtime:
             yield Launched(Embedded(runtime))
@@ -77,24 +96,31 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
             url = f"http://127.0.0.1:{port}"
             model = "default_model" if kind.startswith("mlx-lm") else config.model.id
             ready = partial(_until_healthy, url, process, log, site.http)
-            yield Launched(Remote(site.http, url, model), process.pid, ready)
+            yield Launched(
+                Remote(site.http, url, model, keyed=kind == "resumable"), process.pid, ready
+            )
     finally:
-        with suppress(ProcessLookupError):
-            process.kill()
         with anyio.CancelScope(shield=True):
+            with suppress(ProcessLookupError), anyio.move_on_after(60):
+                process.terminate()  # so that a disk cache is written
+                await process.wait()
+            with suppress(ProcessLookupError):
+                process.kill()
             await process.aclose()
 
 
 def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
-    folder, rows = model_folder(config), str(site.rows)
+    folder, rows = locate_model(config.model.id), str(site.rows)
     address = ["--host", "127.0.0.1", "--port", port]
-    if kind == "http":
-        file = site.scratch / f"{port}.toml"
-        file.write_text(tomli_w.dumps(as_tables(config)))
+    if kind in ("http", "resumable"):
+        file = settings_file(config, site)
         return [sys.executable, "-m", "stepfuse", "serve", "--config", str(file), *address]
     if kind == "batch-generator":
         return [*_PEER, kind, str(folder)]
     if kind != "llama.cpp":
+        if draft := composition_for(config).draft:
+            address += ["--draft-model", str(locate_model(draft.model))]
+            address += ["--num-draft-tokens", str(draft.num_draft_tokens)]
         return [*_PEER, kind, "--model", str(folder), "--decode-concurrency", rows, *address]
     if not (server := shutil.which("llama-server")):
         raise ConfigError("--target llama.cpp needs llama-server on PATH")

@@ -1,11 +1,12 @@
 """What a benchmark sends: a load's description, and the seeded requests that it stands for."""
 
 import random
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
+from stepfuse.api.bench.tasks import endless_records, tasks
 from stepfuse.config.errors import ConfigError, explain
 from stepfuse.config.settings import Count
 
@@ -32,23 +33,42 @@ class Load(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The length of one more prompt, which comes once every client is streaming."""
     temperature: float = 0.0
     top_p: float = 1.0
+    restart: bool = False
+    """Targets are stopped and started again before each timed round."""
+    masked: bool = False
+    """A JSON Schema constrains the reply, and lets it run to `out` tokens."""
+    propose: Annotated[int, Meta(ge=0, le=64)] = 0
+    """Each step verifies this many wrong tokens. Only for embedded targets."""
+    task: Literal["words", "chat", "record", "schemas", "quote", "edit", "predicted-edit"] = "words"
+    """Random words, or real chat requests whose replies end when the model ends them."""
+    file: str | None = None
 
 
 class Job(NamedTuple):
-    """A request, in the fields of `/v1/completions`."""
+    """A request, in the fields of OpenAI's API."""
 
     fields: dict[str, Any]
     prompt_tokens: int
+    may_be_refused: bool = False
 
 
 def parse_load(text: str) -> Load:
     pairs = dict(part.strip().partition("=")[::2] for part in text.split(","))
     try:
-        return msgspec.convert(pairs, Load, strict=False)
+        load = msgspec.convert(pairs, Load, strict=False)
     except msgspec.ValidationError as error:
         name, complaint = explain(error)
         keys = ", ".join(Load.__struct_fields__)
         raise ConfigError(f"--load {text}: {name} {complaint}; the keys are {keys}") from None
+    for key, task in {
+        "prompt": "words",
+        "prefix": "words",
+        "masked": "words",
+        "file": "schemas",
+    }.items():
+        if key in pairs and load.task != task:
+            raise ConfigError(f"--load {text}: {key} needs task={task}")
+    return load
 
 
 def jobs_for(load: Load, seed: str) -> list[Job]:
@@ -56,12 +76,21 @@ def jobs_for(load: Load, seed: str) -> list[Job]:
     lengths, words = random.Random(1), random.Random(seed)
     bounds = [int(bound) for bound in load.prompt.split("-")]
     prefix = _text(random.Random(0), load.prefix)
+    chats = tasks(load.task, load.file) if load.task != "words" else []
+    shared = {"max_tokens": load.out, "temperature": load.temperature, "top_p": load.top_p}
+    shared |= {"propose": load.propose} if load.propose else {}
     jobs = []
-    for _ in range(load.requests or load.clients):
-        size = round(bounds[0] * (bounds[-1] / bounds[0]) ** lengths.random())
-        fields = {"prompt": prefix + _text(words, size), "max_tokens": load.out, "ignore_eos": True}
-        sampling = {"temperature": load.temperature, "top_p": load.top_p}
-        jobs.append(Job(fields | sampling, load.prefix + size))
+    for at in range(load.requests or max(load.clients, len(chats))):
+        if chats:
+            message, fields = chats[at % len(chats)]
+            system = f"Ticket {words.randrange(10**4)}. You are a helpful assistant."
+            turns = [{"role": "system", "content": system}, {"role": "user", "content": message}]
+            jobs.append(Job(shared | fields | {"messages": turns}, 0, load.task == "schemas"))
+        else:
+            size = round(bounds[0] * (bounds[-1] / bounds[0]) ** lengths.random())
+            fields = endless_records() if load.masked else {"ignore_eos": True}
+            fields["prompt"] = prefix + _text(words, size)
+            jobs.append(Job(shared | fields, load.prefix + size))
     return jobs
 
 

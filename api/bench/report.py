@@ -19,13 +19,34 @@ class Figures(Struct):
     target: str
     tokens_per_second: float
     """Generated tokens over the time from first request to last token: the median round's."""
-    prompt_tokens_per_second: float
+    decode_tokens_per_second: float | None
+    """One request's, after its first token: the median request's."""
+    prompt_tokens_per_second: float | None
     first_token_ms: float
     gap_p50_ms: float | None
     gap_p99_ms: float | None
     gap_max_ms: float | None
     tokens_per_step: float | None
     peak_memory_mb: float | None
+    requests: list[tuple[int, int, float]]
+    """Each one's tokens, steps and seconds."""
+    kl: float | None = None
+    kv_bytes_per_token: float | None = None
+
+
+_HEADINGS = {
+    "tokens_per_second": "tokens/s",
+    "decode_tokens_per_second": "decode/s",
+    "prompt_tokens_per_second": "prompt/s",
+    "first_token_ms": "first ms",
+    "gap_p50_ms": "gap p50",
+    "gap_p99_ms": "gap p99",
+    "gap_max_ms": "gap max",
+    "tokens_per_step": "per step",
+    "peak_memory_mb": "peak MB",
+    "kl": "KL",
+    "kv_bytes_per_token": "KV bytes",
+}
 
 
 def figures(
@@ -37,35 +58,49 @@ def figures(
     gaps = [1e3 * (late - early) for t in timings for early, late in pairwise(t.pieces)]
     p50, p99, most = np.percentile(gaps, [50, 99, 100]).tolist() if gaps else (None,) * 3
     steps = sum(t.steps for t in timings)
+    decoding = [(t.tokens - 1) / (t.ended - t.pieces[0]) for t in timings if len(t.pieces) > 1]
     return Figures(
         load,
         target,
         median(count / time for count, time in zip(tokens, seconds, strict=True)),
-        sum(job.prompt_tokens for job in jobs) / median(seconds),
-        1e3 * median((t.pieces or [t.ended])[0] - t.sent for t in timings),
+        median(decoding) if decoding else None,
+        sum(job.prompt_tokens for job in jobs) / median(seconds) or None,
+        1e3 * median((t.pieces or [t.ended])[0] - t.sent for t in timings if t.ended),
         p50,
         p99,
         most,
         sum(tokens) / steps if steps else None,
         _peak_memory(pid),
+        [(t.tokens, t.steps, t.ended - t.sent) for t in timings],
     )
 
 
 def show(rows: list[Figures]) -> None:
-    """One load's figures. Each ratio is the first target's throughput over that row's."""
+    """One load's figures.
+
+    `ratio` is the first target's throughput over that row's. `speed` is the median of the same
+    ratio for single requests, and `steps` of how many times more steps that row took for a token.
+    """
     table = Table("target", title=rows[0].load, title_justify="left", box=box.SIMPLE_HEAD)
-    headings = ("tokens/s", "prompt/s", "first ms", "gap p50", "gap p99", "gap max", "per step")
-    for heading in (*headings, "peak MB", "ratio"):
+    names = [name for name in _HEADINGS if any(getattr(row, name) is not None for row in rows)]
+    for heading in (*map(_HEADINGS.__getitem__, names), "ratio", "speed", "steps"):
         table.add_column(heading, justify="right")
     for row in rows:
-        values = [getattr(row, name) for name in Figures.__struct_fields__[2:]]
+        values = [getattr(row, name) for name in names]
         cells = ("" if v is None else f"{v:.0f}" if v >= 1000 else f"{v:.4g}" for v in values)
-        ratio = (
-            rows[0].tokens_per_second / row.tokens_per_second if row.tokens_per_second else np.inf
+        pairs = [
+            (a, b) for a, b in zip(rows[0].requests, row.requests, strict=True) if a[0] and b[0]
+        ]
+        ratios = [
+            [rows[0].tokens_per_second / row.tokens_per_second] if row.tokens_per_second else [],
+            [a[0] / a[2] / (b[0] / b[2]) for a, b in pairs],
+            [a[0] / a[1] / (b[0] / b[1]) for a, b in pairs if a[1] and b[1]],
+        ]
+        table.add_row(
+            row.target, *cells, *(f"{median(each):.2f}x" if each else "" for each in ratios)
         )
-        table.add_row(row.target, *cells, f"{ratio:.2f}x")
     console = Console(markup=False, emoji=False)
-    console.width = console.width if console.is_terminal else 200
+    console.width = console.width if console.is_terminal else 240
     console.print(table)
 
 

@@ -1,5 +1,6 @@
 """Drives a load against a URL or an embedded runtime, and notes when each piece of text came."""
 
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from msgspec import Struct
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Delta, Request
 from stepfuse.api.bench.loads import Job
-from stepfuse.config.errors import StepfuseError
+from stepfuse.config.errors import ConfigError, RequestError, StepfuseError
 
 
 class Timing(Struct):
@@ -49,7 +50,11 @@ class _Clients:
         async def client() -> None:
             for job in queue:
                 timings.append(Timing(time.perf_counter(), []))
-                await complete(job, timings[-1], check_streaming)
+                try:
+                    await complete(job, timings[-1], check_streaming)
+                except RequestError:
+                    if not job.may_be_refused:
+                        raise
             streaming.set()
 
         try:
@@ -69,7 +74,14 @@ class Embedded(_Clients):
         self._runtime = runtime
 
     async def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[None]:
-        async with self._runtime.stream(Request(**job.fields)) as events:
+        fields = dict(job.fields)
+        if form := fields.pop("response_format", None):
+            fields["grammar"] = form["json_schema"]["schema"]
+        if "prediction" in fields:
+            fields["prediction"] = fields["prediction"]["content"]
+        if "propose" in fields:
+            fields["propose"] = lambda *_: [100] * job.fields["propose"]
+        async with self._runtime.stream(Request(**fields)) as events:
             async for event in events:
                 if isinstance(event, Delta):
                     yield
@@ -78,19 +90,28 @@ class Embedded(_Clients):
 
 
 class Remote(_Clients):
-    def __init__(self, http: httpx.AsyncClient, url: str, model: str | None) -> None:
+    def __init__(
+        self, http: httpx.AsyncClient, url: str, model: str | None, keyed: bool = False
+    ) -> None:
         self._http, self._url = http, url.rstrip("/").removesuffix("/v1") + "/v1"
-        self._model = model
+        self._model, self._keyed = model, keyed
 
     async def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[None]:
+        if "propose" in job.fields:
+            raise ConfigError("a load with propose needs embedded targets")
+        url = f"{self._url}{'/chat' * ('messages' in job.fields)}/completions"
+        key = {"Idempotency-Key": secrets.token_hex()} if self._keyed else None
         body = job.fields | {"stream": True, "stream_options": {"include_usage": True}}
         try:
             if self._model is None:
                 self._model = (await self._http.get(f"{self._url}/models")).json()["data"][0]["id"]
             body["model"] = self._model
-            async with self._http.stream("POST", f"{self._url}/completions", json=body) as response:
+            async with self._http.stream("POST", url, json=body, headers=key) as response:
                 if response.is_error:
-                    raise ValueError(f"{response.status_code} {(await response.aread())[:300]!r}")
+                    problem = (
+                        f"{self._url}: {response.status_code} {(await response.aread())[:300]!r}"
+                    )
+                    raise (RequestError if response.status_code == 400 else StepfuseError)(problem)
                 async for line in response.aiter_lines():
                     if (
                         line.startswith("data:")
@@ -98,6 +119,8 @@ class Remote(_Clients):
                         and _note(line, timing)
                     ):
                         yield
+        except RequestError:
+            raise
         except (httpx.HTTPError, ValueError, LookupError) as error:
             raise StepfuseError(f"{self._url} failed: {error!r}") from error
         timing.tokens = timing.tokens or len(timing.pieces)
@@ -111,4 +134,5 @@ def _note(line: str, timing: Timing) -> bool:
     if usage := event.get("usage"):
         timing.tokens = usage["completion_tokens"]
         timing.steps = usage.get("execution", {}).get("steps", 0)
-    return any(choice.get("text") for choice in event.get("choices") or ())
+    choices = event.get("choices") or ()
+    return any(c.get("text") or c.get("delta", {}).get("content") for c in choices)

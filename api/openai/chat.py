@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Choice, Delta, Done, Request, Result, TokenLogprob
+from stepfuse.actors.types import Choice, Delta, Done, Request, Result, TokenLogprob, ToolCall
 from stepfuse.api.openai.envelope import Envelope
 from stepfuse.api.openai.fields import Body, decode
 from stepfuse.config.errors import RequestError
@@ -18,6 +18,9 @@ class _ChatBody(Body, kw_only=True):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
     chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[Any] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
 
 
 class ChatExchange(Envelope):
@@ -32,6 +35,9 @@ class ChatExchange(Envelope):
             Request(
                 messages=body.messages,
                 chat_template_kwargs=body.chat_template_kwargs,
+                tools=body.tools,
+                tool_choice=body.tool_choice,
+                parallel_tool_calls=body.parallel_tool_calls,
                 logprobs=body.top_logprobs if body.logprobs else None,
                 **shared,
             )
@@ -45,8 +51,8 @@ class ChatExchange(Envelope):
         if isinstance(event, Done):
             yield from self.ending(event.usage)
             return
-        if event.text or event.logprobs:
-            yield self._delta(event.choice, {"content": event.text}, logprobs=self._logprobs(event))
+        if (said := _said(event)) or event.logprobs:
+            yield self._delta(event.choice, said or {"content": ""}, logprobs=self._logprobs(event))
         if event.finish_reason:
             yield self._delta(event.choice, {}, finish_reason=event.finish_reason)
 
@@ -54,7 +60,12 @@ class ChatExchange(Envelope):
         choices = [
             {
                 "index": index,
-                "message": {"role": "assistant", "content": choice.text, "refusal": None},
+                "message": {
+                    "role": "assistant",
+                    "content": None if choice.tool_calls else "",
+                    "refusal": None,
+                }
+                | _said(choice),
                 "logprobs": self._logprobs(choice),
                 "finish_reason": choice.finish_reason,
             }
@@ -78,3 +89,17 @@ class ChatExchange(Envelope):
 
 def _entry(logprob: TokenLogprob) -> dict[str, Any]:
     return {"token": logprob.text, "logprob": logprob.logprob, "bytes": list(logprob.bytes)}
+
+
+def _said(part: Delta | Choice) -> dict[str, Any]:
+    calls = [_call(call, numbered=isinstance(part, Delta)) for call in part.tool_calls]
+    said = {"reasoning_content": part.reasoning, "content": part.text, "tool_calls": calls}
+    return {key: value for key, value in said.items() if value}
+
+
+def _call(call: ToolCall, numbered: bool) -> dict[str, Any]:
+    entry: dict[str, Any] = {"index": call.index} if numbered else {}
+    if not call.name:
+        return entry | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return entry | {"id": call.id, "type": "function", "function": function}

@@ -1,11 +1,11 @@
 """`/v1/completions`."""
 
-import codecs
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.text.reply import utf8_decoder
 from stepfuse.actors.types import Choice, Delta, Done, Request, Result, TokenLogprob
 from stepfuse.api.openai.envelope import Envelope
 from stepfuse.api.openai.fields import Body, decode
@@ -72,7 +72,7 @@ class _Writer:
         self._index, self._prompt, self._first = index, prompt, first
         self._echo, self._with_logprobs = body.echo, body.logprobs is not None
         self._offset = len(prompt)
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._decoder = utf8_decoder()
 
     def write(self, part: Delta | Choice) -> dict[str, Any]:
         echo, self._echo = self._echo, False
@@ -101,7 +101,7 @@ class _Writer:
 
     def _prompt_offsets(self, entries: list[TokenLogprob]) -> list[int]:
         """A tokenizer may add a BOS or a space that the prompt lacks, and those take no room."""
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        decoder = utf8_decoder()
         offsets, at = [], 0
         for entry in entries:
             offsets.append(at)

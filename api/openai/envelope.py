@@ -17,11 +17,17 @@ class Envelope:
         """`kinds` has the `object` of a whole reply and that of a chunk."""
         self.streamed = body.stream
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self.kind, self._object = kinds[0], kinds[body.stream]
+        self._model = check_model(body.model, runtime)
+        self.rename(reply_id, int(time.time()))
+
+    def rename(self, reply_id: str, created: int) -> None:
+        self.reply_id, self.created = reply_id, created
         self._head = {
             "id": reply_id,
-            "object": kinds[body.stream],
-            "created": int(time.time()),
-            "model": check_model(body.model, runtime),
+            "object": self._object,
+            "created": created,
+            "model": self._model,
         }
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
@@ -44,6 +50,10 @@ class Envelope:
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+                "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+            },
             "execution": {name: getattr(usage, name) for name in execution},
         }
         return self._head | {"choices": choices, "usage": counts}

@@ -6,9 +6,10 @@ import msgspec
 from msgspec import Struct
 
 from stepfuse.actors.checks import checked
-from stepfuse.actors.grammar.sources import Grammar, json_grammar
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.api.errors import UnknownModel
+from stepfuse.actors.text.messages import joined_text
+from stepfuse.api.errors import NotFound
+from stepfuse.api.openai import constraints
 from stepfuse.config.errors import RequestError
 from stepfuse.config.log import log
 
@@ -25,21 +26,18 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none",),
     "functions": ([],),
     "modalities": (["text"],),
-    "parallel_tool_calls": (True, False),
-    "prediction": (),
     "reasoning_effort": ("none",),
     "store": (False,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "verbosity": ("medium",),
     "web_search_options": (),
     # vLLM's, llama.cpp's and mlx-lm's
     **dict.fromkeys(
         ("adapter", "adapters", "lora", "draft_model", "chat_template", "documents"), ()
     ),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("structured_outputs", "grammar", "json_schema", "allowed_token_ids"), ()),
+    **dict.fromkeys(
+        ("guided_whitespace_pattern", "grammar", "json_schema", "allowed_token_ids"), ()
+    ),
     **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "n_predict", "cache_salt"), ()),
     **dict.fromkeys(("repetition_context_size", "repeat_last_n", "num_draft_tokens"), ()),
     **dict.fromkeys(("stop_token_ids", "bad_words"), ([],)),
@@ -50,13 +48,16 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     # Each route's own, sent to the other
     **dict.fromkeys(("prompt", "messages", "top_logprobs", "chat_template_kwargs"), ()),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
 }
 """Fields that mean something elsewhere and aren't served, with the values that ask for nothing."""
 
 # The runtime checks these, and they have the same names there.
 _PASSED = (
     *("n", "seed", "temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "fill"),
 )
 
 
@@ -64,14 +65,9 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _JsonSchema(Struct):
-    schema: dict[str, Any] | bool
-
-
-class _ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _JsonSchema | None = None
-    schema: Any = None
+class _Prediction(Struct):
+    type: Literal["content"]
+    content: str | list[Any]
 
 
 class Body(Struct, kw_only=True):
@@ -81,7 +77,7 @@ class Body(Struct, kw_only=True):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logit_bias: dict[str, float] | None = None
-    response_format: _ResponseFormat | None = None
+    prediction: _Prediction | None = None
 
 
 B = TypeVar("B", bound=Body)
@@ -96,7 +92,9 @@ def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
     fields = {name: value for name, value in fields.items() if value is not None}
-    others = sorted(fields.keys() - {*kind.__struct_fields__, *_PASSED, *INERT})
+    others = sorted(
+        fields.keys() - {*kind.__struct_fields__, *_PASSED, *INERT, *constraints.FIELDS}
+    )
     for name in others:
         if name in REFUSED and fields[name] not in REFUSED[name]:
             raise RequestError(
@@ -112,7 +110,9 @@ def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
     return body, shared | {
         "max_tokens": fields.get(cap),
         "logit_bias": _bias(body),
-        "grammar": _grammar(body),
+        "grammar": constraints.grammar_in(fields),
+        "prediction": body.prediction
+        and joined_text(body.prediction.content, "prediction.content", ""),
     }
 
 
@@ -125,7 +125,7 @@ def check_model(name: str | None, runtime: Runtime) -> str:
     names = served_names(runtime)
     if name and name not in names and "*" not in runtime.config.model.aliases:
         problem = f"model {name!r} is not served; the served names are {', '.join(names)}"
-        raise UnknownModel(problem, "model", "model_not_found")
+        raise NotFound(problem, "model", "model_not_found")
     return name or names[0]
 
 
@@ -134,15 +134,3 @@ def _bias(body: Body) -> dict[int, float] | None:
         return {int(token): bias for token, bias in (body.logit_bias or {}).items()}
     except ValueError:
         raise RequestError("logit_bias: its keys must be token ids", "logit_bias") from None
-
-
-def _grammar(body: Body) -> Grammar | None:
-    form, field = body.response_format, "response_format"
-    if form is None:
-        return None
-    if form.schema is not None or (form.type == "json_schema") != (form.json_schema is not None):
-        problem = 'a schema goes in {"type": "json_schema", "json_schema": {"schema": ...}}'
-        raise RequestError(f"{field}: {problem}", field)
-    if form.json_schema:
-        return json_grammar(form.json_schema.schema, field)
-    return json_grammar({"type": "object"}, field) if form.type == "json_object" else None

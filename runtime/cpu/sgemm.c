@@ -4,6 +4,8 @@
 //   - B was packed by stepfuse_pack: the panel kernel, for any number of rows;
 //   - a few rows times a transposed B: a streaming kernel, since BLAS would repack B on each call;
 //   - anything else: OpenBLAS, a slice for each thread.
+//
+// A packed header with no weights asks for the softmax of A's rows instead, as MLX's own is scalar.
 
 #include <pthread.h>
 #include <sched.h>
@@ -113,7 +115,8 @@ static void run(Product *p, int shares_per_thread) {
 
 typedef struct {
   uint64_t signature[2];
-  int32_t bits;   // 32, 16 (bfloat16), or 8, 4, 2 (affine). A word holds its lane of 32 / bits vectors
+  int32_t bits;   // 32, 16 (bfloat16), or 8, 4, 2 (affine). A word holds its lane of 32 / bits vectors.
+                  // 0 for a softmax
   int32_t group;  // if affine, the k that share scales and biases, which precede their codes
   int32_t gated;  // the vectors are gate and up columns, and the result is silu(gate) * up
   int32_t padding[9];
@@ -170,16 +173,18 @@ INLINE void dequantise(const floats *from, floats *to, long k, int bits, int gro
   }
 }
 
-INLINE floats silu(floats x) {
-  // exp(-x) = 2^whole * exp(rest), with |rest| <= ln(2) / 2. Past 87 the exponent would overflow.
-  ints sign = (ints)-x & INT32_MIN, size = (ints)x & INT32_MAX, limit = (ints)((floats){} + 87.f);
-  ints inside = size < limit;
-  floats y = (floats)(sign | (size & inside) | (limit & ~inside));
+INLINE floats exponential(floats x) {
+  // exp(x) = 2^whole * exp(rest), with |rest| <= ln(2) / 2. Past 87 the exponent would overflow.
+  ints sign = (ints)x & INT32_MIN, size = (ints)x & INT32_MAX, limit = (ints)((floats){} + 87.f);
+  ints outside = (floats)size > 87.f;
+  floats y = (floats)(sign | (size & ~outside) | (limit & outside));
   floats rounded = y * 1.44269504f + 12582912.f, whole = rounded - 12582912.f;
   floats rest = y - whole * 0.693359375f + whole * 2.12194440e-4f, series = (floats){} + 1.f;
   for (int term = 7; term; term--) series = 1.f + series * rest * (1.f / term);
-  return x / (1.f + series * (floats)(((words)rounded + 127) << 23));
+  return series * (floats)(((words)rounded + 127) << 23);
 }
+
+INLINE floats silu(floats x) { return x / (1.f + exponential(-x)); }
 
 INLINE void panel_rows(const Product *p, const floats *panel, int row, int column, int rows,
                        int narrow) {
@@ -230,6 +235,28 @@ static void packed_columns(const Product *p, int from, int to) {
   free(scratch);
 }
 
+// ---- Softmax. Threads share its rows out as they do a product's columns. k is a multiple of 16.
+
+static void softmax_rows(const Product *p, int from, int to) {
+  for (long row = from; row < to; row++) {
+    const floats *in = (const floats *)(p->a + row * p->lda);
+    floats *out = (floats *)(p->c + row * p->ldc), tops = in[0], sums = {};
+    int count = p->k / LANES;
+    for (int i = 1; i < count; i++) {
+      ints higher = in[i] > tops;
+      tops = (floats)(((ints)in[i] & higher) | ((ints)tops & ~higher));
+    }
+    float top = tops[0], sum = 0;
+    for (int lane = 1; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+    for (int i = 0; i < count; i++) {
+      floats gap = in[i] - top;  // far below the top, a weight is zero and not a slow subnormal
+      sums += out[i] = (floats)((ints)exponential(gap) & ~(gap < -60.f));
+    }
+    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+    for (int i = 0; i < count; i++) out[i] *= 1 / sum;
+  }
+}
+
 // ---- Ordinary matrices.
 
 static void streamed_columns(const Product *p, int from, int to) {
@@ -264,6 +291,7 @@ void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float a
     blas_columns(&p, 0, n);
   } else if (linear && (long)n * k >= 4 && !memcmp(b, signature, sizeof signature)) {
     p.columns = packed_columns;
+    if (!((const Header *)b)->bits) p.columns = softmax_rows, p.n = m, p.m = 16;
     run(&p, m > ROWS ? 8 : 4);
   } else if (linear && m <= 4 && k % LANES == 0) {
     p.columns = streamed_columns;

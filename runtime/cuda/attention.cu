@@ -1,6 +1,46 @@
 // Writes and reads KV pages in place.
 //
-// A pool is [cells, KV, width, D]. `setup` holds the width and the number of splits.
+// A pool is [cells, KV, width, D]. `setup` holds the width and the number of splits. With BITS
+// above 0, keys and values are affine codes, with a scale and a bias for each GROUP.
+
+// Eight of a pool's elements, from `at` on.
+template <typename T, int BITS, int GROUP, typename Stored>
+__device__ void read_eight(const Stored* pool, const T* scales, const T* biases, size_t at,
+                     typename Tile<T>::Pair (&to)[4]) {
+  if constexpr (BITS > 0) {
+    const unsigned* codes = pool + at / (32 / BITS);
+    unsigned words[2] = {__ldg(codes), __ldg(codes + BITS / 8)};
+    widen<T, BITS>(words, float(scales[at / GROUP]), float(biases[at / GROUP]), to);
+  } else {
+    Tile<T>::load(pool + at, to);
+  }
+}
+
+// A warp writes one head, whose element lane + 32i is x[i], from `at` on.
+template <typename T, int D, int BITS, int GROUP, typename Stored>
+__device__ void write_head(const Stored* pool, const T* scales, const T* biases, size_t at, const float* x) {
+  int lane = threadIdx.x % 32;
+  if constexpr (BITS > 0) {
+    constexpr int TOP = (1 << BITS) - 1, EACH = 32 / BITS;
+    for (int first = 0; first < D / 32; first += GROUP / 32) {
+      float low = x[first], high = low;
+      for (int i = first; i < first + GROUP / 32; i++) low = fminf(low, x[i]), high = fmaxf(high, x[i]);
+      T bias = T(warp_reduce(low, [](float a, float b) { return fminf(a, b); }));
+      high = warp_reduce(high, [](float a, float b) { return fmaxf(a, b); });
+      T scale = T(fmaxf((high - float(bias)) / TOP, 1e-7f));
+      size_t group = (at + 32 * first) / GROUP;
+      if (lane == 0) const_cast<T*>(scales)[group] = scale, const_cast<T*>(biases)[group] = bias;
+      for (int i = first; i < first + GROUP / 32; i++) {
+        float code = fminf(fmaxf(rintf((x[i] - float(bias)) / float(scale)), 0.f), float(TOP));
+        unsigned word = unsigned(code) << lane % EACH * BITS;
+        for (int gap = 1; gap < EACH; gap *= 2) word |= __shfl_xor_sync(~0u, word, gap);
+        if (lane % EACH == 0) const_cast<Stored*>(pool)[(at + 32 * i + lane) / EACH] = word;
+      }
+    }
+  } else {
+    for (int i = 0; i < D / 32; i++) const_cast<Stored*>(pool)[at + 32 * i + lane] = T(x[i]);
+  }
+}
 
 // == store
 // A warp takes one head of one token. It norms and rotates queries and keys, returns the queries,
@@ -28,12 +68,14 @@ if (ROTATE && head < H + KV) {
     x[i + D / 64] = low * sine + high * cosine;
   }
 }
-T* to = q + (token * H + head) * D;
-if (head >= H) {
-  size_t plane = size_t(places[2 * token]) * KV + (head - H) % KV;
-  to = const_cast<T*>(head < H + KV ? keys : values) + (plane * setup[0] + places[2 * token + 1]) * D;
+if (head < H) {
+  write_head<T, D, 0, GROUP>(q, qkv, qkv, (token * H + head) * D, x);
+  return;
 }
-for (int i = 0; i < D / 32; i++) to[lane + 32 * i] = T(x[i]);
+size_t plane = size_t(places[2 * token]) * KV + (head - H) % KV;
+size_t at = (plane * setup[0] + places[2 * token + 1]) * D;
+if (head < H + KV) write_head<T, D, BITS, GROUP>(keys, key_scales, key_biases, at, x);
+else write_head<T, D, BITS, GROUP>(values, value_scales, value_biases, at, x);
 
 // == attend
 // A warp takes a tile (up to 16 consecutive queries of one row, counted over tokens and the heads
@@ -77,11 +119,13 @@ for (int key = low; key < high; key += 16) {
   Pair k[2][D / 32][4], v[D / 64][4][4];
 #pragma unroll
   for (int i = 0; i < D / 16; i++) {
-    Math::load(keys + at + (g + i % 2 * 8) * D + i / 2 * 32 + t * 8, k[i % 2][i / 2]);
+    size_t from = at + (g + i % 2 * 8) * D + i / 2 * 32 + t * 8;
+    read_eight<T, BITS, GROUP>(keys, key_scales, key_biases, from, k[i % 2][i / 2]);
   }
 #pragma unroll
   for (int i = 0; i < D / 16; i++) {
-    Math::load(values + at + (2 * t + i % 2 + i % 4 / 2 * 8) * D + i / 4 * 64 + g * 8, v[i / 4][i % 4]);
+    size_t from = at + (2 * t + i % 2 + i % 4 / 2 * 8) * D + i / 4 * 64 + g * 8;
+    read_eight<T, BITS, GROUP>(values, value_scales, value_biases, from, v[i / 4][i % 4]);
   }
 
   float scores[2][4] = {};

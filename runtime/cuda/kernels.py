@@ -11,10 +11,11 @@ from typing import Any
 
 import mlx.core as mx
 
+_POOL = "keys key_scales key_biases values value_scales value_biases"
 # Each kernel's file, inputs and outputs.
 _KERNELS = {
-    "store": ("attention", "qkv tables norm keys values places setup", "q"),
-    "attend": ("attention", "q keys values tiles page_tables positions setup", "out weight"),
+    "store": ("attention", f"qkv tables norm {_POOL} places setup", "q"),
+    "attend": ("attention", f"q {_POOL} tiles page_tables positions setup", "out weight"),
     "merge": ("attention", "parts weight setup", "out"),
     "add_norm": ("layers", "x delta weight", "sum normed"),
     "gate": ("layers", "both", "out"),

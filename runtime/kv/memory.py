@@ -4,13 +4,15 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from stepfuse.runtime.kv.prefixes import Prefix, PrefixIndex, Tokens, common_length
 from stepfuse.runtime.kv.shelf import Budget, NoRoom, Shelf
-from stepfuse.runtime.kv.store import Holding, Store
+from stepfuse.runtime.kv.store import Extract, Holding, Saved, Store
 
 # Waiting a forward for another row to compute a shared prefix must save at least this many tokens.
 _WORTH_WAITING = 16
+_WORTH_READING = 32
 
 
 @dataclass(eq=False)
@@ -22,6 +24,8 @@ class Sequence:
     tokens: Tokens = field(default_factory=lambda: array("i"))
     length: int = 0
     holdings: list[Holding] = field(default_factory=list)
+    lasting: bool = False
+    """Its KV may go to the archive, and come from it."""
 
     @property
     def behind(self) -> int:
@@ -32,20 +36,42 @@ class Sequence:
         return max(holding.floor for holding in self.holdings)
 
 
+class Archive(Protocol):
+    """Where prefixes go when they leave memory."""
+
+    def put(self, prefix: Prefix[Saved], wait: bool) -> None:
+        """Without `wait`, it may be dropped if too much is being written."""
+
+    def has(self, scope: str, tokens: Tokens, least: int) -> bool: ...
+
+    def get(self, scope: str, tokens: Tokens) -> tuple[list[Extract], int] | None:
+        """The longest match and its length, unless that turns out to be damaged."""
+
+    def close(self) -> None: ...
+
+
 class Memory:
-    def __init__(self, budget: Budget, stores: list[Store], caching: bool, min_hit: int) -> None:
+    def __init__(
+        self,
+        budget: Budget,
+        stores: list[Store],
+        caching: bool,
+        min_hit: int,
+        archive: Archive | None = None,
+    ) -> None:
+        self._archive = archive
         self.budget = budget
-        self.prefixes = PrefixIndex()
+        self.prefixes = PrefixIndex[Saved]()
         self._stores = stores
         self._caching = caching
         self._min_hit = min_hit
         self._live: dict[Sequence, None] = {}
 
-    def longest_row(self, limit: int) -> int:
+    def longest_row(self, stores: list[Store], limit: int) -> int:
         """The most tokens, up to `limit`, that one row can hold within the budget."""
 
         def cost(length: int) -> int:
-            return sum(store.bytes_for(length) for store in self._stores)
+            return sum(store.bytes_for(length) for store in stores)
 
         return bisect_right(range(1, limit + 1), self.budget.limit, key=cost)
 
@@ -68,6 +94,12 @@ class Memory:
         """
         if sequence.holdings:
             return self._with_room(lambda: self._extend(sequence, end))
+        if (
+            self._archive
+            and sequence.lasting
+            and self._recall(self._archive, sequence, end, reusable)
+        ):
+            return True
         return self._with_room(lambda: self._start(sequence, end, reusable)) or (
             # A live source can't be evicted, and copying it needs room of its own.
             reusable > 0 and self._with_room(lambda: self._start(sequence, end, 0))
@@ -96,36 +128,80 @@ class Memory:
     def clear(self) -> None:
         for sequence in list(self._live):
             self.release(sequence)
-        while self.prefixes.evict():
-            pass
+        while prefix := self.prefixes.oldest():
+            self.prefixes.remove(prefix)
         self.relax()
+
+    def close(self) -> None:
+        if self._archive:
+            while self._evict(wait=True):
+                pass
+            self._archive.close()
+
+    def _evict(self, wait: bool = False) -> bool:
+        if prefix := self.prefixes.oldest():
+            if self._archive and prefix.lasting:
+                self._archive.put(prefix, wait)
+            self.prefixes.remove(prefix)
+        return prefix is not None
+
+    def _recall(self, archive: Archive, sequence: Sequence, end: int, reusable: int) -> bool:
+        """Start from the archive, if it has much more than memory has."""
+        scope, tokens = sequence.scope, sequence.tokens[:reusable]
+        least = self._best_source(scope, tokens)[1] + _WORTH_READING
+        # Room is tried first, or a row that waits for memory would read its file on every step.
+        if not archive.has(scope, tokens, least):
+            return False
+        if not self._with_room(lambda: self._start(sequence, end, 0)):
+            return False
+        self.release(sequence)
+        if not (found := archive.get(scope, tokens)):
+            return False
+        extracts, length = found
+
+        def begin(at: int, holding: Holding) -> None:
+            holding.insert(extracts[at], length, end)
+
+        return self._with_room(lambda: self._begin(sequence, length, end, begin))
 
     def _start(self, sequence: Sequence, end: int, reusable: int) -> None:
         source, length = self._best_source(sequence.scope, sequence.tokens[:reusable])
         prefix = self._save(source, length) if isinstance(source, Sequence) else source
         if isinstance(source, Prefix):
             self.prefixes.touch(source)
+        try:
+            self._begin(
+                sequence,
+                length,
+                end,
+                lambda at, h: h.restore(prefix.saved[at], length, end) if prefix else None,
+            )
+        finally:
+            if prefix and prefix is not source:
+                prefix.release()
+
+    def _begin(
+        self, sequence: Sequence, length: int, end: int, fill: Callable[[int, Holding], None]
+    ) -> None:
         sequence.holdings, sequence.length = [store.hold() for store in sequence.stores], length
         try:
-            if prefix:
-                for holding, saved in zip(sequence.holdings, prefix.saved, strict=True):
-                    holding.restore(saved, length, end)
+            for at, holding in enumerate(sequence.holdings):
+                fill(at, holding)
             self._extend(sequence, end)
             self._live[sequence] = None
         except BaseException:
             self.release(sequence)
             raise
-        finally:
-            if prefix and prefix is not source:
-                prefix.release()
 
     def _extend(self, sequence: Sequence, end: int) -> None:
         if end > sequence.length:
             for holding in sequence.holdings:
                 holding.reserve(sequence.length, end)
 
-    def _best_source(self, scope: str, tokens: Tokens) -> tuple[Prefix | Sequence | None, int]:
-        best: Prefix | Sequence | None
+    def _best_source(
+        self, scope: str, tokens: Tokens
+    ) -> tuple[Prefix[Saved] | Sequence | None, int]:
+        best: Prefix[Saved] | Sequence | None
         best, longest = self.prefixes.find(scope, tokens)
         for other in self._live:
             if other.scope == scope and other.length > longest:
@@ -134,8 +210,8 @@ class Memory:
                     best, longest = other, length
         return (best, longest) if longest >= self._min_hit else (None, 0)
 
-    def _save(self, sequence: Sequence, length: int) -> Prefix:
-        prefix = Prefix(sequence.scope, sequence.tokens[:length], [])
+    def _save(self, sequence: Sequence, length: int) -> Prefix[Saved]:
+        prefix = Prefix[Saved](sequence.scope, sequence.tokens[:length], [], sequence.lasting)
         try:
             for holding in sequence.holdings:
                 prefix.saved.append(holding.save(length))
@@ -150,7 +226,7 @@ class Memory:
             others = [shelf for shelf in self._shelves() if shelf is not short.shelf]
             if sum(shelf.trim() for shelf in others) and not self._frugal_shortage(attempt):
                 return True
-            if not self.prefixes.evict():
+            if not self._evict():
                 return False
         return True
 

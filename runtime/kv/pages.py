@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stepfuse.runtime.kv.shelf import Budget, Cell, Medium, Shelf
+from stepfuse.runtime.kv.store import Extract
 
 
 class PageStore:
@@ -44,7 +45,7 @@ class Pages:
             old, self.cells[at] = self.cells[at], fresh.pop()
             if (kept := start - at * size) > 0:
                 pool = self.shelf.pool
-                pool.write(self.cells[at].index, pool.read(old.index, kept), kept)
+                pool.write([self.cells[at]], pool.read([old], kept), kept)
             self.shelf.drop([old])
         self.cells += fresh
 
@@ -60,6 +61,13 @@ class Pages:
         self.cells = saved.cells[: self._count(length)]
         for cell in self.cells:
             cell.refs += 1
+
+    def extract(self, length: int) -> Extract:
+        return Extract(self.shelf.pool.read(self.cells[: self._count(length)], length))
+
+    def insert(self, extract: Extract, length: int, end: int) -> None:
+        self.reserve(0, end)
+        self.shelf.pool.write(self.cells[: self._count(length)], extract.tensors, length)
 
     def release(self) -> None:
         self.shelf.drop(self.cells)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from stepfuse.runtime.kv.shelf import Medium
+from stepfuse.runtime.kv.codecs import PLAIN, Codec, Layout, Parts
+from stepfuse.runtime.kv.shelf import Cell, Medium
 
 
 class Geometry(NamedTuple):
@@ -18,20 +19,36 @@ class Geometry(NamedTuple):
     value_dim: int
     dtype: mx.Dtype
     window: int | None
+    codec: Codec = PLAIN
+
+    @property
+    def key_parts(self) -> int:
+        return len(self.codec.keys.layout(self.key_dim, self.dtype))
+
+    @property
+    def layout(self) -> Layout:
+        """Of one layer: its keys' parts, and then its values'."""
+        keys = self.codec.keys.layout(self.key_dim, self.dtype)
+        return keys + self.codec.values.layout(self.value_dim, self.dtype)
+
+    def encode(self, keys: mx.array, values: mx.array) -> Parts:
+        return self.codec.keys.encode(keys) + self.codec.values.encode(values)
 
 
-def medium(geometry: Geometry, layers: int) -> Medium:
-    elements = layers * geometry.kv_heads * (geometry.key_dim + geometry.value_dim)
-    return Medium(elements * geometry.dtype.size, lambda: TensorPool(geometry, layers))
+def medium(geometry: Geometry, layers: int, paged: bool) -> Medium:
+    head_bytes = sum(dim * dtype.size for dim, dtype in geometry.layout)
+    return Medium(
+        layers * geometry.kv_heads * head_bytes, lambda: TensorPool(geometry, layers, paged)
+    )
 
 
 class TensorPool:
-    """`arrays` has each layer's keys and then its values, all `[cells, kv_heads, width, dim]`."""
+    """`arrays` has each layer's parts in turn, all `[cells, kv_heads, width, dim]`."""
 
-    def __init__(self, geometry: Geometry, layers: int) -> None:
+    def __init__(self, geometry: Geometry, layers: int, paged: bool) -> None:
         self.arrays: list[mx.array] = []
-        self._geometry = geometry
-        self._dims = [geometry.key_dim, geometry.value_dim] * layers
+        self.geometry, self.paged = geometry, paged
+        self._layout = geometry.layout * layers
 
     @cached_property
     def addresses(self) -> list[mx.array]:
@@ -46,9 +63,9 @@ class TensorPool:
     def resize(self, keep: Sequence[int], cells: int, width: int) -> None:
         self.__dict__.pop("addresses", None)
         old, self.arrays = self.arrays[::-1], []
-        geometry, index = self._geometry, mx.array(list(keep), mx.int32)
-        for dim in self._dims if cells else ():
-            array = mx.zeros((cells, geometry.kv_heads, width, dim), geometry.dtype)
+        index = mx.array(list(keep), mx.int32)
+        for dim, dtype in self._layout if cells else ():
+            array = mx.zeros((cells, self.geometry.kv_heads, width, dim), dtype)
             if keep:
                 kept = old.pop()[:, :, :width]
                 kept = kept[: len(keep)] if keep[-1] == len(keep) - 1 else kept[index]
@@ -58,17 +75,31 @@ class TensorPool:
             self.arrays.append(array)
         mx.async_eval(self.arrays)
 
-    def read(self, cell: int, length: int) -> list[mx.array]:
+    def read(self, cells: Sequence[Cell], length: int) -> Parts:
+        """Each is `[1, kv_heads, length, dim]`."""
         # A gather copies. A slice would keep the whole pool alive, and see later writes.
-        index = mx.array([cell])
+        index = mx.array([cell.index for cell in cells])
         copies = [array[:, :, :length][index] for array in self.arrays]
+        if len(cells) > 1:
+            copies = [copy.swapaxes(0, 1).flatten(1, 2)[None, :, :length] for copy in copies]
         mx.async_eval(copies)
         return copies
 
-    def write(self, cell: int, copy: list[mx.array], length: int) -> None:
+    def write(self, cells: Sequence[Cell], copy: Parts, length: int) -> None:
         # MLX updates an array in place only if no view or unfinished operation shares its memory.
         self.__dict__.pop("addresses", None)
         mx.synchronize()
+        *whole, last = (cell.index for cell in cells)
         for array, part in zip(self.arrays, copy, strict=True):
-            array[cell : cell + 1, :, :length] = part[:, :, :length]
+            _, heads, width, dim = array.shape
+            start = len(whole) * width
+            if whole:
+                array[mx.array(whole)] = (
+                    part[0, :, :start].reshape(heads, -1, width, dim).swapaxes(0, 1)
+                )
+            array[last : last + 1, :, : length - start] = part[:, :, start:length]
         mx.async_eval(self.arrays)
+
+    def encoded(self, copy: Parts) -> Parts:
+        layers = zip(copy[::2], copy[1::2], strict=True)
+        return [part for keys, values in layers for part in self.geometry.encode(keys, values)]

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from stepfuse.config.presets import DeviceKind
 from stepfuse.runtime.backend import Device
-from stepfuse.runtime.kv.pages import Pages
+from stepfuse.runtime.kv.attend import attend
+from stepfuse.runtime.kv.codecs import PLAIN
 from stepfuse.runtime.kv.pool import Geometry
 from stepfuse.runtime.kv.reader import Inputs, Ints, Rotary, Run, Selection, select
 from stepfuse.runtime.kv.slabs import length_class
@@ -21,6 +23,7 @@ _GAP = 3
 
 class Write(NamedTuple):
     pool: int
+    geometry: Geometry
     tokens: Selection
     cells: Ints
     offsets: Ints
@@ -28,6 +31,7 @@ class Write(NamedTuple):
 
 class Read(NamedTuple):
     pool: int
+    geometry: Geometry
     cells: Selection
     """A range of slots, or a page table `[rows, kv_heads, pages]` into the pool's head planes."""
     queries: Selection
@@ -39,7 +43,6 @@ class Read(NamedTuple):
 
 
 class Plan(NamedTuple):
-    geometry: Geometry
     writes: tuple[Write, ...]
     reads: tuple[Read, ...]
     order: Selection
@@ -52,35 +55,31 @@ class PortableReader:
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def plan(self, geometry: Geometry, runs: list[Run], inputs: Inputs) -> Plan:
-        by_pool: dict[int, list[Run]] = {}
-        for run in runs:
-            by_pool.setdefault(inputs.pool(run.holding), []).append(run)
+    def plan(self, runs: list[Run], inputs: Inputs) -> Plan:
         writes, reads = [], []
         order, filled = [0] * sum(run.size for run in runs), 0
-        for pool, members in by_pool.items():
-            writes.append(_plan_write(pool, members, inputs))
-            for rows in self._share_calls(members):
+        for pool, members in inputs.by_pool(runs).items():
+            geometry = inputs.pools[pool].geometry
+            writes.append(_plan_write(pool, geometry, members, inputs))
+            for rows in self._share_calls(members, inputs.pools[pool].paged):
                 read = self._plan_read(geometry, pool, rows, inputs)
                 reads.append(read)
                 for row in rows:
                     if row:
                         order[row.first : row.first + row.size] = range(filled, filled + row.size)
                     filled += read.size
-        return Plan(geometry, tuple(writes), tuple(reads), inputs.selection(order))
+        return Plan(tuple(writes), tuple(reads), inputs.selection(order))
 
     def attention(
         self, plan: Plan, ints: mx.array, positions: mx.array, pools: list[list[mx.array]]
     ) -> "PortableAttention":
-        # Metal's one-token kernel knows grouped heads and masks. Elsewhere a masked call is two
-        # matmuls, which run faster with a group's queries as the rows of one matrix.
-        return PortableAttention(plan, ints, positions, pools, self._device.kind != "metal")
+        return PortableAttention(plan, ints, positions, pools, self._device.kind)
 
-    def _share_calls(self, runs: list[Run]) -> Iterator[Sequence[Run | None]]:
+    def _share_calls(self, runs: list[Run], paged: bool) -> Iterator[Sequence[Run | None]]:
         """The rows of each attention call. None stands for an idle slot between two rows."""
         yield from ([run] for run in runs if run.size > _SHARED_SIZE)
         small = [run for run in runs if run.size <= _SHARED_SIZE]
-        if isinstance(runs[0].holding, Pages):
+        if paged:
 
             def kind(run: Run) -> int:
                 return length_class(run.end, min(self._device.short, 512))
@@ -105,11 +104,12 @@ class PortableReader:
         holding, width = runs[0].holding, runs[0].holding.shelf.width
         size, keys = max(run.size for run in runs), max(run.end for run in runs)
         causal = size > _SHARED_SIZE and keys <= (geometry.window or keys)
+        causal &= self._device.kind != "cpu" and geometry.codec == PLAIN
         if not causal:
             grain = max(self._device.grain, 1 << max(keys.bit_length() - 4, 0))
             keys = -(-keys // grain) * grain
         cells: Selection
-        if isinstance(holding, Pages):
+        if inputs.pools[pool].paged:
             table = np.zeros((len(runs), -(-keys // width)), np.int32)
             for row, run in zip(table, runs, strict=True):
                 pages = [cell.index for cell in run.holding.cells[: len(row)]]
@@ -122,10 +122,10 @@ class PortableReader:
         # Padding repeats a real query. Its output is never selected.
         padded = [run or runs[0] for run in rows]
         queries = [run.first + min(at, run.size - 1) for run in padded for at in range(size)]
-        return Read(pool, cells, inputs.selection(queries), size, keys, causal)
+        return Read(pool, geometry, cells, inputs.selection(queries), size, keys, causal)
 
 
-def _plan_write(pool: int, runs: list[Run], inputs: Inputs) -> Write:
+def _plan_write(pool: int, geometry: Geometry, runs: list[Run], inputs: Inputs) -> Write:
     width = runs[0].holding.shelf.width
     tokens: list[int] = []
     cells, offsets = [], []
@@ -135,7 +135,7 @@ def _plan_write(pool: int, runs: list[Run], inputs: Inputs) -> Write:
         for position in range(run.start, run.end):
             cells.append([held[position // width % len(held)].index])
             offsets.append([position % width])
-    return Write(pool, inputs.selection(tokens), inputs.ints(cells), inputs.ints(offsets))
+    return Write(pool, geometry, inputs.selection(tokens), inputs.ints(cells), inputs.ints(offsets))
 
 
 class PortableAttention:
@@ -145,10 +145,10 @@ class PortableAttention:
         ints: mx.array,
         positions: mx.array,
         pools: list[list[mx.array]],
-        fold: bool,
+        device: DeviceKind,
     ) -> None:
-        self._plan, self._ints, self._pools, self._fold = plan, ints, pools, fold
-        heads = mx.arange(plan.geometry.kv_heads, dtype=mx.int32)
+        self._plan, self._ints, self._pools, self._device = plan, ints, pools, device
+        heads = mx.arange(plan.writes[0].geometry.kv_heads, dtype=mx.int32)
         self._places = [(w.cells.of(ints), heads, w.offsets.of(ints)) for w in plan.writes]
         self._masks = [self._mask(read, positions) for read in plan.reads]
 
@@ -157,8 +157,9 @@ class PortableAttention:
     ) -> mx.array:
         plan, ints = self._plan, self._ints
         for write, place in zip(plan.writes, self._places, strict=True):
-            self._pools[write.pool][2 * layer][place] = select(k, write.tokens, ints)
-            self._pools[write.pool][2 * layer + 1][place] = select(v, write.tokens, ints)
+            encoded = write.geometry.encode(*(select(x, write.tokens, ints) for x in (k, v)))
+            for at, part in enumerate(encoded, layer * len(encoded)):
+                self._pools[write.pool][at][place] = part
         parts = [
             self._read(read, mask, layer, select(q, read.queries, ints), scale, sinks)
             for read, mask in zip(plan.reads, self._masks, strict=True)
@@ -168,24 +169,30 @@ class PortableAttention:
     def fused(
         self, layer: int, qkv: mx.array, rotary: Rotary, norm: mx.array | None, scale: float
     ) -> mx.array:
-        heads, kv_heads = self._plan.geometry.heads, self._plan.geometry.kv_heads
+        heads, kv_heads, *_ = self._plan.writes[0].geometry
         turned = rotary(qkv[:, : heads + kv_heads], norm)
         return self(layer, turned[:, :heads], turned[:, heads:], qkv[:, heads + kv_heads :], scale)
 
     def _read(
         self, read: Read, mask: Any, layer: int, q: mx.array, scale: float, sinks: Any
     ) -> mx.array:
-        keys, values = (self._fetch(read, self._pools[read.pool][2 * layer + i]) for i in (0, 1))
-        rows, heads = len(keys), q.shape[1]
-        if read.size == 1 and self._fold and sinks is None:
-            q = q.reshape(rows, keys.shape[1], -1, q.shape[2])
-            out = mx.softmax((q * scale) @ keys.swapaxes(2, 3) + mask, -1, precise=True) @ values
-        else:
-            q = q.reshape(rows, read.size, heads, -1).swapaxes(1, 2)
+        geometry, size, device = read.geometry, read.size, self._device
+        count, codec = len(geometry.layout), geometry.codec
+        stored = self._pools[read.pool][layer * count : (layer + 1) * count]
+        parts = [self._fetch(read, array) for array in stored]
+        rows, heads = len(parts[0]), geometry.heads
+        q = q.reshape(rows, size, heads, -1).swapaxes(1, 2)
+        # MLX has a fused kernel for plain KV on Metal, and on CUDA for more than one query.
+        if codec == PLAIN and (device == "metal" or (device == "cuda" and size > 1)):
             out = mx.fast.scaled_dot_product_attention(
-                q, keys, values, scale=scale, mask=mask, sinks=sinks
-            ).swapaxes(1, 2)
-        return out.reshape(rows * read.size, heads, -1)
+                q, parts[0], parts[1], scale=scale, mask=mask, sinks=sinks
+            )
+        else:
+            q = (q * scale).reshape(rows, geometry.kv_heads, -1, size, geometry.key_dim)
+            keys, values = parts[: geometry.key_parts], parts[geometry.key_parts :]
+            # CUDA takes a minute to build each quantised product.
+            out = attend(q, keys, values, codec, mask, sinks, direct=device != "cuda").flatten(1, 2)
+        return out.swapaxes(1, 2).reshape(rows * size, heads, -1)
 
     def _fetch(self, read: Read, pool: mx.array) -> mx.array:
         """`[rows, kv_heads, keys, dim]`."""
@@ -198,7 +205,7 @@ class PortableAttention:
     def _mask(self, read: Read, positions: mx.array) -> mx.array | str:
         if read.causal:
             return "causal"
-        geometry = self._plan.geometry
+        geometry = read.geometry
         at = select(positions, read.queries, self._ints).reshape(-1, 1, read.size, 1)
         age = at - mx.arange(read.keys, dtype=mx.int32)
         if geometry.window:

@@ -4,11 +4,9 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
-
-from stepfuse.runtime.kv.store import Saved
 
 Tokens: TypeAlias = "array[int]"
 
@@ -21,11 +19,25 @@ def common_length(first: Tokens, second: Tokens) -> int:
     return int(differs.argmax()) if differs.any() else count
 
 
+class Part(Protocol):
+    """Some or all of a prefix's KV, wherever that lies."""
+
+    @property
+    def floor(self) -> int: ...
+
+    def release(self) -> None: ...
+
+
+P = TypeVar("P", bound=Part)
+
+
 @dataclass(eq=False)
-class Prefix:
+class Prefix(Generic[P]):
     scope: str
     tokens: Tokens
-    saved: list[Saved]
+    saved: list[P]
+    lasting: bool = False
+    """It may go to the disk cache."""
 
     @property
     def floor(self) -> int:
@@ -36,17 +48,17 @@ class Prefix:
             part.release()
 
 
-class PrefixIndex:
+class PrefixIndex(Generic[P]):
     """Prefixes are kept sorted, so matches get shorter with distance from a query's place."""
 
     def __init__(self) -> None:
-        self._sorted: list[Prefix] = []
-        self._by_use: dict[Prefix, None] = {}
+        self._sorted: list[Prefix[P]] = []
+        self._by_use: dict[Prefix[P], None] = {}
 
     def __len__(self) -> int:
         return len(self._sorted)
 
-    def find(self, scope: str, tokens: Tokens) -> tuple[Prefix | None, int]:
+    def find(self, scope: str, tokens: Tokens) -> tuple[Prefix[P] | None, int]:
         best, longest = None, 0
         for side in self._neighbours(scope, tokens):
             for prefix, length in side:
@@ -56,7 +68,7 @@ class PrefixIndex:
                     best, longest = prefix, length
         return best, longest
 
-    def covering(self, scope: str, tokens: Tokens, floor: int) -> Prefix | None:
+    def covering(self, scope: str, tokens: Tokens, floor: int) -> Prefix[P] | None:
         """A prefix that already serves every length from `floor` to all of `tokens`."""
         for prefix, length in self._neighbours(scope, tokens)[1]:
             if length < len(tokens):
@@ -65,25 +77,22 @@ class PrefixIndex:
                 return prefix
         return None
 
-    def add(self, new: Prefix) -> None:
+    def add(self, new: Prefix[P]) -> None:
         """Take a prefix in, and drop the next shorter one if it serves nothing more."""
         for old, length in self._neighbours(new.scope, new.tokens)[0]:
             if length == len(old.tokens) and new.floor <= old.floor:
-                self._remove(old)
+                self.remove(old)
             break
         self._sorted.insert(self._place(new.scope, new.tokens), new)
         self._by_use[new] = None
 
-    def touch(self, prefix: Prefix) -> None:
+    def touch(self, prefix: Prefix[P]) -> None:
         self._by_use[prefix] = self._by_use.pop(prefix)
 
-    def evict(self) -> bool:
-        if not self._by_use:
-            return False
-        self._remove(next(iter(self._by_use)))
-        return True
+    def oldest(self) -> Prefix[P] | None:
+        return next(iter(self._by_use), None)
 
-    def _remove(self, prefix: Prefix) -> None:
+    def remove(self, prefix: Prefix[P]) -> None:
         del self._sorted[self._sorted.index(prefix, self._place(prefix.scope, prefix.tokens))]
         del self._by_use[prefix]
         prefix.release()
@@ -91,8 +100,8 @@ class PrefixIndex:
     def _place(self, scope: str, tokens: Tokens) -> int:
         return bisect_left(self._sorted, (scope, tokens), key=lambda p: (p.scope, p.tokens))
 
-    def _neighbours(self, scope: str, tokens: Tokens) -> list[Iterator[tuple[Prefix, int]]]:
-        def walk(indices: range) -> Iterator[tuple[Prefix, int]]:
+    def _neighbours(self, scope: str, tokens: Tokens) -> list[Iterator[tuple[Prefix[P], int]]]:
+        def walk(indices: range) -> Iterator[tuple[Prefix[P], int]]:
             for prefix in map(self._sorted.__getitem__, indices):
                 if prefix.scope != scope:
                     return

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stepfuse.runtime.kv.pool import Geometry, TensorPool
+from stepfuse.runtime.kv.pool import TensorPool
 from stepfuse.runtime.kv.store import Holding
 
 
@@ -71,12 +71,13 @@ class Inputs:
         run = range(indices[0], indices[0] + len(indices))
         return run if list(run) == list(indices) else self.ints(indices)
 
-    def pool(self, holding: Holding) -> int:
-        pool = holding.shelf.pool
-        assert isinstance(pool, TensorPool)
-        if pool not in self.pools:
-            self.pools.append(pool)
-        return self.pools.index(pool)
+    def by_pool(self, runs: list[Run]) -> dict[int, list[Run]]:
+        """The runs in each pool that they use, by its index in `pools`."""
+        members: dict[Any, list[Run]] = {}
+        for run in runs:
+            members.setdefault(run.holding.shelf.pool, []).append(run)
+        self.pools += members
+        return dict(enumerate(members.values(), len(self.pools) - len(members)))
 
     def array(self) -> mx.array:
         return mx.array(np.concatenate(self._parts))
@@ -110,7 +111,8 @@ class Reader(Protocol):
     in_place: bool
     """Kernels write into the pools, and a forward may be padded."""
 
-    def plan(self, geometry: Geometry, runs: list[Run], inputs: Inputs) -> Hashable: ...
+    def plan(self, runs: list[Run], inputs: Inputs) -> Hashable:
+        """For one group of layers."""
 
     def attention(
         self, plan: Any, ints: mx.array, positions: mx.array, pools: list[list[mx.array]]

@@ -1,8 +1,16 @@
 """Accounts for KV memory. A shelf is a set of equal cells: the slots of a slab, or pages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
+
+
+@dataclass(eq=False)
+class Cell:
+    index: int
+    need: int
+    """The tokens that must survive if the shelf gets narrower."""
+    refs: int = 1
 
 
 class Pool(Protocol):
@@ -11,10 +19,13 @@ class Pool(Protocol):
     def resize(self, keep: Sequence[int], cells: int, width: int) -> None:
         """Take the new shape, with the cells in `keep` at the front."""
 
-    def read(self, cell: int, length: int) -> Any:
-        """A copy of the first tokens of a cell."""
+    def read(self, cells: Sequence[Cell], length: int) -> Any:
+        """A copy of the first tokens of some cells, taken one after the other."""
 
-    def write(self, cell: int, copy: Any, length: int) -> None: ...
+    def write(self, cells: Sequence[Cell], copy: Any, length: int) -> None: ...
+
+    def encoded(self, copy: Any) -> Any:
+        """A plain pool's copy, in this pool's codec."""
 
 
 class Medium(NamedTuple):
@@ -41,14 +52,6 @@ class Budget:
         return self.limit - self.used
 
 
-@dataclass(eq=False)
-class Cell:
-    index: int
-    need: int
-    """The tokens that must survive if the shelf gets narrower."""
-    refs: int = 1
-
-
 def round_up(size: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, 16, ...: few sizes mean few copies and few shapes."""
     step = 1 << max((size - 1).bit_length() - 2, 0)
@@ -72,7 +75,10 @@ class Shelf:
 
     @property
     def bytes(self) -> int:
-        return len(self._cells) * self.width * self._token_bytes
+        return self.bytes_of(self._cells)
+
+    def bytes_of(self, cells: Sized) -> int:
+        return len(cells) * self.width * self._token_bytes
 
     def take(self, count: int, need: int) -> list[Cell]:
         """The lowest free cells, each at least `need` wide. All of them, or NoRoom."""

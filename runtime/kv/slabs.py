@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from stepfuse.runtime.kv.shelf import Budget, Cell, Medium, NoRoom, Shelf, round_up
+from stepfuse.runtime.kv.store import Extract
 
 
 def length_class(length: int, short: int) -> int:
@@ -55,16 +55,19 @@ class SlabStore:
 
 @dataclass
 class Copy:
-    tensors: Any
+    content: Extract | None
     floor: int
-    reach: int
     bytes: int
     budget: Budget
 
+    def extract(self, length: int) -> Extract:
+        assert self.content is not None
+        return self.content
+
     def release(self) -> None:
-        assert self.tensors is not None, "a copy was freed twice"
+        assert self.content is not None, "a copy was freed twice"
         self.budget.used -= self.bytes
-        self.tensors = None
+        self.content = None
 
 
 class Slot:
@@ -94,9 +97,8 @@ class Slot:
         shelf = store.slab(kind)
         cells = shelf.take(1, width)
         if self.cells:
-            shelf.pool.write(
-                cells[0].index, self.shelf.pool.read(self.cells[0].index, start), start
-            )
+            if start:
+                shelf.pool.write(cells, self.shelf.pool.read(self.cells, start), start)
             self.shelf.drop(self.cells)
         self.shelf, self.cells, self._class = shelf, cells, kind
 
@@ -104,20 +106,26 @@ class Slot:
         self._reach = max(self._reach, end)
 
     def save(self, length: int) -> Copy:
-        store = self._store
-        kept = self.shelf.width if self.floor else length
-        size = kept * store.medium.token_bytes
-        if size > store.budget.free:
+        budget = self._store.budget
+        size = (self.shelf.width if self.floor else length) * self._store.medium.token_bytes
+        if size > budget.free:
             raise NoRoom
-        tensors = self.shelf.pool.read(self.cells[0].index, kept)
-        store.budget.used += size
-        return Copy(tensors, self.floor, self._reach, size, store.budget)
+        copy = Copy(self.extract(length), self.floor, size, budget)
+        budget.used += size
+        return copy
 
     def restore(self, saved: Copy, length: int, end: int) -> None:
-        self._reach = saved.reach if saved.floor else length
+        self.insert(saved.extract(length), length, end)
+
+    def extract(self, length: int) -> Extract:
+        kept = self.shelf.width if self.floor else length
+        return Extract(self.shelf.pool.read(self.cells, kept), self._reach if self.floor else 0)
+
+    def insert(self, extract: Extract, length: int, end: int) -> None:
+        self._reach = extract.reach or length
         self.reserve(0, max(end, self._reach))
-        kept = self.shelf.width if saved.floor else length
-        self.shelf.pool.write(self.cells[0].index, saved.tensors, kept)
+        kept = self.shelf.width if extract.reach else length
+        self.shelf.pool.write(self.cells, extract.tensors, kept)
 
     def release(self) -> None:
         if self.cells:

@@ -1,31 +1,44 @@
 """What a KV layout offers. There is one store for each group of alike layers."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stepfuse.runtime.kv.shelf import Cell, Shelf
+
+
+class Extract(NamedTuple):
+    """A copy of a row's KV that belongs to no store."""
+
+    tensors: Any
+    reach: int = 0
+    """If a window has wrapped around, its furthest write. The tensors are then the whole ring."""
+    coded: bool = False
+    """It is past `quantized_kv_start`."""
 
 
 class Saved(Protocol):
     """A prefix that stays as it is, whatever its row does next."""
 
-    floor: int
-    """The shortest length that it can be restored to. A sliding window raises this above 0."""
+    @property
+    def floor(self) -> int:
+        """The shortest length that it can be restored to. A sliding window raises this."""
+
+    def extract(self, length: int) -> Extract: ...
 
     def release(self) -> None: ...
 
 
-class Holding(Protocol):
+class Holding(Saved, Protocol):
     """One row's part of a store. Position p lies in cell p // width % len(cells), at p % width.
 
     A method that raises NoRoom has changed nothing that matters.
     """
 
-    shelf: Shelf
-    cells: list[Cell]
+    @property
+    def shelf(self) -> Shelf: ...
 
     @property
-    def floor(self) -> int: ...
+    def cells(self) -> list[Cell]: ...
 
     def reserve(self, start: int, end: int) -> None:
         """Make the positions from `start` to `end` writable, and keep those before."""
@@ -37,7 +50,8 @@ class Holding(Protocol):
     def restore(self, saved: Any, length: int, end: int) -> None:
         """Begin with a saved prefix's first tokens. The row will soon reach `end`."""
 
-    def release(self) -> None: ...
+    def insert(self, extract: Extract, length: int, end: int) -> None:
+        """The same, from an extract."""
 
 
 class Store(Protocol):

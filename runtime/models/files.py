@@ -1,6 +1,8 @@
 """Finds a model's files, in a folder or on the hub, and reads what needs no MLX."""
 
+import hashlib
 import json
+import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -55,3 +57,25 @@ def _download(model_id: str) -> Path:
         raise ModelError(
             f"{model_id} is not a folder, and the hub doesn't give it: {reason}"
         ) from None
+
+
+def fingerprint(folder: Path, whole: bool) -> str:
+    """A hash of a model's weights and shape. Unless `whole`, only of each tensor's first bytes."""
+    digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
+    for path in sorted(folder.glob("model*.safetensors")):
+        with path.open("rb") as file:
+            if whole:
+                # The hub's cache names each large file by this same hash.
+                name = path.resolve().name
+                known = re.fullmatch("[0-9a-f]{64}", name)
+                digest.update(
+                    (name if known else hashlib.file_digest(file, "sha256").hexdigest()).encode()
+                )
+                continue
+            size = int.from_bytes(file.read(8), "little")
+            for name, tensor in sorted(json.loads(file.read(size)).items()):
+                if name != "__metadata__":
+                    start, end = tensor["data_offsets"]
+                    file.seek(8 + size + start)
+                    digest.update(name.encode() + file.read(min(end - start, 1024)))
+    return digest.hexdigest()[:32]

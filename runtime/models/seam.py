@@ -67,6 +67,17 @@ class Network(Protocol):
         """Logits `[kept tokens, vocabulary]`."""
 
 
+def fitted(network: Network, own: int, vocabulary: int) -> Network:
+    """A network with `own` logits, made to take and give the tokens of a differently padded one."""
+
+    def call(tokens: mx.array, layers: list[Layer]) -> mx.array:
+        logits = network(mx.minimum(tokens, own - 1), layers)
+        padding = [(0, 0), (0, max(vocabulary - own, 0))]
+        return mx.pad(logits[:, :vocabulary], padding, constant_values=-1e4)
+
+    return network if own == vocabulary else call
+
+
 class StockNetwork:
     def __init__(self, model: Any) -> None:
         self._model = model

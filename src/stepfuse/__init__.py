@@ -4,7 +4,7 @@ The names below are the public API. Everything in the subpackages may change.
 """
 
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Choice, Delta, Done, Request, Result, TokenLogprob, Usage
+from stepfuse.actors.types import Choice, Delta, Done, Request, Result, TokenLogprob, ToolCall, Usage
 from stepfuse.api.app import create_app
 from stepfuse.config.errors import (
     ConfigError,
@@ -32,6 +32,7 @@ __all__ = [
     "Runtime",
     "StepfuseError",
     "TokenLogprob",
+    "ToolCall",
     "UnavailableError",
     "Usage",
     "create_app",

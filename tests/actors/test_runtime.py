@@ -21,7 +21,7 @@ from stepfuse.actors.grammar.cursor import Cursor
 from stepfuse.runtime.engine import Engine
 from support.engines import PAGED
 from support.models import EOS, stock_greedy, tokens_for
-from support.serving import opened, until
+from support.serving import assert_same, opened, until
 
 pytestmark = pytest.mark.anyio
 ENDLESS = Request(prompt="The", ignore_eos=True, seed=0)
@@ -52,17 +52,6 @@ def random_request(draw):
         logprobs=draw.choice([None, 2]),
         **draw.choice(options) | draw.choice(options),
     )
-
-
-def assert_same(got, want):
-    for one, other in zip(got.choices, want.choices, strict=True):
-        assert (one.tokens, one.text, one.finish_reason) == (
-            other.tokens,
-            other.text,
-            other.finish_reason,
-        )
-        values = [[e.logprob for e in (*c.prompt_logprobs, *c.logprobs)] for c in (one, other)]
-        assert values[0] == pytest.approx(values[1], abs=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gemma3"])
@@ -163,7 +152,7 @@ async def test_a_slow_or_failing_grammar_affects_only_its_request(tiny, monkeypa
         assert len((await runtime.generate(SHORT)).tokens) == 8
         gate.set()
         with pytest.raises(stepfuse.GenerationError, match="broken"):
-            await anext(slow)
+            await slow.result()
         assert await anext(slow, None) is None
         assert len((await runtime.generate(SHORT)).tokens) == 8
 

@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepfuse import ConfigError, Request, RequestError
-from stepfuse.actors.text.reply import ReplyText
+from stepfuse.actors.grammar.guide import Part, Rules
+from stepfuse.actors.text.reply import StopMatcher
+from stepfuse.actors.text.sorter import Sorter
 from stepfuse.actors.text.vocabulary import Vocabulary
 from support.models import CONTROLS, EOS, VOCABULARY, byte_level, sentencepiece
 from support.serving import opened
@@ -19,6 +21,11 @@ def test_every_byte_has_its_token(make):
     assert {bytes([byte]) for byte in range(256)} <= set(VOCABULARIES[make].bytes)
 
 
+def content(vocabulary, tokens):
+    sorter = Sorter(Rules(vocabulary), (), vocabulary.adds_space, None)
+    return "".join(sorter.feed(Part.CONTENT, token)[1] for token in tokens) + sorter.flush()[1]
+
+
 @both
 @given(
     st.text(st.characters(codec="utf-8", exclude_characters="▁"), min_size=1)
@@ -26,16 +33,12 @@ def test_every_byte_has_its_token(make):
 )
 def test_text_comes_back_exactly_token_by_token(make, text):
     vocabulary = VOCABULARIES[make]
-    reply = ReplyText((), drop_leading_space=vocabulary.adds_space)
-    assert "".join(reply.feed(vocabulary.bytes[token]) for token in vocabulary.encode(text)) == text
-    assert reply.flush() == ""
+    assert content(vocabulary, vocabulary.encode(text)) == text
 
 
 @given(st.lists(st.integers(3, 400)))
 def test_any_tokens_decode_as_the_tokenizer_does(tokens):
-    reply = ReplyText((), drop_leading_space=False)
-    text = "".join(reply.feed(VOCABULARIES[byte_level].bytes[token]) for token in tokens)
-    assert text + reply.flush() == byte_level().decode(tokens)
+    assert content(VOCABULARIES[byte_level], tokens) == byte_level().decode(tokens)
 
 
 @given(
@@ -47,9 +50,9 @@ def test_a_stop_cuts_the_same_wherever_the_pieces_fall(pieces, stops):
     for end in range(len(whole), 0, -1):
         if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
             want = whole[: end - max(map(len, ending))]
-    reply, got = ReplyText(stops, drop_leading_space=False), ""
+    reply, got = StopMatcher(stops), ""
     for piece in pieces:
-        got += "" if reply.stopped else reply.feed(piece.encode())
+        got += "" if reply.matched else reply.feed(piece)
     assert got + reply.flush() == want
 
 

@@ -1,7 +1,6 @@
 """The command line, as processes."""
 
 import json
-import re
 import signal
 import socket
 import subprocess
@@ -9,12 +8,10 @@ import sys
 import tomllib
 from pathlib import Path
 
-import httpx
 import pytest
 
 from stepfuse import Config
-
-STEPFUSE = [sys.executable, "-m", "stepfuse"]
+from support.processes import STEPFUSE, served
 
 
 def run(*arguments):
@@ -82,28 +79,33 @@ def test_a_port_in_use_is_named_before_the_model_loads(tiny):
     assert len(done.stderr.splitlines()) == 1
 
 
-def test_serve_agrees_with_generate_and_ends_streams_on_sigterm(tiny):
+def test_serve_agrees_with_generate_and_ends_streams_on_an_interrupt(tiny):
     generated = run("generate", tiny(), "Hi", "--max-tokens", 9, "--seed", 3).stdout
-    with subprocess.Popen(
-        [*STEPFUSE, "serve", tiny(), "--port", "0"], stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            url = next(
-                found[0] for line in process.stderr if (found := re.search(r"http://[\d.:]+", line))
-            )
-            body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "seed": 3}
-            reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=60).json()
-            assert (
-                reply["choices"][0]["message"]["content"].splitlines()
-                == generated[:-1].splitlines()
-            )
-            body = {"prompt": "a", "ignore_eos": True, "stream": True}
-            with httpx.stream("POST", f"{url}/v1/completions", json=body) as response:
-                process.send_signal(signal.SIGTERM)
-                assert b"shutting down" in response.read().strip().split(b"\n")[-1]
-            assert process.wait(30) == 0
-        finally:
-            process.kill()
+    with served(tiny()) as (process, http):
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "seed": 3}
+        reply = http.post("/v1/chat/completions", json=body).json()
+        assert reply["choices"][0]["message"]["content"].splitlines() == generated[:-1].splitlines()
+        body = {"prompt": "a", "ignore_eos": True, "stream": True}
+        with http.stream("POST", "/v1/completions", json=body) as response:
+            process.send_signal(signal.SIGINT)
+            assert b"shutting down" in response.read().strip().split(b"\n")[-1]
+        assert process.wait(30) == 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "table"),
+    [
+        ("4", {"override": 4}),
+        ("turbo", {"turbo_quant": "k8v3"}),
+        ("turbo:k4v4", {"turbo_quant": "k4v4"}),
+    ],
+)
+def test_the_kv_flag_replaces_a_files_scheme(tmp_path, flag, table):
+    (tmp_path / "a.toml").write_text("[composition.kv]\nturbo_quant = 'k2v2'\n")
+    flags = ["--kv-quant", flag, "--quantized-kv-start", 9, "--fused-sdpa", "--draft-model", "x/y"]
+    printed = tomllib.loads(run("config", "-c", tmp_path / "a.toml", *flags).stdout)["composition"]
+    assert printed["kv"] == {"override": "off", "quantized_kv_start": 9, "fused_sdpa": True} | table
+    assert printed["draft"] == {"model": "x/y", "num_draft_tokens": 3, "adaptive": False}
 
 
 def test_bench_drives_a_server_the_embedded_runtime_and_a_peer(tiny, tmp_path):
@@ -136,3 +138,42 @@ def test_the_example_runs(tiny):
         [sys.executable, script, tiny()], capture_output=True, text=True, check=True
     )
     assert "/llm/health: 200" in done.stdout
+
+
+def test_bench_runs_chat_tasks_and_skips_refused_schemas(tiny, tmp_path):
+    schemas = [{"const": "all of it is forced"}, {"not": {}}, {"enum": ["a long yes", "a long no"]}]
+    (tmp_path / "schemas").write_text("\n".join(json.dumps({"schema": each}) for each in schemas))
+    targets = ["--target", "http:composition.grammar_jump=true", "--target", "embedded"]
+    loads = [
+        f"task=schemas,file={tmp_path / 'schemas'}",
+        "task=predicted-edit,out=4",
+        "masked=true,out=9",
+    ]
+    options = [word for load in loads for word in ("--load", load)]
+    done = run("bench", tiny(), *targets, *options, "--rounds", 1, "--json", tmp_path / "out.json")
+    assert done.returncode == 0, done.stderr
+    jumped, plain, *_, masked = json.loads((tmp_path / "out.json").read_text())
+    assert [tokens > 0 for tokens, *_ in plain["requests"]] == [True, False, True]
+    assert jumped["tokens_per_step"] > 3 * plain["tokens_per_step"]
+    assert masked["requests"][0][0] == 9
+
+
+def test_bench_compares_kv_schemes_and_restarts(tiny, tmp_path):
+    targets = [
+        f"resumable:memory.prefix_cache_dir={tmp_path}/kv",
+        "embedded:composition.kv.override=4",
+    ]
+    options = [
+        "--target",
+        targets[0],
+        "--target",
+        targets[1],
+        "--load",
+        "prefix=50,out=2,restart=true",
+    ]
+    done = run("bench", tiny(), *options, "--fidelity", "--rounds", 1, "--json", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    plain, coded = json.loads((tmp_path / "out").read_text())
+    assert (plain["kl"], plain["kv_bytes_per_token"], coded["kv_bytes_per_token"]) == (0, 2048, 320)
+    assert 0.001 < coded["kl"] < 1
+    assert len(list(tmp_path.glob("kv/*.kv"))) == 2

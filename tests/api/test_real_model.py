@@ -2,17 +2,17 @@
 
 import json
 import math
-import os
-from pathlib import Path
+from typing import Literal
 
 import jsonschema
 import mlx_lm
+import pydantic
 import pytest
 
 from stepfuse import Request
 from stepfuse.runtime.models.files import locate
 from support.models import SMOL, stock
-from support.serving import serving
+from support.serving import outside_data, serving
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +93,14 @@ def cached_prompt_holds(r):
     return (r.made, again.made, again.read) == (1, 1, r.read) and gap < 0.25
 
 
+def named_tool_holds(r):
+    calls = [call for message in r.messages for call in message.get("tool_calls", ())]
+    arguments = json.loads("".join(call["function"]["arguments"] for call in calls))
+    opening = calls[0]["id"] and calls[0]["function"]["name"] == "set_lamp"
+    sound = {call["index"] for call in calls} == {0} and not r.text
+    return opening and sound and arguments in ({"state": "on"}, {"state": "off"})
+
+
 EXPECTED = {
     "utf8-split-stream": lambda r: "\ufffd" not in r.text and json.loads(r.text) == {"s": "🦉鬱ř"},
     "leading-space-kept": lambda r: r.text == " river river",
@@ -124,16 +132,49 @@ EXPECTED = {
     "schema-length-limits": lambda r: r.text.startswith("{") and (r.finish != "stop" or r.valid()),
     "schema-type-list": Reply.valid,
     "schema-integer-range": Reply.valid,
+    "null-content-tool-history": lambda r: r.read >= 100,
+    "named-tool-streamed": named_tool_holds,
 }
 
 
 @pytest.mark.parametrize("name", list(EXPECTED))
 def test_reported_faults(server, name):
-    file = Path(os.environ.get("STEPFUSE_TEST_DATA", ""), "requests.jsonl")
-    if not file.exists():
-        pytest.skip("STEPFUSE_TEST_DATA has no requests.jsonl")
-    case = next(
-        case for case in map(json.loads, file.read_text().splitlines()) if case["id"] == name
-    )
+    case = next(case for case in outside_data("requests.jsonl") if case["id"] == name)
     reply = Reply(server, case)
     assert EXPECTED[name](reply), (case["expect"], reply.parts)
+
+
+class Pet(pydantic.BaseModel):
+    name: str
+    species: Literal["cat", "dog"]
+    legs: int
+
+
+def test_the_official_clients_parse(server):
+    messages = [{"role": "user", "content": "Rex is a dog with 4 legs. Describe him in JSON."}]
+    reply = server.openai.chat.completions.parse(
+        model="m", messages=messages, response_format=Pet, temperature=0
+    )
+    assert reply.choices[0].message.parsed == Pet(name="Rex", species="dog", legs=4)
+    assert reply.usage.execution["steps"] < reply.usage.completion_tokens
+
+
+def test_a_two_turn_tool_loop(server):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": city}}]
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    options = {"model": "m", "tools": tools, "temperature": 0, "max_tokens": 40}
+    with server.openai.chat.completions.stream(
+        messages=messages, tool_choice="required", parallel_tool_calls=False, **options
+    ) as stream:
+        first = stream.get_final_completion().choices[0]
+    (call,) = first.message.tool_calls
+    assert (first.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert json.loads(call.function.arguments) == {"city": "Paris"}
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "It is foggy and 7 degrees."}
+    second = server.openai.chat.completions.create(
+        messages=[*messages, first.message, result], **options
+    )
+    assert "fog" in second.choices[0].message.content
+    assert second.usage.prompt_tokens_details.cached_tokens > 100

@@ -11,6 +11,7 @@ import pytest
 
 from stepfuse.runtime.cpu import blas
 from stepfuse.runtime.cpu.linear import Panels
+from stepfuse.runtime.cpu.softmax import softmax
 from support.engines import ON_CUDA
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or ON_CUDA, reason="for Linux CPUs")
@@ -94,3 +95,14 @@ def test_without_it_there_is_one_warning_with_the_remedy(
     assert done.stdout.split() == ["5", "5"]
     assert done.stderr.count("times slower") == 1
     assert remedy in done.stderr
+
+
+@pytest.mark.parametrize("shape", [(1, 16), (3, 5, 48), (700, 256), (2, 30)])
+def test_softmax(shape):
+    scores = normal(*shape) * 20 + mx.where(normal(*shape) > 1, -mx.inf, 0)
+    want = np.exp(wide(scores) - wide(scores).max(axis=-1, keepdims=True))
+    np.testing.assert_allclose(
+        wide(softmax(scores)), want / want.sum(-1, keepdims=True), 2e-5, 1e-25
+    )
+    scores[..., 3] = mx.nan
+    assert np.isnan(wide(softmax(scores))).all()

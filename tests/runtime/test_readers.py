@@ -6,6 +6,8 @@ import pytest
 
 from stepfuse.runtime import backend
 from stepfuse.runtime.cuda.direct import DirectReader
+from stepfuse.runtime.kv import attend
+from stepfuse.runtime.kv.codecs import PLAIN, Affine, Codec, Turbo
 from stepfuse.runtime.kv.pages import PageStore
 from stepfuse.runtime.kv.pool import Geometry, medium
 from stepfuse.runtime.kv.portable import PortableReader
@@ -17,19 +19,42 @@ from support.engines import needs_cuda
 BLOCK = 32
 
 
-def dense(q, k, v, start, window):
+def dense(q, k, v, start, window, sinks):
     k, v = (np.repeat(x, q.shape[1] // k.shape[1], axis=1).swapaxes(0, 1) for x in (k, v))
     scores = q.swapaxes(0, 1) @ k.swapaxes(1, 2) * q.shape[2] ** -0.5
     age = start + np.arange(len(q))[:, None] - np.arange(k.shape[1])
     scores = np.where((age >= 0) & (age < (window or np.inf)), scores, -np.inf)
     weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-    return (weights / weights.sum(axis=2, keepdims=True) @ v).swapaxes(0, 1)
+    total = weights.sum(axis=2, keepdims=True)
+    if sinks is not None:
+        total += np.exp(np.array(sinks)[:, None, None] - scores.max(axis=2, keepdims=True))
+    return (weights / total @ v).swapaxes(0, 1)
 
 
-def check(reader, geometry, paged, forwards):
+def as_stored(geometry, runs, *given):
+    """The keys and values that the pool now holds, which must be near those given."""
+    codec, rows = geometry.codec, []
+    for run in runs:
+        pool, cells, width = run.holding.shelf.pool, run.holding.cells, run.holding.shelf.width
+        for position in range(run.start, run.end):
+            cell = cells[position // width % len(cells)].index
+            rows.append([mx.array(part[cell, :, position % width]) for part in pool.arrays])
+    parts = [mx.stack(column) for column in zip(*rows, strict=True)]
+    stored = []
+    for side, own, want in zip(
+        (codec.keys, codec.values), (parts[:3], parts[3:]), given, strict=True
+    ):
+        stored.append(side.restore(side.decode(own)))
+        error = mx.linalg.norm((stored[-1] - want).astype(mx.float32)) / want.size**0.5
+        assert error.item() < 1.7 * 2**-side.bits + 0.006
+    return stored
+
+
+def check(reader, geometry, paged, forwards, sinks=None):
     """`forwards` lists how many tokens each row brings to each forward."""
-    budget, kind = Budget(2**40), medium(geometry, 1)
-    if paged and not geometry.window:
+    paged &= not geometry.window
+    budget, kind = Budget(2**40), medium(geometry, 1, paged)
+    if paged:
         store = PageStore(kind, budget, BLOCK)
     else:
         store = SlabStore(kind, budget, 64, geometry.window, 96 + -(geometry.window or 0) % 16)
@@ -51,17 +76,25 @@ def check(reader, geometry, paged, forwards):
             for heads, size in ((geometry.heads, 3), (geometry.kv_heads, 1), (geometry.kv_heads, 1))
         )
         inputs = Inputs()
-        plan = reader.plan(geometry, runs, inputs)
+        plan = reader.plan(runs, inputs)
         pools = [pool.addresses if reader.in_place else pool.arrays for pool in inputs.pools]
         attend = reader.attention(plan, inputs.array(), mx.array(positions), pools)
-        out = attend(0, q, k, v, geometry.key_dim**-0.5)
+        out = attend(0, q, k, v, geometry.key_dim**-0.5, sinks)
+        if geometry.codec != PLAIN:
+            mx.eval(out)
+            k, v = as_stored(geometry, runs, k, v)
         out, q, k, v = (np.array(x.astype(mx.float32), np.float64) for x in (out, q, k, v))
         for run, (keys, values) in zip(runs, histories, strict=True):
             own = slice(run.first, run.first + run.size)
             keys.append(k[own])
             values.append(v[own])
             want = dense(
-                q[own], np.concatenate(keys), np.concatenate(values), run.start, geometry.window
+                q[own],
+                np.concatenate(keys),
+                np.concatenate(values),
+                run.start,
+                geometry.window,
+                sinks,
             )
             error = np.linalg.norm(out[own] - want, axis=2) / np.linalg.norm(want, axis=2)
             assert error.max() < (1e-4 if geometry.dtype == mx.float32 else 2e-2), (sizes, run)
@@ -86,6 +119,21 @@ def test_portable(device, window, paged):
     check(reader, Geometry(6, 2, 16, 16, mx.float32, window), paged, RAGGED)
 
 
+@pytest.mark.parametrize("codec", [PLAIN, Codec(Affine(8, 32), Affine(8, 32), tiled=True)], ids=str)
+def test_attention_sinks(codec):
+    geometry = Geometry(6, 2, 32, 32, mx.float32, 20, codec)
+    check(PortableReader(backend.start()), geometry, False, RAGGED, mx.arange(6.0))
+
+
+@pytest.mark.parametrize(("paged", "window"), [(False, None), (True, None), (False, 20)])
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize("sides", [(Affine(4, 64),) * 2, (Affine(5, 32), Turbo(3))], ids=str)
+def test_portable_through_a_codec(monkeypatch, sides, tiled, paged, window):
+    monkeypatch.setattr(attend, "TILE", 48)
+    geometry = Geometry(4, 2, 64, 64, mx.float32, window, Codec(*sides, tiled))
+    check(PortableReader(backend.start()), geometry, paged, RAGGED)
+
+
 @needs_cuda
 @pytest.mark.parametrize(
     "geometry",
@@ -95,6 +143,9 @@ def test_portable(device, window, paged):
         Geometry(4, 1, 256, 256, mx.bfloat16, 40),
         Geometry(20, 1, 64, 64, mx.float16, 20),
         Geometry(4, 4, 128, 128, mx.float32, None),
+        Geometry(32, 8, 128, 128, mx.bfloat16, None, Codec(Affine(8, 64), Affine(8, 64))),
+        Geometry(32, 8, 128, 128, mx.bfloat16, None, Codec(Affine(4, 64), Affine(4, 64))),
+        Geometry(4, 2, 64, 64, mx.float32, 20, Codec(Affine(4, 32), Affine(4, 32))),
     ],
     ids=str,
 )

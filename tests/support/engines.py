@@ -8,7 +8,7 @@ import pytest
 
 from stepfuse import Config
 from stepfuse.runtime.assembly import open_engine
-from stepfuse.runtime.steps import Close, Open, Sampling, Step
+from stepfuse.runtime.steps import Close, Draft, Open, Sampling, Step
 
 ON_CUDA = mx.cuda.is_available()
 needs_cuda = pytest.mark.skipif(not ON_CUDA, reason="needs an NVIDIA GPU")
@@ -47,6 +47,9 @@ class Driver:
 
     def send(self, row, known, **step):
         self._outbox.append((row, Step(known=tuple(known), **step)))
+
+    def draft(self, row, known, count, mask=None):
+        self._outbox.append((row, Draft(known=tuple(known), count=count, mask=mask)))
 
     def start(self, prompt, ahead=False, **options):
         row = self.open(len(prompt), **options)
@@ -90,5 +93,6 @@ class Driver:
 
 @contextmanager
 def driving(folder, settings=None):
-    with open_engine(folder, config_for(folder, settings)) as opened:
+    drafter = (settings or {}).get("composition.draft.model")
+    with open_engine(folder, config_for(folder, settings), drafter) as opened:
         yield Driver(*opened)

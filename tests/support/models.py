@@ -124,17 +124,19 @@ def write_model(
     template=TEMPLATE,
     generation=None,
     seed=0,
+    blur=0.0,
     added=(),
     **changes,
 ):
     config = _SHAPE | CONFIGS[kind] | changes
     model_class, arguments = _get_classes(config)
     model = model_class(arguments.from_dict(config))
-    random = np.random.default_rng(seed)
+    random, blurring = np.random.default_rng(seed), np.random.default_rng(99)
 
     def draw(weight):
         # Large enough that attention is sharp and every weight matters, norms included.
         noise = random.standard_normal(weight.shape, np.float32)
+        noise += blur * blurring.standard_normal(weight.shape, np.float32)  # a fair drafter
         values = 1 + noise / 4 if weight.ndim == 1 else noise * 1.5 / weight.shape[-1] ** 0.5
         return mx.array(values).astype(getattr(mx, stored))
 

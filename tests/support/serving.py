@@ -1,12 +1,16 @@
 """Runtimes and real servers for tests."""
 
+import json
+import os
 import time
 from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import anyio
 import httpx
 import openai
+import pytest
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from stepfuse import Runtime
@@ -16,6 +20,33 @@ from support.engines import config_for
 
 def opened(folder, settings=None):
     return Runtime.open(config_for(folder, settings))
+
+
+def outside_data(name):
+    file = Path(os.environ.get("STEPFUSE_TEST_DATA", ""), name)
+    if not file.exists():
+        pytest.skip(f"STEPFUSE_TEST_DATA has no {name}")
+    return [json.loads(line) for line in file.read_text().split("\n") if line]
+
+
+def assert_same(got, want, tolerance=1e-3):
+    for one, other in zip(got.choices, want.choices, strict=True):
+        said = [
+            (
+                c.tokens,
+                c.text,
+                c.reasoning,
+                c.finish_reason,
+                [(t.name, t.arguments) for t in c.tool_calls],
+            )
+            for c in (one, other)
+        ]
+        assert said[0] == said[1]
+        scored = [(*c.prompt_logprobs, *c.logprobs) for c in (one, other)]
+        assert [e.token for e in scored[0]] == [e.token for e in scored[1]]
+        values = [[e.logprob for e in entries] for entries in scored]
+        assert values[0] == pytest.approx(values[1], abs=tolerance)
+    assert got.usage.completion_tokens == want.usage.completion_tokens
 
 
 async def until(condition):

@@ -6,6 +6,7 @@ write to a shared page, or a hit on the wrong prefix each show up as a wrong val
 
 from array import array
 from collections import Counter
+from functools import partial
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +17,7 @@ from stepfuse.runtime.kv.pages import Pages, PageStore
 from stepfuse.runtime.kv.prefixes import Prefix, PrefixIndex
 from stepfuse.runtime.kv.shelf import Budget, Medium
 from stepfuse.runtime.kv.slabs import Copy, SlabStore
+from stepfuse.runtime.kv.staged import StagedStore
 
 WINDOW, SLACK = 3, 5
 few_tokens = st.lists(st.integers(0, 1), min_size=1, max_size=12)
@@ -29,12 +31,34 @@ class ListPool:
         kept = [(self.cells[index] + [None] * width)[:width] for index in keep]
         self.cells = kept + [[None] * width for _ in range(cells - len(keep))]
 
-    def read(self, cell, length):
-        return self.cells[cell][:length]
+    def read(self, cells, length):
+        return [value for cell in cells for value in self.cells[cell.index]][:length]
 
-    def write(self, cell, copy, length):
-        assert length <= min(len(copy), len(self.cells[cell]))
-        self.cells[cell][:length] = copy[:length]
+    def write(self, cells, copy, length):
+        width = len(self.cells[0])
+        assert length <= min(len(copy), width * len(cells))
+        for at, value in enumerate(copy[:length]):
+            self.cells[cells[at // width].index][at % width] = value
+
+    def encoded(self, copy):
+        return copy
+
+
+class ListArchive:
+    def __init__(self):
+        self.index = PrefixIndex()
+
+    def put(self, prefix, wait):
+        entry = Floor(prefix.floor)
+        entry.extracts = [saved.extract(len(prefix.tokens)) for saved in prefix.saved]
+        self.index.add(Prefix(prefix.scope, prefix.tokens, [entry]))
+
+    def has(self, scope, tokens, least):
+        return self.index.find(scope, tokens)[1] > 0
+
+    def get(self, scope, tokens):
+        prefix, length = self.index.find(scope, tokens)
+        return prefix.saved[0].extracts, length
 
 
 def place(holding, position):
@@ -43,14 +67,19 @@ def place(holding, position):
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(paged=st.booleans(), windows=st.booleans(), limit=st.sampled_from([40, 90, 10_000]))
-    def build(self, paged, windows, limit):
-        self.budget, kind = Budget(limit), Medium(1, ListPool)
-        self.stores = [
-            PageStore(kind, self.budget, 4) if paged else SlabStore(kind, self.budget, 4)
-        ]
-        self.stores += [SlabStore(kind, self.budget, 4, WINDOW, SLACK)] * windows
-        self.memory = Memory(self.budget, self.stores, caching=True, min_hit=1)
+    @initialize(
+        paged=st.booleans(),
+        windows=st.booleans(),
+        limit=st.sampled_from([40, 90, 10_000]),
+        border=st.sampled_from([0, 0, 6, 11]),
+        archived=st.booleans(),
+    )
+    def build(self, paged, windows, limit, border, archived):
+        self.budget, kind, self.border = Budget(limit), Medium(1, ListPool), border
+        makers = [partial(PageStore if paged else SlabStore, kind, self.budget, 4)]
+        makers += [partial(SlabStore, kind, self.budget, 4, WINDOW, SLACK)] * windows
+        self.stores = [StagedStore(make(), make(), border) if border else make() for make in makers]
+        self.memory = Memory(self.budget, self.stores, True, 1, ListArchive() if archived else None)
         self.rows, self.seen = [], [[]]
 
     def pick(self, data):
@@ -59,7 +88,7 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data(), tail=few_tokens, scope=st.sampled_from("aaab"))
     def arrive(self, data, tail, scope):
         tokens = data.draw(st.sampled_from(self.seen)) + tail
-        self.rows.append(Sequence(self.stores, scope, array("i", tokens)))
+        self.rows.append(Sequence(self.stores, scope, array("i", tokens), lasting=True))
         self.advance(self.rows[-1], 0)
 
     @precondition(lambda self: self.rows)
@@ -70,15 +99,20 @@ class Machine(RuleBasedStateMachine):
         self.advance(row, rejected)
 
     def advance(self, row, rejected):
+        rejected *= not len(row.tokens) <= self.border < len(row.tokens) + rejected
         end = len(row.tokens) + rejected
         if not self.memory.reserve(row, end, len(row.tokens) - 1):
             others = any(other.holdings for other in self.rows if other is not row)
-            assert others or end > self.memory.longest_row(1000), (
+            assert others or end > self.memory.longest_row(self.stores, 1000), (
                 "a row that fits alone was refused"
             )
             return
         while row.behind:
             size = min(row.behind, SLACK - 2)
+            if row.length < self.border:
+                size = min(size, self.border - row.length)
+            if not self.memory.reserve(row, end):
+                return
             for position in range(row.length, row.length + size + rejected * (size == row.behind)):
                 for holding in row.holdings:
                     cell, offset = place(holding, position)
@@ -104,7 +138,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def evict(self):
-        self.memory.prefixes.evict()
+        self.memory._evict()
 
     @invariant()
     def every_row_reads_its_own_kv(self):
@@ -119,15 +153,17 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_books_balance(self):
         saved = [part for prefix in self.memory.prefixes._sorted for part in prefix.saved]
-        holders = [h for row in self.rows for h in row.holdings] + [
-            s for s in saved if isinstance(s, Pages)
-        ]
+        saved = [getattr(part, "inner", part) for part in saved]
+        holders = [h for row in self.rows for h in row.holdings]
+        if self.border:
+            holders = [stage for holder in holders for stage in (holder._plain, holder._coded)]
+        holders += [part for part in saved if isinstance(part, Pages)]
         references = Counter(cell for holder in holders for cell in holder.cells)
         assert all(cell.refs == count for cell, count in references.items())
         shelves = [shelf for store in self.stores for shelf in store.shelves()]
         assert sum(map(len, shelves)) == len(references)
         held = sum(len(cell) for shelf in shelves for cell in shelf.pool.cells)
-        held += sum(len(part.tensors) for part in saved if isinstance(part, Copy))
+        held += sum(len(part.content.tensors) for part in saved if isinstance(part, Copy))
         assert held == self.budget.used <= self.budget.limit
 
     def teardown(self):
@@ -137,7 +173,7 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMemory = Machine.TestCase
-TestMemory.settings = settings(max_examples=300, stateful_step_count=30)
+TestMemory.settings = settings(max_examples=500, stateful_step_count=30)
 
 
 class Floor:

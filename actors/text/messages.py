@@ -1,0 +1,94 @@
+"""Checks chat messages, and puts them in the form that chat templates expect."""
+
+import json
+from contextlib import suppress
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from stepfuse.actors.checks import checked
+from stepfuse.config.errors import RequestError
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(Struct):
+    function: _Function
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+    function_call: Any = None
+    audio: Any = None
+
+
+def turns_of(messages: Any) -> list[dict[str, Any]]:
+    parsed = checked(messages, list[_Message], "messages")
+    if not parsed:
+        raise RequestError("messages: needs at least one message", "messages")
+    called = {c.id: c.function.name for message in parsed for c in message.tool_calls or () if c.id}
+    return [_turn(message, f"messages[{at}]", called) for at, message in enumerate(parsed)]
+
+
+def joined_text(content: str | list[Any], where: str, separator: str = "\n") -> str:
+    if isinstance(content, str):
+        return content
+    parts = checked(content, list[_Part], where)
+    return separator.join(_text(part, f"{where}[{at}]") for at, part in enumerate(parts))
+
+
+def _turn(message: _Message, where: str, called: dict[str, str]) -> dict[str, Any]:
+    for name in ("function_call", "audio", *["tool_calls"] * (message.role != "assistant")):
+        if getattr(message, name):
+            raise RequestError(f"{where}.{name} is not supported", f"{where}.{name}")
+    content = message.refusal if message.content is None else message.content
+    if content is None and message.role != "assistant":
+        raise RequestError(f"{where}.content: is required", f"{where}.content")
+    optional = {
+        "name": message.name or called.get(message.tool_call_id or ""),
+        "reasoning_content": message.reasoning_content,
+        "tool_calls": list(map(_call, message.tool_calls or ())),
+        "tool_call_id": message.tool_call_id,
+    }
+    return {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": joined_text(content or "", f"{where}.content"),
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _call(call: _Call) -> dict[str, Any]:
+    arguments: Any = call.function.arguments or {}
+    if isinstance(arguments, str):
+        # Templates want an object. A call that was cut short stays as it was written.
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id or "", "type": "function", "function": function}
+
+
+def _text(part: _Part, where: str) -> str:
+    if part.type not in ("text", "refusal"):
+        raise RequestError(f"{where}: this model takes text only, and not {part.type}", where)
+    text: str | None = msgspec.structs.asdict(part)[part.type]
+    if text is None:
+        raise RequestError(f"{where}.{part.type}: is required", f"{where}.{part.type}")
+    return text

@@ -1,0 +1,74 @@
+"""Checks a request's `tools` and `tool_choice`."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stepfuse.actors.checks import checked
+from stepfuse.actors.grammar.sources import json_grammar
+from stepfuse.actors.types import Request
+from stepfuse.config.errors import RequestError
+
+
+class Function(Struct, frozen=True):
+    name: str
+    schema: str
+    field: str
+    """Where the request has its schema, for error messages."""
+
+
+class Tools(Struct, frozen=True, kw_only=True):
+    """What the model may call."""
+
+    functions: tuple[Function, ...]
+    required: bool
+    parallel: bool
+
+
+class _Function(Struct):
+    name: Annotated[str, Meta(pattern=r"^[\w.:/-]{1,128}\Z")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(Struct):
+    type: Literal["function"]
+    function: _Function
+
+
+_Declared = Annotated[list[_Tool], Meta(max_length=512)]
+
+
+def declared(request: Request) -> tuple[list[dict[str, Any]], Tools | None]:
+    """The tools that the prompt shows, and those that may be called."""
+    tools = checked([] if request.tools is None else request.tools, _Declared, "tools")
+    choice = "auto" if request.tool_choice is None else request.tool_choice
+    choice = checked(choice, Literal["auto", "none", "required"] | _Tool, "tool_choice")
+    parallel = checked(request.parallel_tool_calls, bool | None, "parallel_tool_calls")
+    functions: dict[str, Function] = {}
+    for at, tool in enumerate(tools):
+        name, where = tool.function.name, f"tools[{at}].function"
+        if name in functions:
+            raise RequestError(f"{where}.name: {name} is declared twice", f"{where}.name")
+        schema = json_grammar(tool.function.parameters or {}, f"{where}.parameters")
+        functions[name] = Function(name, schema.text, schema.field)
+    if isinstance(choice, _Tool):
+        if (name := choice.function.name) not in functions:
+            raise RequestError(f"tool_choice: {name} is not among the tools", "tool_choice")
+        functions, parallel = {name: functions[name]}, False
+    elif choice == "required" and not functions:
+        raise RequestError("tool_choice: required needs tools", "tool_choice")
+    if choice == "none" or not functions:
+        return [], None
+    callable_ = Tools(
+        functions=tuple(functions.values()),
+        required=choice != "auto",
+        parallel=parallel is not False,
+    )
+    return [{"type": "function", "function": _shown(tool.function)} for tool in tools], callable_
+
+
+def _shown(function: _Function) -> dict[str, Any]:
+    blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return {key: value or blank[key] for key, value in msgspec.structs.asdict(function).items()}

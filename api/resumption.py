@@ -1,0 +1,141 @@
+"""Requests with an `Idempotency-Key`: journalled before they are delivered, and replayed."""
+
+import hashlib
+import json
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+
+import anyio
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from stepfuse.actors.checkpoint import Mismatch
+from stepfuse.actors.journal import Entry, Journal, Page
+from stepfuse.actors.stream import Stream
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.types import Delta, Done
+from stepfuse.api.errors import NotFound, Superseded
+from stepfuse.api.replies import Delivery, Exchange
+from stepfuse.config.errors import RequestError
+
+_KEY, _LAST = "Idempotency-Key", "Last-Event-ID"
+# The time that a superseded connection gets to take its error event.
+_GRACE_SECONDS = 0.5
+
+
+@dataclass
+class _Holder:
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    left: anyio.Event = field(default_factory=anyio.Event)
+    stream: Stream | None = None
+
+
+class Resumptions:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._journal = runtime, runtime.journal
+        self._holders: dict[bytes, _Holder] = {}
+
+    @asynccontextmanager
+    async def delivery(self, exchange: Exchange, scope: Scope) -> AsyncIterator[Delivery]:
+        headers = Headers(scope=scope)
+        if _KEY not in headers:
+            if _LAST in headers:
+                raise RequestError(f"{_LAST} needs an {_KEY}", _LAST)
+            async with self._runtime.stream_together(exchange.requests) as stream:
+                yield Delivery(stream)
+            return
+        key, request = _key(headers), _hash_of(exchange, scope["body"])
+        if _LAST in headers and not exchange.streamed:
+            raise RequestError(f"{_LAST} needs stream to be true", _LAST)
+        # A request that is refused must not disturb the one that has the key.
+        if found := await self._journal.find(key):
+            _check(found[0], request)
+        async with self._holding(key) as holder, AsyncExitStack() as stack:
+            if found := await self._journal.find(key):
+                entry, page = found
+                _check(entry, request)
+                stack.enter_context(self._journal.keeping(page))
+                exchange.rename(entry.reply_id, entry.created)
+                stream = await stack.enter_async_context(self._runtime.replay(entry.checkpoint))
+            elif _LAST in headers:
+                raise NotFound(f"no reply is kept under this {_KEY}; it may have expired", _KEY)
+            else:
+                opening = self._runtime.stream_together(exchange.requests, singly=True)
+                stream = await stack.enter_async_context(opening)
+                entry = Entry(request, exchange.reply_id, exchange.created, stream.captured())
+                page = await self._journal.begin(key, entry)
+                stack.enter_context(self._journal.keeping(page))
+            holder.stream = stream
+            with holder.scope:
+                yield _Journalled(stream, self._journal, page, headers.get(_LAST))
+
+    @asynccontextmanager
+    async def _holding(self, key: bytes) -> AsyncIterator[_Holder]:
+        """Takes the key over from a connection that still has it."""
+        while earlier := self._holders.get(key):
+            if earlier.stream:
+                earlier.stream.end(Superseded(f"a later request with this {_KEY} took over"))
+                deadline = anyio.current_time() + _GRACE_SECONDS
+                earlier.scope.deadline = min(earlier.scope.deadline, deadline)
+            with anyio.move_on_after(0.05):
+                await earlier.left.wait()
+        holder = self._holders[key] = _Holder()
+        try:
+            yield holder
+        finally:
+            del self._holders[key]
+            holder.left.set()
+
+
+class _Journalled(Delivery):
+    """Each delta has one token, so a reply's events are the same however it is cut or replayed.
+
+    An event's id counts the events so far: of each choice, and then of the reply as a whole.
+    """
+
+    def __init__(self, stream: Stream, journal: Journal, page: Page, last: str | None) -> None:
+        super().__init__(stream)
+        self._journal, self._page = journal, page
+        self._counts = [0] * (len(stream.read) + 1)
+        self._had = self._counts.copy()
+        if last is not None:
+            if not re.fullmatch(r"[0-9]{1,10}" + r"\.[0-9]{1,10}" * len(stream.read), last):
+                raise RequestError(f"{_LAST} is not the id of one of this reply's events", _LAST)
+            self._had = list(map(int, last.split(".")))
+
+    def earlier(self) -> list[Delta]:
+        return [delta for deltas in self.stream.read for delta in deltas]
+
+    async def keep(self, events: list[Delta | Done]) -> None:
+        if deltas := [event for event in events if isinstance(event, Delta)]:
+            await self._journal.append(self._page, deltas)
+
+    def framed(self, choice: int | None, events: Iterable[bytes]) -> Iterator[bytes]:
+        lane = -1 if choice is None else choice
+        for event in events:
+            self._counts[lane] += 1
+            # A client that had everything still gets the last event, to know that it has.
+            if self._counts[lane] > self._had[lane] or event.endswith(b"[DONE]\n\n"):
+                counts = map(max, self._counts, self._had)
+                yield f"id: {'.'.join(map(str, counts))}\n".encode() + event
+
+
+def _key(headers: Headers) -> bytes:
+    if not 0 < len(headers[_KEY]) <= 255:
+        raise RequestError(f"{_KEY} must have 1 to 255 characters", _KEY)
+    caller = headers.get("x-api-key") or headers.get("authorization", "").rpartition(" ")[2]
+    return hashlib.sha256(json.dumps([caller, headers[_KEY]]).encode()).digest()
+
+
+def _hash_of(exchange: Exchange, body: bytes) -> str:
+    fields = {
+        k: v for k, v in json.loads(body).items() if v is not None and not k.startswith("stream")
+    }
+    return hashlib.sha256(json.dumps([exchange.kind, fields], sort_keys=True).encode()).hexdigest()
+
+
+def _check(entry: Entry, request: str) -> None:
+    if entry.request != request:
+        raise Mismatch(f"this {_KEY} was used with another request", _KEY)

@@ -1,0 +1,100 @@
+"""The prefix cache's folder."""
+
+import random
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+from stepfuse import ConfigError
+from support.engines import LAYOUTS, PAGED, driving
+from support.models import stock_greedy, tokens_for
+
+PROMPT = tokens_for(0, 400)
+STORED = Path(__file__).parents[2] / "stored"
+
+
+def run(folder, cache, prompt=PROMPT, **settings):
+    """The tokens of one process's one request, and how many of its prompt's were cached."""
+    with driving(folder, {"memory.prefix_cache_dir": cache} | settings) as driver:
+        return driver.generate(prompt, 6), driver.last.cached
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", ["llama", "gemma3"])
+@pytest.mark.parametrize("scheme", [{}, {"override": 4, "quantized_kv_start": 50}], ids=str)
+def test_a_prefix_survives_a_restart_and_a_change_of_layout(tiny, tmp_path, kind, scheme, layout):
+    scheme = {"composition.kv": scheme}
+    want, cached = run(tiny(kind), tmp_path, **scheme, **layout)
+    assert cached == 0
+    assert run(tiny(kind), tmp_path, **scheme, **layout) == (want, 399)
+    assert run(tiny(kind), tmp_path, **scheme, **({} if layout else PAGED))[1] == 399
+    branch = PROMPT[:390] + tokens_for(1, 9)
+    assert run(tiny(kind), tmp_path, branch, **scheme, **layout) == (
+        run(tiny(kind), tmp_path / "empty", branch, **scheme, **layout)[0],
+        390,
+    )
+    assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("*.kv")} == {0o600}
+
+
+def test_an_evicted_prefix_comes_back(tiny, tmp_path):
+    settings = PAGED | {"memory.prefix_cache_dir": tmp_path, "memory.kv_budget": 500 * 2048}
+    with driving(tiny(), settings) as driver:
+        want = driver.generate(PROMPT, 6)
+        driver.generate(tokens_for(1, 400), 1)
+        assert (driver.generate(PROMPT, 6), driver.last.cached) == (want, 399)
+
+
+def test_other_weights_types_and_schemes_miss(tiny, tmp_path):
+    run(tiny(), tmp_path / "cache")
+    edited = Path(shutil.copytree(tiny(), tmp_path / "edited"))
+    with (edited / "model.safetensors").open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(bytes(4))
+    assert run(edited, tmp_path / "cache")[1] == 0
+    for other in (
+        {"model.dtype": "float16", "composition.compiled_decode": False},
+        {"composition.kv.override": 8},
+    ):
+        assert run(tiny(), tmp_path / "cache", **other)[1] == 0
+    assert run(shutil.copytree(tiny(), tmp_path / "moved"), tmp_path / "cache")[1] == 399
+
+
+def test_a_damaged_file_is_a_miss(tiny, tmp_path):
+    want, _ = run(tiny(), tmp_path)
+    draw = random.Random(0)
+    for damage in ("tensor", "tokens", "header", "cut", "empty"):
+        (file,) = tmp_path.glob("*.kv")
+        data = bytearray(file.read_bytes())
+        tokens = data.index(b"".join(token.to_bytes(4, "little") for token in PROMPT[:4]))
+        at = {"tokens": tokens + 4 * 300, "header": data.index(b"reach") + 8}
+        data[at.get(damage, draw.randrange(len(data) // 2, len(data)))] ^= 1
+        file.write_bytes(data[: {"cut": len(data) // 2, "empty": 0}.get(damage, len(data))])
+        assert run(tiny(), tmp_path) == (want, 0), damage
+
+
+def test_the_size_cap_drops_the_least_recently_used(tiny, tmp_path):
+    (tmp_path / "notes.txt").write_text("not ours")
+    cap = {"memory.prefix_cache_dir_size": 2 * 450 * 2048}
+    prompts = [tokens_for(seed, 400) for seed in range(3)]
+    cached = [run(tiny(), tmp_path, prompts[at], **cap)[1] for at in (0, 1, 0, 2, 0, 1)]
+    assert cached == [0, 0, 399, 0, 399, 0]
+    assert sum(file.stat().st_size for file in tmp_path.glob("*.kv")) <= 2 * 450 * 2048
+    assert (tmp_path / "notes.txt").exists()
+
+
+def test_a_folder_that_cannot_be_used(tiny, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match="prefix_cache_dir"):
+        run(tiny(), tmp_path / "file")
+    with driving(tiny(), {"memory.prefix_cache_dir": tmp_path / "gone"}) as driver:
+        driver.generate(PROMPT, 1)
+        (tmp_path / "gone").rmdir()
+    assert "can't write a cached prefix" in caplog.text
+
+
+def test_a_file_of_version_1(tiny, tmp_path):
+    shutil.copy(STORED / "prefix-v1.kv", tmp_path)
+    folder = tiny(num_hidden_layers=1, num_key_value_heads=1)
+    assert run(folder, tmp_path, PROMPT[:40]) == (stock_greedy(folder, PROMPT[:40], 6), 39)

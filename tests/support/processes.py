@@ -1,0 +1,26 @@
+"""`stepfuse serve` as a process of its own."""
+
+import re
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import httpx
+
+STEPFUSE = [sys.executable, "-m", "stepfuse"]
+
+
+@contextmanager
+def served(model, *settings):
+    """The process, and a client for it."""
+    command = [*STEPFUSE, "serve", model, "--port", "0", *(f"--set={each}" for each in settings)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            urls = (re.search(r"http://[\d.:]+", line) for line in process.stderr)
+            url = next(filter(None, urls))[0]
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+                yield process, http
+        finally:
+            process.kill()
