@@ -22,8 +22,9 @@ serve *arguments:
     stepfuse serve {{ model }} --preset auto {{ arguments }}
 
 # stepfuse over HTTP, beside mlx_lm.server, and beside llama-server if that is on PATH.
+# Echo is off, or it would feast on the repetitive replies to random words.
 bench *arguments:
-    stepfuse bench {{ model }} --preset auto --target http \
+    stepfuse bench {{ model }} --preset auto --set composition.echo=false --target http \
         $(command -v llama-server >/dev/null && echo --target llama.cpp) \
         --target mlx-lm --target mlx-lm-stock {{ arguments }}
 

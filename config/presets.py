@@ -61,6 +61,8 @@ _AUTO: dict[DeviceKind, dict[str, Any]] = {
         "mixed_prefill": True,
         "prefill_tail_split": False,
         "grammar_jump": True,
+        "grammar_proposals": True,
+        "echo": True,
     },
     "cuda": {
         "max_rows": 64,

@@ -28,7 +28,7 @@ async def main(source: str) -> None:
             runtime.generate(ask("Rate this review: 'A wonderful film.'", Verdict)),
         )
         print(free.text)
-        print(typed.text)
+        print(typed.parsed)
 
         # Leaving the block, or cancelling the task, ends the request and frees its row.
         async with runtime.stream(ask("Describe a harbour in one sentence.")) as events:

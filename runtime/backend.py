@@ -53,6 +53,9 @@ def start() -> Device:
             log.warning(f"matrix products will be 10 to 50 times slower: {reason}")
         if Path("/proc/driver/nvidia/version").exists():
             log.warning(f"this machine has an NVIDIA GPU, but MLX's CPU build; run: {CUDA_REMEDY}")
+    # Otherwise MLX's CUDA build raises once a cache of plans has missed some hundreds of times,
+    # which any server's varied lengths will make it do.
+    os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
     try:
         import mlx.core as mx
     except ImportError as error:

@@ -15,20 +15,19 @@ _FEW_QUERIES = 8
 def attend(
     q: mx.array, keys: Parts, values: Parts, codec: Codec, mask: mx.array, sinks: Any, direct: bool
 ) -> mx.array:
-    """`q` is scaled, and like the result is `[rows, kv_heads, group, size, dim]`. `mask` is added,
-    and is `[rows, 1, size, keys]`. With `direct`, MLX's quantised products may read the codes."""
+    """`q` is scaled, and like the result is `[rows, kv_heads, queries, dim]`: the heads that share
+    a KV head are the rows of one matrix. `mask` is added to the scores, and `sinks` is
+    `[kv_heads, queries]`. With `direct`, MLX's quantised products may read the codes."""
 
     def times(x: mx.array, side: Plain, parts: Parts, start: int, end: int) -> mx.array:
-        flat, of_keys = x.flatten(2, 3), parts is keys
+        of_keys = parts is keys
         parts = [part[:, :, start:end] for part in parts]
-        if direct and isinstance(side, Affine) and flat.shape[2] <= _FEW_QUERIES:
-            product = side.times(flat, parts, transpose=of_keys)
-        else:
-            product = flat @ (side.decode(parts).swapaxes(2, 3) if of_keys else side.decode(parts))
-        return product.reshape(*x.shape[:4], -1)
+        if direct and isinstance(side, Affine) and x.shape[2] <= _FEW_QUERIES:
+            return side.times(x, parts, transpose=of_keys)
+        return x @ (side.decode(parts).swapaxes(2, 3) if of_keys else side.decode(parts))
 
     def scores(start: int, end: int) -> mx.array:
-        return times(q, codec.keys, keys, start, end) + mask[:, :, None, :, start:end]
+        return times(q, codec.keys, keys, start, end) + mask[..., start:end]
 
     count = mask.shape[3]
     if sinks is None and not codec.tiled:
@@ -46,7 +45,7 @@ def attend(
         totals.append(own.max(-1) - mx.log(weights.max(-1)))
         outs.append(times(weights.astype(q.dtype), codec.values, values, start, start + step))
     if sinks is not None:
-        totals.append(mx.broadcast_to(sinks.reshape(-1, q.shape[2], 1), totals[0].shape))
+        totals.append(mx.broadcast_to(sinks, totals[0].shape))
     shares = mx.softmax(mx.stack(totals, axis=-1), axis=-1)[..., None, : len(outs)]
     mixed = shares @ mx.stack(outs, axis=-2).astype(mx.float32)
     return codec.values.restore(mixed.squeeze(-2).astype(q.dtype))

@@ -176,23 +176,34 @@ class PortableAttention:
     def _read(
         self, read: Read, mask: Any, layer: int, q: mx.array, scale: float, sinks: Any
     ) -> mx.array:
-        geometry, size, device = read.geometry, read.size, self._device
-        count, codec = len(geometry.layout), geometry.codec
+        geometry, size = read.geometry, read.size
+        count, heads, kv_heads = len(geometry.layout), geometry.heads, geometry.kv_heads
         stored = self._pools[read.pool][layer * count : (layer + 1) * count]
         parts = [self._fetch(read, array) for array in stored]
-        rows, heads = len(parts[0]), geometry.heads
-        q = q.reshape(rows, size, heads, -1).swapaxes(1, 2)
-        # MLX has a fused kernel for plain KV on Metal, and on CUDA for more than one query.
-        if codec == PLAIN and (device == "metal" or (device == "cuda" and size > 1)):
+        rows, group = len(parts[0]), heads // kv_heads
+        if self._is_fused(read):
+            q = q.reshape(rows, size, heads, -1).swapaxes(1, 2)
             out = mx.fast.scaled_dot_product_attention(
                 q, parts[0], parts[1], scale=scale, mask=mask, sinks=sinks
             )
         else:
-            q = (q * scale).reshape(rows, geometry.kv_heads, -1, size, geometry.key_dim)
+            q = q * scale
+            if size > 1:
+                q = q.reshape(rows, size, kv_heads, group, -1).swapaxes(1, 2)
+            q = q.reshape(rows, kv_heads, size * group, -1)
             keys, values = parts[: geometry.key_parts], parts[geometry.key_parts :]
+            sinks = None if sinks is None else mx.tile(sinks.reshape(kv_heads, group), (1, size))
             # CUDA takes a minute to build each quantised product.
-            out = attend(q, keys, values, codec, mask, sinks, direct=device != "cuda").flatten(1, 2)
-        return out.swapaxes(1, 2).reshape(rows * size, heads, -1)
+            out = attend(q, keys, values, geometry.codec, mask, sinks, self._device != "cuda")
+            out = out.reshape(rows, kv_heads, size, -1) if size > 1 else out
+        return (out.swapaxes(1, 2) if size > 1 else out).reshape(rows * size, heads, -1)
+
+    def _is_fused(self, read: Read) -> bool:
+        """MLX has a kernel for plain KV on Metal, and on CUDA for more than one query."""
+        device = self._device
+        return read.geometry.codec == PLAIN and (
+            device == "metal" or (device == "cuda" and read.size > 1)
+        )
 
     def _fetch(self, read: Read, pool: mx.array) -> mx.array:
         """`[rows, kv_heads, keys, dim]`."""
@@ -207,6 +218,8 @@ class PortableAttention:
             return "causal"
         geometry = read.geometry
         at = select(positions, read.queries, self._ints).reshape(-1, 1, read.size, 1)
+        if read.size > 1 and not self._is_fused(read):
+            at = mx.repeat(at, geometry.heads // geometry.kv_heads, axis=2)
         age = at - mx.arange(read.keys, dtype=mx.int32)
         if geometry.window:
             width = self._pools[read.pool][0].shape[2]
