@@ -28,6 +28,10 @@ bench *arguments:
         $(command -v llama-server >/dev/null && echo --target llama.cpp) \
         --target mlx-lm --target mlx-lm-stock {{ arguments }}
 
+# Checks a tiny model of each of mlx-lm's architectures, and rewrites the table in docs/models.md.
+architectures *names:
+    cd tests && python -m support.architectures {{ names }}
+
 # Installs the wheel, and then the git URL, outside the checkout, and generates text with each.
 check-install:
     #!/usr/bin/env bash

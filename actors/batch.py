@@ -8,6 +8,7 @@ import anyio
 from anyio.streams.memory import MemoryObjectSendStream
 
 from stepfuse.config.errors import GenerationError, OverloadedError
+from stepfuse.runtime.models.lora import Lora
 from stepfuse.runtime.steps import (
     Answer,
     Close,
@@ -95,6 +96,9 @@ class BatchActor:
             self._rows[row_id] = RowChannel(row_id, self._inbox, self._costs)
             self._inbox.send_nowait((row_id, opening))
         return [self._rows[row_id] for row_id in rows]
+
+    async def keep_adapters(self, adapters: list[Lora]) -> None:
+        await self._device.call(partial(self._engine.keep_adapters, adapters))
 
     async def run(self) -> None:
         answered: set[int] = set()

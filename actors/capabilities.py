@@ -4,11 +4,12 @@ from typing import Any
 
 import msgspec
 
-from stepfuse.runtime.steps import Traits
+from stepfuse.actors.served import Served
 
 
-def capabilities(traits: Traits) -> dict[str, Any]:
-    composition = traits.composition
+def capabilities(served: Served, caching: bool) -> dict[str, Any]:
+    traits, composition = served.traits, served.traits.composition
+    sees = not isinstance(served.eyes, str)
     return {
         "method": "autoregressive",
         "grouped_methods": ["autoregressive", *["speculative"] * bool(composition.draft)],
@@ -20,10 +21,11 @@ def capabilities(traits: Traits) -> dict[str, Any]:
         "shared_grammar_proposals": composition.grammar_proposals,
         "shared_fill": composition.fill,
         "shared_speculative_echo": composition.echo,
-        "shared_speculative_adapters": False,
+        "shared_speculative_adapters": bool(composition.draft),
         "speculative_logprobs": True,
-        "media_batch": False,
-        "media_prefix_cache": False,
+        "media_batch": sees,
+        "media_prefix_cache": sees and caching,
+        "packed": traits.packed,
         "device": traits.device,
         "dtype": traits.dtype,
         "max_context": traits.max_context,

@@ -4,7 +4,7 @@ These structs, with `Plan` and those in it, are a stored format. A new field nee
 any other change a new version that this one migrates to.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Literal, Self
 
 import msgspec
@@ -67,9 +67,9 @@ def restored(data: Mapping[str, Any] | str | bytes) -> Checkpoint:
         raise _damaged(str(error)) from None
 
 
-def check(checkpoint: Checkpoint, served: Served) -> None:
+def check(checkpoint: Checkpoint, served: Served, adapters: Container[str]) -> None:
     """That it can go on here, and give what it would have given."""
-    traits, scheme = served.traits, served.traits.composition.kv.name
+    traits, scheme = served.traits, served.traits.kv_scheme
     if checkpoint.model != traits.model:
         raise Mismatch("the generation began on another model", "checkpoint")
     if checkpoint.kv_scheme != scheme:
@@ -77,6 +77,8 @@ def check(checkpoint: Checkpoint, served: Served) -> None:
             f"the generation began with the KV scheme {checkpoint.kv_scheme}, and not {scheme}"
         )
         raise Mismatch(problem, "checkpoint")
+    if any(plan.adapter and plan.adapter not in adapters for plan in checkpoint.plans):
+        raise Mismatch("the generation began with an adapter that isn't mounted", "checkpoint")
     if not checkpoint.plans or sum(plan.n for plan in checkpoint.plans) != len(checkpoint.choices):
         raise _damaged("it has the wrong number of choices")
     owners = (plan for plan in checkpoint.plans for _ in range(plan.n))

@@ -1,6 +1,6 @@
 """Turns a request into a plan, or refuses it by the name of the field at fault."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, Parse, normalise
+from stepfuse.actors.media.eyes import Eyes, Prepared
 from stepfuse.actors.served import Served
 from stepfuse.actors.text.chat import Reasoning
 from stepfuse.actors.tools.declarations import Tools, declared
@@ -44,6 +45,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     prediction: tuple[int, ...]
     nonce: int
     """Makes its ids differ from those of a request with the same seed."""
+    adapter: str = ""
+    """The hash of its content."""
+    pictures: tuple[str, ...] = ()
+    """The hash of each."""
 
 
 class _Options(Struct, kw_only=True):
@@ -57,9 +62,16 @@ class _Options(Struct, kw_only=True):
     prompt_logprobs: bool = False
     fill: Annotated[tuple[FillRule, ...], Meta(max_length=64)] = ()
     prediction: str = ""
+    adapter: str = ""
 
 
-def plan(request: Request, served: Served, nonce: int) -> tuple[Plan, Parse | None]:
+def plan(
+    request: Request,
+    served: Served,
+    nonce: int,
+    adapters: Mapping[str, str],
+    images: Sequence[Prepared],
+) -> tuple[Plan, Parse | None]:
     """A pure function. `nonce` is random, and is also the seed of a request that has none."""
     given = {k: v for k, v in msgspec.structs.asdict(request).items() if v is not None}
     values = {"seed": nonce, **served.defaults, **given}
@@ -70,7 +82,14 @@ def plan(request: Request, served: Served, nonce: int) -> tuple[Plan, Parse | No
     grammar, parse = (None, None) if request.grammar is None else normalise(request.grammar)
     shown, tools = declared(request)
     _check_together(request, options, grammar, tools)
-    prompt, reasoning = _prompt(request, options, shown, served)
+    if options.adapter and options.adapter not in adapters:
+        names = ", ".join(adapters) or "none"
+        raise RequestError(
+            f"adapter: {options.adapter!r} is not mounted; those that are: {names}", "adapter"
+        )
+    if images and options.prompt_logprobs:
+        raise RequestError("prompt_logprobs can't be combined with images", "prompt_logprobs")
+    prompt, reasoning = _prompt(request, options, shown, images, served)
     room = served.traits.max_context - len(prompt)
     drops_space = request.messages is not None and not grammar and served.vocabulary.adds_space
     return Plan(
@@ -90,6 +109,8 @@ def plan(request: Request, served: Served, nonce: int) -> tuple[Plan, Parse | No
         fill=_fill(options.fill, served),
         prediction=_prediction(options.prediction, drops_space, served),
         nonce=nonce,
+        adapter=adapters.get(options.adapter, ""),
+        pictures=tuple(picture.hash for image in images for picture in image.pictures),
     ), parse
 
 
@@ -116,7 +137,7 @@ def _fill(rules: tuple[FillRule, ...], served: Served) -> tuple[FillRule, ...]:
         _check_unicode(rule.after + rule.text, f"fill[{at}]")
         if vocabulary.decode(vocabulary.guidance.tokenize_str(rule.text)) != rule.text:
             field = f"fill[{at}].text"
-            raise RequestError(f"{field}: has a control token, or text that the model lacks", field)
+            raise RequestError(f"{field}: has text that the model has no tokens for", field)
     return rules
 
 
@@ -138,7 +159,11 @@ def _check_unicode(text: str, field: str) -> None:
 
 
 def _prompt(
-    request: Request, options: _Options, tools: list[dict[str, Any]], served: Served
+    request: Request,
+    options: _Options,
+    tools: list[dict[str, Any]],
+    images: Sequence[Prepared],
+    served: Served,
 ) -> tuple[tuple[int, ...], Reasoning]:
     vocabulary, context = served.vocabulary, served.traits.max_context
     field, prompt = "prompt", options.prompt
@@ -147,6 +172,13 @@ def _prompt(
         field = "messages"
         prompt = served.template.render(request.messages, tools, options.chat_template_kwargs)
         reasoning = served.template.reasoning_after(prompt)
+        if images and isinstance(served.eyes, Eyes):
+            first, *rest = prompt.split(served.eyes.placeholder)
+            if len(rest) != len(images):
+                raise RequestError("messages: the chat template leaves an image out", "messages")
+            prompt = first + "".join(
+                image.text + text for image, text in zip(images, rest, strict=True)
+            )
     if isinstance(prompt, str):
         if len(prompt) > context * vocabulary.longest_token:
             raise _too_long(f"{len(prompt)} characters", field, served)

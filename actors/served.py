@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from stepfuse.actors.media.eyes import Eyes
 from stepfuse.actors.text.chat import ChatTemplate
 from stepfuse.actors.text.vocabulary import Vocabulary
 from stepfuse.config.errors import ConfigError, ModelError, explain
@@ -28,6 +29,8 @@ class Served(NamedTuple):
     defaults: dict[str, Any]
     """Sampling values for requests that leave them out."""
     whitespace: Whitespace
+    eyes: Eyes | str
+    """Or why the model takes no images."""
 
 
 @contextmanager
@@ -37,6 +40,7 @@ def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
     log.info("loading", model=settings.model.id)
     backend.import_mlx_lm()
     from stepfuse.runtime.assembly import open_engine
+    from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, why_blind
 
     generation = read_json(folder / "generation_config.json")
     defaults = _defaults(generation, settings.sampling)
@@ -50,8 +54,15 @@ def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
     with open_engine(folder, settings, draft_folder) as (engine, traits):
         eos = {token for token in eos if token in range(traits.vocabulary)}
         vocabulary = Vocabulary(tokenizer.backend_tokenizer, traits.vocabulary, eos)
-        template = ChatTemplate(tokenizer, vocabulary, settings.model.chat_template)
-        yield engine, Served(traits, vocabulary, template, defaults, settings.grammar.whitespace)
+        sighted = config.get("model_type") in TEXT_MODELS
+        if sighted and (own := read_json(folder / "chat_template.json").get("chat_template")):
+            tokenizer.chat_template, tokenizer.has_chat_template = own, True
+        template = ChatTemplate(tokenizer, vocabulary, settings.model.chat_template, sighted)
+        eyes = why_blind(folder) or Eyes(folder, rope_axes(config) is None, settings.media)
+        yield (
+            engine,
+            Served(traits, vocabulary, template, defaults, settings.grammar.whitespace, eyes),
+        )
 
 
 def locate_model(name: str) -> Path:

@@ -20,15 +20,18 @@ from stepfuse.actors.checkpoint import Checkpoint, Progress, check, restored
 from stepfuse.actors.grammar.sources import Parse, normalise
 from stepfuse.actors.journal import Journal
 from stepfuse.actors.kit import Outfitter
+from stepfuse.actors.media.eyes import Prepared
+from stepfuse.actors.mounts import Mounts
+from stepfuse.actors.openings import openings
 from stepfuse.actors.planning import plan
 from stepfuse.actors.request import RequestActor
 from stepfuse.actors.served import Served, load
 from stepfuse.actors.stream import Stream
+from stepfuse.actors.text.messages import images_in
 from stepfuse.actors.types import Delta, Propose, Request, Result
 from stepfuse.config.errors import GenerationError, RequestError, UnavailableError
 from stepfuse.config.loading import Config, as_tables
 from stepfuse.config.log import log
-from stepfuse.runtime.steps import Open
 from stepfuse.runtime.thread import DeviceThread
 
 T = TypeVar("T")
@@ -48,7 +51,10 @@ class Runtime:
         """Why no request is admitted any more."""
         self.totals: Counter[str] = Counter()
         self._tasks = tasks
-        self._planners = anyio.CapacityLimiter(8)
+        self._planners, self._viewers = anyio.CapacityLimiter(8), anyio.CapacityLimiter(4)
+        self._mounts = Mounts(
+            served.traits, (config.model.id, *config.model.aliases), batch.keep_adapters
+        )
         self._outfitter = Outfitter(served, config.grammar, self._planners)
         self._streams: set[Stream] = set()
         self._numbers = count()
@@ -76,6 +82,8 @@ class Runtime:
                 tasks.start_soon(runtime._run_batch)
                 try:
                     await runtime._check_journal()
+                    for name, folder in config.adapters.items():
+                        await runtime.mount_adapter(name, folder)
                     yield runtime
                 except BaseException as error:  # the task group would wrap it in a group
                     raised = error
@@ -90,7 +98,20 @@ class Runtime:
 
     @property
     def capabilities(self) -> dict[str, Any]:
-        return capabilities(self.served.traits)
+        return capabilities(self.served, self.config.memory.prefix_cache)
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(self._mounts.names)
+
+    async def mount_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
+        """Replaces any of that name. Running requests keep the one that they began with."""
+        self._check_running()
+        await self._mounts.mount(name, folder)
+
+    async def unmount_adapter(self, name: str) -> None:
+        self._check_running()
+        await self._mounts.unmount(name)
 
     async def generate(self, request: Request) -> Result:
         async with self.stream(request) as events:
@@ -105,23 +126,32 @@ class Runtime:
         self, requests: Sequence[Request], singly: bool = False
     ) -> AsyncIterator[Stream]:
         """One stream for several requests, with their choices numbered one after the other."""
-        start, parse = await self._off_loop(lambda: self._plan(requests))
-        sources = [request.propose for request in requests]
-        with closing(await self._admit(start, sources, parse, singly)) as stream:
+        images = [await self._prepared(images_in(request.messages)) for request in requests]
+        start, parse = await self._off_loop(lambda: self._plan(requests, images))
+        extras = list(zip(images, (request.propose for request in requests), strict=True))
+        with closing(await self._admit(start, extras, parse, singly)) as stream:
             yield stream
 
     @asynccontextmanager
-    async def resume(self, checkpoint: Mapping[str, Any] | str | bytes) -> AsyncIterator[Stream]:
-        """Go on from a stream's `checkpoint()`, or from that as JSON text."""
-        async with self.replay(await self._off_loop(lambda: restored(checkpoint)), False) as stream:
+    async def resume(
+        self, checkpoint: Mapping[str, Any] | str | bytes, images: Sequence[Any] = ()
+    ) -> AsyncIterator[Stream]:
+        """Go on from a stream's `checkpoint()` or its JSON text, given the same images."""
+        start = await self._off_loop(lambda: restored(checkpoint))
+        sources = [(f"images[{at}]", image) for at, image in enumerate(images)]
+        async with self.replay(start, sources, singly=False) as stream:
             yield stream
 
     @asynccontextmanager
-    async def replay(self, start: Checkpoint, singly: bool = True) -> AsyncIterator[Stream]:
-        await self._off_loop(lambda: check(start, self.served))
-        grammar = start.plans[0].grammar
+    async def replay(
+        self, start: Checkpoint, images: list[tuple[str, Any]], singly: bool
+    ) -> AsyncIterator[Stream]:
+        await self._off_loop(lambda: check(start, self.served, self._mounts.names.values()))
+        grammar, prepared = start.plans[0].grammar, await self._prepared(images)
         parse = normalise(grammar)[1] if grammar else None
-        with closing(await self._admit(start, [None] * len(start.plans), parse, singly)) as stream:
+        with closing(
+            await self._admit(start, [(prepared, None)] * len(start.plans), parse, singly)
+        ) as stream:
             yield stream
 
     @property
@@ -140,45 +170,43 @@ class Runtime:
         self._batching.cancel()
 
     async def _admit(
-        self, start: Checkpoint, sources: list[Propose | None], parse: Parse | None, singly: bool
+        self,
+        start: Checkpoint,
+        extras: Sequence[tuple[list[Prepared], Propose | None]],
+        parse: Parse | None,
+        singly: bool,
     ) -> Stream:
-        number = next(self._numbers)
-        # Without a prefix cache, only the choices of one request share their prompt.
-        scope = "" if self.config.memory.prefix_cache else f"request {number}"
+        """`extras` has, for each plan, what no checkpoint holds."""
+        number, rows = next(self._numbers), []
         actors: list[RequestActor] = []
-        openings = []
-        for each, propose in zip(start.plans, sources, strict=True):
+        for each, (images, propose) in zip(start.plans, extras, strict=True):
             room = self.served.traits.max_context - len(each.prompt)  # it may have begun with more
             kit = await self._outfitter.kit(
                 replace(each, max_tokens=min(each.max_tokens, room)), propose
             )
-            for choice in range(each.n):
-                actors.append(RequestActor(kit, choice, len(actors), singly))
-                openings.append(
-                    Open(
-                        sampling=each.sampling,
-                        seed=each.seed,
-                        choice=choice,
-                        prompt_length=len(each.prompt),
-                        request=number,
-                        scope=scope,
-                    )
-                )
+            rows += openings(each, images, self.served, number, self.config.memory.prefix_cache)
+            actors += [RequestActor(kit, at, len(actors) + at, singly) for at in range(each.n)]
         read: list[list[Delta]] = [[] for _ in actors]
         if any(progress != Progress() for progress in start.choices):
             read = await self._off_loop(lambda: _replayed(actors, start))
         self._check_running()
-        stream = Stream(
-            start, read, list(zip(actors, self.batch.open(openings), strict=True)), parse
-        )
+        self._mounts.check(each.adapter for each in start.plans)
+        stream = Stream(start, read, list(zip(actors, self.batch.open(rows), strict=True)), parse)
         self._streams.add(stream)
+        self._mounts.count((each.adapter for each in start.plans), 1)
         self._tasks.start_soon(self._run_stream, stream, number)
         return stream
 
-    def _plan(self, requests: Sequence[Request]) -> tuple[Checkpoint, Parse | None]:
+    def _plan(
+        self, requests: Sequence[Request], images: list[list[Prepared]]
+    ) -> tuple[Checkpoint, Parse | None]:
         """A new generation is a checkpoint with no output."""
         plans, parsers = zip(
-            *(plan(request, self.served, secrets.randbits(63)) for request in requests), strict=True
+            *(
+                plan(request, self.served, secrets.randbits(63), self._mounts.names, own)
+                for request, own in zip(requests, images, strict=True)
+            ),
+            strict=True,
         )
         choices, limit = sum(each.n for each in plans), self.config.server.limits.queue
         if choices > limit:
@@ -187,10 +215,19 @@ class Runtime:
         return Checkpoint(
             version=1,
             model=traits.model,
-            kv_scheme=traits.composition.kv.name,
+            kv_scheme=traits.kv_scheme,
             plans=list(plans),
             choices=[Progress() for _ in range(choices)],
         ), parsers[0]
+
+    async def _prepared(self, images: list[tuple[str, Any]]) -> list[Prepared]:
+        if not images:
+            return []
+        if isinstance(eyes := self.served.eyes, str):
+            raise RequestError(f"{images[0][0]}: an image can't be taken: {eyes}", images[0][0])
+        return await anyio.to_thread.run_sync(
+            eyes.prepare, images, abandon_on_cancel=True, limiter=self._viewers
+        )
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
         self._check_running()
@@ -216,6 +253,9 @@ class Runtime:
             stream.end(UnavailableError("the runtime is closed"))
             self._streams.discard(stream)
             self.totals.update(msgspec.structs.asdict(stream.usage), requests=1)
+        if adapters := [each.adapter for each in stream.plans if each.adapter]:
+            self._mounts.count(adapters, -1)
+            await self._mounts.tidy()
 
     async def _run_batch(self) -> None:
         try:

@@ -17,6 +17,8 @@ class Request(Struct, frozen=True, kw_only=True):
     prompt: str | Sequence[int] | None = None
     messages: Sequence[Mapping[str, Any]] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    adapter: str | None = None
+    """The name of a mounted one."""
     max_tokens: int | None = None
     n: int | None = None
     seed: int | None = None
@@ -115,7 +117,10 @@ class Choice(Struct, frozen=True, kw_only=True, dict=True):
             raise GenerationError(
                 f"there is no whole value: the reply ended on {self.finish_reason}"
             )
-        return parse(self.text)
+        try:
+            return parse(self.text)
+        except (ValueError, KeyError) as error:  # a stop string cut it, or a validator refused it
+            raise GenerationError(f"the reply is no value of its grammar: {error}") from error
 
 
 class Result(Choice, frozen=True, kw_only=True):

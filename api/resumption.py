@@ -15,10 +15,11 @@ from stepfuse.actors.checkpoint import Mismatch
 from stepfuse.actors.journal import Entry, Journal, Page
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.text.messages import images_in
 from stepfuse.actors.types import Delta, Done
 from stepfuse.api.errors import NotFound, Superseded
 from stepfuse.api.replies import Delivery, Exchange
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, UnavailableError
 
 _KEY, _LAST = "Idempotency-Key", "Last-Event-ID"
 # The time that a superseded connection gets to take its error event.
@@ -52,13 +53,18 @@ class Resumptions:
         # A request that is refused must not disturb the one that has the key.
         if found := await self._journal.find(key):
             _check(found[0], request)
+            _counts_in(headers.get(_LAST), len(found[0].checkpoint.choices))
+        if self._runtime.stopped:
+            raise UnavailableError(self._runtime.stopped)
         async with self._holding(key) as holder, AsyncExitStack() as stack:
             if found := await self._journal.find(key):
                 entry, page = found
                 _check(entry, request)
                 stack.enter_context(self._journal.keeping(page))
                 exchange.rename(entry.reply_id, entry.created)
-                stream = await stack.enter_async_context(self._runtime.replay(entry.checkpoint))
+                images = images_in(exchange.requests[0].messages)
+                opening = self._runtime.replay(entry.checkpoint, images, singly=True)
+                stream = await stack.enter_async_context(opening)
             elif _LAST in headers:
                 raise NotFound(f"no reply is kept under this {_KEY}; it may have expired", _KEY)
             else:
@@ -99,11 +105,7 @@ class _Journalled(Delivery):
         super().__init__(stream)
         self._journal, self._page = journal, page
         self._counts = [0] * (len(stream.read) + 1)
-        self._had = self._counts.copy()
-        if last is not None:
-            if not re.fullmatch(r"[0-9]{1,10}" + r"\.[0-9]{1,10}" * len(stream.read), last):
-                raise RequestError(f"{_LAST} is not the id of one of this reply's events", _LAST)
-            self._had = list(map(int, last.split(".")))
+        self._had = _counts_in(last, len(stream.read))
 
     def earlier(self) -> list[Delta]:
         return [delta for deltas in self.stream.read for delta in deltas]
@@ -122,6 +124,12 @@ class _Journalled(Delivery):
                 yield f"id: {'.'.join(map(str, counts))}\n".encode() + event
 
 
+def _counts_in(last: str | None, choices: int) -> list[int]:
+    if last is not None and not re.fullmatch(r"[0-9]{1,10}" + r"\.[0-9]{1,10}" * choices, last):
+        raise RequestError(f"{_LAST} is not the id of one of this reply's events", _LAST)
+    return list(map(int, last.split("."))) if last else [0] * (choices + 1)
+
+
 def _key(headers: Headers) -> bytes:
     if not 0 < len(headers[_KEY]) <= 255:
         raise RequestError(f"{_KEY} must have 1 to 255 characters", _KEY)
@@ -133,7 +141,8 @@ def _hash_of(exchange: Exchange, body: bytes) -> str:
     fields = {
         k: v for k, v in json.loads(body).items() if v is not None and not k.startswith("stream")
     }
-    return hashlib.sha256(json.dumps([exchange.kind, fields], sort_keys=True).encode()).hexdigest()
+    ordered = dict(sorted(fields.items()))  # only at the top: a schema's order shapes the reply
+    return hashlib.sha256(json.dumps([exchange.kind, ordered]).encode()).hexdigest()
 
 
 def _check(entry: Entry, request: str) -> None:

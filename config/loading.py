@@ -35,6 +35,10 @@ class Config(Settings, frozen=True, kw_only=True):
         for key in _OWN_FOLDERS:
             if isinstance(value := _get(tables, key), str):
                 _put(tables, key, str(file.parent / os.path.expanduser(value)))
+        if isinstance(adapters := tables.get("adapters"), dict):
+            for name, value in adapters.items():
+                if isinstance(value, str):
+                    adapters[name] = str(file.parent / os.path.expanduser(value))
         return cls.from_dict(tables, overrides)
 
     @classmethod
@@ -126,7 +130,10 @@ def _put(tables: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(tables.get(name), dict):
             tables[name] = {}
         for inner, entry in entries.items():
-            _put(tables[name], inner, entry)
+            if name == "adapters":  # their names are the user's, and may have dots
+                tables[name][inner] = os.fspath(entry) if isinstance(entry, os.PathLike) else entry
+            else:
+                _put(tables[name], inner, entry)
     elif not (value is True and isinstance(tables.get(name), dict)):  # "on" keeps a table's keys
         tables[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
 

@@ -31,7 +31,6 @@ class Quantisation(Struct, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
-        """Two schemes give the same output if they have the same name."""
         codec = self.turbo_quant or str(self.override)
         return f"{codec} from {self.quantized_kv_start}" if self.quantized_kv_start else codec
 
@@ -104,6 +103,19 @@ def resolve(
     if composition.greedy_draft and not composition.draft:
         raise ConfigError("composition.greedy_draft needs composition.draft.model")
     return composition
+
+
+def unpacked(chosen: CompositionSettings, resolved: Composition, why: str) -> Composition:
+    """The composition for a model that keeps its own caches. What needs ours is refused."""
+    asked = {
+        "paged_kv": chosen.paged_kv,
+        "compiled_decode": chosen.compiled_decode,
+        "kv": resolved.kv != Quantisation(),
+    }
+    for name, value in asked.items():
+        if value:
+            raise ConfigError(f"composition.{name} can't be used: {why}")
+    return msgspec.structs.replace(resolved, paged_kv=None, compiled_decode=False)
 
 
 def _quantisation(chosen: KVSettings) -> Quantisation:

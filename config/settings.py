@@ -146,6 +146,14 @@ class CheckpointSettings(_Sized, frozen=True, kw_only=True):
     expiry_seconds: Annotated[float, Meta(gt=0, le=10**9)] = 86400.0
 
 
+class MediaSettings(Table, frozen=True, kw_only=True):
+    allowed_hosts: tuple[str, ...] = ()
+    max_tiles: Count | None = None
+    max_images: Count = 16
+    max_bytes: Count = 20 * 2**20
+    max_pixels: Annotated[int, Meta(ge=1, le=80_000_000)] = 50_000_000
+
+
 class Settings(Table, frozen=True, kw_only=True):
     version: Literal[1] = 1
     model: ModelSettings = field(default_factory=ModelSettings)
@@ -155,3 +163,5 @@ class Settings(Table, frozen=True, kw_only=True):
     composition: CompositionSettings = field(default_factory=CompositionSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)
     checkpoints: CheckpointSettings = field(default_factory=CheckpointSettings)
+    adapters: dict[str, str] = field(default_factory=dict)
+    media: MediaSettings = field(default_factory=MediaSettings)

@@ -1,6 +1,7 @@
 """The drafter's side of a row: a twin that follows the row's tokens, and runs on ahead of them."""
 
 from array import array
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -10,16 +11,22 @@ from stepfuse.runtime.kv.store import Store
 from stepfuse.runtime.scheduler import Row
 from stepfuse.runtime.steps import Draft, Drafted, Step
 
+SCOPE = "drafter "
+"""Begins the scope of all its KV."""
+
 
 class Twin:
-    def __init__(self, of: Row, stores: list[Store], greedy: bool) -> None:
+    def __init__(
+        self, of: Row, stores: list[Store], greedy: bool, rewind: Callable[[Sequence], None]
+    ) -> None:
         sampling = replace(of.open.sampling, logprobs=None)
         opening = replace(
             of.open, sampling=replace(sampling, temperature=0) if greedy else sampling
         )
         # It has the row's seed and positions, and so its noise.
-        self.row = Row(of.id, opening, Sequence(stores, f"drafter {of.open.scope}"))
-        self._of = of
+        self.row = Row(of.id, opening, Sequence(stores, f"{SCOPE}{of.open.scope}"))
+        self._of, self._rewind = of, rewind
+        self.failed = False
         self._wanted = 0
         self._drafted: list[int] = []
 
@@ -27,6 +34,7 @@ class Twin:
         """Its first step catches up with whatever the row did meanwhile."""
         tokens = self._of.sequence.tokens + array("i", draft.known)
         self._keep(tokens[:-1])
+        self.row.sequence.unsettled_from = len(self._of.sequence.tokens) + 1
         self._wanted, self._drafted = draft.count, []
         known = tuple(tokens[len(self.row.sequence.tokens) :])
         return Step(known=known, masks=(draft.mask,) if draft.mask else (), ahead=draft.count > 1)
@@ -50,3 +58,4 @@ class Twin:
         shared = common_length(sequence.tokens, tokens)
         del sequence.tokens[shared:]
         sequence.length, self.row.ahead = min(sequence.length, shared), None
+        self._rewind(sequence)

@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -12,15 +11,16 @@ from msgspec.structs import replace
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.arrays import OnDevice
-from stepfuse.runtime.costs import CostModel
-from stepfuse.runtime.drafting import Twin
+from stepfuse.runtime.drafting import SCOPE, Twin
 from stepfuse.runtime.execution import Logits, Samples, span_of
-from stepfuse.runtime.forward import Forward, Graph, Span
-from stepfuse.runtime.kv.memory import Memory, Sequence
+from stepfuse.runtime.forward import Graph, Span
+from stepfuse.runtime.kv.memory import Memory
 from stepfuse.runtime.kv.staged import StagedStore
-from stepfuse.runtime.kv.store import Store
+from stepfuse.runtime.lane import Lane
+from stepfuse.runtime.models.lora import Lora
+from stepfuse.runtime.pictures import stamp
 from stepfuse.runtime.sampling import Sampler
-from stepfuse.runtime.scheduler import Row, Scheduler, Work
+from stepfuse.runtime.scheduler import Row, Work
 from stepfuse.runtime.steps import (
     MAX_PROPOSED,
     Answer,
@@ -45,21 +45,6 @@ class Guess(NamedTuple):
     logits: Logits
 
 
-@dataclass
-class Lane:
-    """A model and its rows. The target has one, and so has a drafter."""
-
-    forward: Forward
-    stores: list[Store]
-    scheduler: Scheduler
-    costs: CostModel
-    rows: dict[int, Row] = field(default_factory=dict)
-
-    @property
-    def waiting(self) -> bool:
-        return any(row.step for row in self.rows.values())
-
-
 class Engine:
     def __init__(
         self,
@@ -82,8 +67,8 @@ class Engine:
         """Take in messages, run one forward, and answer the questions that it completes."""
         answers: dict[int, Answer] = {}
         for row_id, message in messages:
-            if refusal := self._receive(row_id, message):
-                answers[row_id] = refusal
+            if (at_once := self._receive(row_id, message)) is not None:
+                answers[row_id] = at_once
         lane = self._next_lane()
         rows = list(lane.rows.values())
         involved = lane.scheduler.queue(rows)
@@ -97,7 +82,10 @@ class Engine:
             if not self._ahead:
                 self.memory.relax()
         except Exception as error:
-            self._recover(error)
+            self._recover(error, lane)
+            if lane is not self._target:
+                for row in involved:
+                    self._twins[row.id].failed = True
             answers |= self._give_up(lane, involved, str(error))
         busy = any(lane.waiting for lane in self.lanes)
         return Report(answers, busy, self.load(), self._costs())
@@ -118,6 +106,7 @@ class Engine:
             kv_bytes=self.memory.budget.used,
             cached_prefixes=len(self.memory.prefixes),
             preemptions=self._target.scheduler.preemptions,
+            encoded_pictures=self._target.tower.encoded if self._target.tower else 0,
             **self._totals,
         )
 
@@ -127,6 +116,9 @@ class Engine:
         self._totals.clear()
         for lane in self.lanes:
             lane.costs.clear()
+
+    def keep_adapters(self, adapters: list[Lora]) -> None:
+        self._target.bank.keep(adapters)
 
     def move_border(self, position: int) -> None:
         """Change `quantized_kv_start` while nothing is held, to warm up what lies past it."""
@@ -141,14 +133,10 @@ class Engine:
             self._close(row_id)
         self.memory.close()
 
-    def _receive(self, row_id: int, message: Question) -> Failure | None:
+    def _receive(self, row_id: int, message: Question) -> Answer | None:
         rows = self._target.rows
         if isinstance(message, Open):
-            rows[row_id] = Row(
-                row_id,
-                message,
-                Sequence(self._target.stores, message.scope, lasting=message.lasting),
-            )
+            rows[row_id] = Row(row_id, message, self._target.sequence(message))
         elif isinstance(message, Close):
             self._close(row_id)
         elif rows[row_id].step or (row_id in self._twins and self._twins[row_id].row.step):
@@ -159,8 +147,15 @@ class Engine:
             if not self._composition.draft:
                 return Failure("a draft needs composition.draft.model")
             if row_id not in self._twins:
-                twin = Twin(rows[row_id], self._drafter.stores, self._composition.greedy_draft)
+                twin = Twin(
+                    rows[row_id],
+                    self._drafter.stores,
+                    self._composition.greedy_draft,
+                    self._drafter.forward.rewind,
+                )
                 self._twins[row_id], self._drafter.rows[row_id] = twin, twin.row
+            if self._twins[row_id].failed:
+                return Drafted(())
             _accept(self._twins[row_id].row, self._twins[row_id].begin(message))
         elif fault := _fault(rows[row_id], message, self._target.scheduler.border):
             return Failure(f"a step {fault}")
@@ -231,9 +226,11 @@ class Engine:
         return outcomes
 
     def _execute(self, lane: Lane, work: list[Work]) -> dict[Row, Outcome]:
-        # In the order of their slots, rows are sliced rather than gathered.
-        work.sort(key=lambda item: (bool(item.row.ahead), item.known, _slot(item.row)))
+        work.sort(key=lambda item: (bool(item.row.ahead), item.known, lane.place(item.row)))
         parts = self._logits(lane, work)
+        for row, *_ in work:
+            if row.sequence.length in row.sequence.stops:
+                self.memory.publish(row.sequence)
         if not parts:
             return {}
         samples = Samples(self._sampler, self._arrays, parts)
@@ -245,7 +242,8 @@ class Engine:
         for at, (row, outcome) in enumerate(outcomes.items()):
             if guesses is not None:
                 row.ahead = Guess(outcome.tokens[0], Logits(guesses, range(at, at + 1)))
-            if not row.answered and any(store.forgets for store in lane.stores):
+            lane.forward.rewind(row.sequence)
+            if not row.answered and lane.has_windows:
                 self.memory.publish(row.sequence)  # while the prompt's end is still in its window
             row.answered = True
         return outcomes
@@ -269,6 +267,8 @@ class Engine:
         return parts
 
     def _may_run_ahead(self, lane: Lane, work: list[Work]) -> bool:
+        if not lane.forward.runs_ahead:
+            return False
         if len(work) < len(lane.scheduler.queue(list(lane.rows.values()))):
             return False  # a row that sat this forward out should be in the next
         return all(
@@ -296,27 +296,24 @@ class Engine:
         )
         return graph
 
-    def _recover(self, error: Exception) -> None:
+    def _recover(self, error: Exception, lane: Lane | None = None) -> None:
         """A failed forward may have left anything in the KV, which is only a cache."""
-        log.error("a forward failed; its rows run again one by one", exc_info=error)
-        self._forget()
+        log.error("a forward failed", exc_info=error)
+        self._forget(drafter_only=lane is not None and lane is not self._target)
 
-    def _forget(self) -> None:
+    def _forget(self, drafter_only: bool = False) -> None:
         self._ahead = None
-        for lane in self.lanes:
+        for lane in self.lanes[drafter_only:]:
             for row in lane.rows.values():
                 lane.scheduler.preempt(row)
-        self.memory.clear()
-
-
-def _slot(row: Row) -> tuple[int, int]:
-    holding = row.sequence.holdings[0]
-    return holding.shelf.width, holding.cells[0].index
+        self.memory.clear(SCOPE if drafter_only else "")
 
 
 def _accept(row: Row, step: Step) -> None:
     row.step = step
+    first = not row.sequence.tokens
     row.sequence.tokens.extend(step.known)
+    stamp(row.sequence.tokens, row.sequence.pictures if first else ())
     if row.ahead and step.known == (row.ahead.token,) and not step.proposed:
         row.sequence.length += 1
     else:

@@ -24,6 +24,8 @@ class Logits(NamedTuple):
 def span_of(work: Work) -> tuple[Span, list[int]]:
     row, sequence = work.row, work.row.sequence
     tokens = sequence.tokens[sequence.length : sequence.length + work.known].tolist()
+    if tokens and min(tokens) < 0:  # a picture's, which have no embedding
+        tokens = [max(token, 0) for token in tokens]
     tokens += row.proposed if work.completes else ()
     wanted = min(max(sequence.length + len(tokens) - row.first_wanted, 0), len(tokens))
     return Span(sequence, len(tokens), wanted), tokens

@@ -100,7 +100,9 @@ class Sampler:
         for row, tokens, proposed, _ in draws:
             sampling, change = row.sampling, {}
             if sampling.repetition_penalty != 1:
-                change = dict.fromkeys((*tokens, *proposed), (sampling.repetition_penalty, 0.0))
+                change = {
+                    t: (sampling.repetition_penalty, 0.0) for t in {*tokens, *proposed} if t >= 0
+                }
             shifts = dict(sampling.logit_bias)
             if sampling.presence_penalty or sampling.frequency_penalty:
                 for token, count in Counter((*tokens[row.prompt_length :], *proposed)).items():

@@ -85,7 +85,8 @@ class Scheduler:
 
     def before_border(self, sequence: Sequence, count: int) -> int:
         """How many of its next `count` tokens can share a forward."""
-        return min(count, self.border - sequence.length) if sequence.length < self.border else count
+        ahead = (stop - sequence.length for stop in (self.border, *sequence.stops))
+        return min([count, *(gap for gap in ahead if gap > 0)])
 
     def _admit(self, rows: list[Row], lesser: list[Row]) -> list[Row]:
         placed, rows = self.queue(rows), rows + lesser

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from stepfuse.runtime.engine import Engine
-from stepfuse.runtime.forward import Span
+from stepfuse.runtime.forward import Forward, Span
 from stepfuse.runtime.kv.memory import Sequence
 
 
@@ -26,6 +26,8 @@ def teacher_forced(engine: Engine, tokens: list[int]) -> tuple[np.ndarray, float
         logits -= logits.max(axis=1, keepdims=True)
         parts.append(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
         sequence.length += size
-    held = sum(holding.shelf.bytes_of(holding.cells) for holding in sequence.holdings)
+    held = lane.stores[0].bytes_for(len(tokens))
+    if isinstance(lane.forward, Forward):
+        held = sum(holding.shelf.bytes_of(holding.cells) for holding in sequence.shelved)
     engine.memory.release(sequence)
     return np.concatenate(parts), held / len(tokens)

@@ -2,6 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
+import numpy as np
 from msgspec import Meta, Struct, field
 
 from stepfuse.config.presets import Composition
@@ -27,6 +28,16 @@ class Sampling(Struct, frozen=True, kw_only=True):
     """None for no logprobs, else the number of alternatives to give beside each token's."""
 
 
+class Picture(NamedTuple):
+    """An image, or one tile of it, that takes the place of `size` consecutive tokens."""
+
+    hash: str
+    size: int
+    grid: tuple[int, int] | None
+    """Its height and width in tokens, if those give their positions."""
+    pixels: np.ndarray
+
+
 class Open(Message, frozen=True, kw_only=True):
     sampling: Sampling
     seed: int
@@ -36,6 +47,12 @@ class Open(Message, frozen=True, kw_only=True):
     """The same for all choices of a request, and larger for a later request."""
     scope: str = ""
     """Rows share KV only within a scope. It names all that shapes KV beside the tokens."""
+    adapter: str = ""
+    """The hash of a mounted one."""
+    pictures: tuple[tuple[int, Picture], ...] = ()
+    """Each with the position of its first token."""
+    borders: tuple[int, ...] = ()
+    """Lengths of the prompt that later requests are likely to share."""
     lasting: bool = True
     """Its KV may go to the disk cache."""
 
@@ -122,6 +139,7 @@ class Load(Struct, frozen=True, kw_only=True):
     forwards: int = 0
     draft_forwards: int = 0
     compiled_forwards: int = 0
+    encoded_pictures: int = 0
     forward_rows: int = 0
     forward_tokens: int = 0
     preemptions: int = 0
@@ -140,8 +158,13 @@ class Traits(Struct, frozen=True, kw_only=True):
 
     model: str
     """A fingerprint of its weights."""
+    kv_scheme: str
+    """Two schemes give the same output if they have the same name."""
     device: str
     dtype: str
+    packed: bool
+    adaptable: dict[str, tuple[int, int]]
+    """The inputs and outputs of each layer that an adapter may change."""
     vocabulary: int
     max_context: int
     context_is_budget: bool

@@ -69,7 +69,7 @@ class Compiler:
         # The default fuel fails real schemas in mid-reply. This allows a mask about 0.3 s.
         limits = LLParserLimits(step_lexer_fuel=4_000_000, verbose_errors=False)
         try:
-            source = _source(grammar, whitespace)
+            source = _source(grammar, whitespace, self._vocabulary)
             matcher = LLMatcher(self._vocabulary.guidance, source, log_level=0, limits=limits)
             trial = matcher.deep_copy()
             first = trial.compute_bitmask()
@@ -86,11 +86,12 @@ class Compiler:
         return Compiled(matcher, first, self._maskers)
 
 
-def _source(grammar: Grammar, whitespace: Whitespace) -> str:
+def _source(grammar: Grammar, whitespace: Whitespace, vocabulary: Vocabulary) -> str:
     if grammar.kind == "regex":
         return LLMatcher.grammar_from_regex(grammar.text)
     if grammar.kind == "json":
         schema = prepared(grammar.text, whitespace)
         return LLMatcher.grammar_from_json_schema(json.dumps(schema))
     is_gbnf = "::=" in grammar.text and not is_lark_syntax(grammar.text)
-    return LLMatcher.grammar_from_lark(gbnf_to_lark(grammar.text) if is_gbnf else grammar.text)
+    lark = gbnf_to_lark(grammar.text) if is_gbnf else grammar.text
+    return LLMatcher.grammar_from_lark(vocabulary.by_id(lark))

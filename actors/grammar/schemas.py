@@ -4,6 +4,7 @@ import json
 from itertools import combinations
 from typing import Any
 
+from stepfuse.actors.grammar.formats import DATE
 from stepfuse.actors.grammar.shapes import Document, subschemas
 from stepfuse.config.settings import Whitespace
 
@@ -36,6 +37,8 @@ def prepared(text: str, whitespace: Whitespace) -> dict[str, Any]:
             raise ValueError(f"x-guidance at {path} is refused: it can switch enforcement off")
         for keyword in [name for name in node if node[name] in _IDLE.get(name, ())]:
             del node[keyword]
+        if node.get("format") in ("date", "date-time"):
+            node.setdefault("pattern", f"^({DATE})")
     # llguidance can serve oneOf as anyOf, but its own proof that they agree stops at a $ref.
     proven = overlapping_one_of(schema) is None and _all_seen(schema, text)
     return schema | {"x-guidance": _STYLES[whitespace] | {"coerce_one_of": proven}}

@@ -41,7 +41,8 @@ class Shape:
     def values(self) -> list[Any] | None:
         """All of them, if they are listed."""
         lists = self.all("enum", list) + [[value] for value in self.all("const")]
-        return [v for v in lists[0] if all(v in other for other in lists)] if lists else None
+        others = [set(map(_key, other)) for other in lists[1:]]
+        return [v for v in lists[0] if all(_key(v) in keys for keys in others)] if lists else None
 
     @cached_property
     def types(self) -> frozenset[str]:
@@ -88,7 +89,7 @@ class Document:
             for _, node in subschemas(root)
             if node is not root
         )
-        self._fuel = 100_000
+        self._fuel = 400_000
 
     def shapes(self, schema: Any, depth: int = 4 * _DEPTH) -> list[Shape]:
         """A value that matches `schema` has one of these shapes."""
@@ -166,6 +167,13 @@ def subschemas(schema: Any, path: str = "#") -> Iterator[tuple[str, dict[str, An
                 yield from subschemas(each, f"{path}/{keyword}/{key}")
         else:
             yield from subschemas(inner, f"{path}/{keyword}")
+
+
+def _key(value: Any) -> Any:
+    """Hashable, and equal for values that JSON Schema holds equal."""
+    if isinstance(value, dict):
+        return frozenset((name, _key(item)) for name, item in value.items())
+    return tuple(map(_key, value)) if isinstance(value, list) else (isinstance(value, bool), value)
 
 
 def _listed(schema: dict[str, Any], keyword: str) -> list[Any]:

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime
 from enum import EnumMeta
 from functools import lru_cache, partial
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
+from stepfuse.actors.grammar.formats import DATE
 from stepfuse.config.errors import RequestError
 
 Parse = Callable[[str], Any]
@@ -79,18 +81,28 @@ def _from_type(given: Any) -> tuple[Grammar, Parse]:
         return json_grammar(msgspec.json.schema(given)), partial(msgspec.json.decode, type=given)
     # These take a second to import, and most requests never need them.
     from outlines.types import dsl
-    from pydantic import TypeAdapter
+    from pydantic import PydanticUserError, TypeAdapter
 
-    if get_origin(given) is not None:  # such as list[Model]
-        adapter = TypeAdapter(given)
-        return json_grammar(adapter.json_schema()), adapter.validate_json
+    if get_origin(given) is not None or given in (dict, list):  # such as list[Model]
+        try:
+            adapter = TypeAdapter(given)
+            return json_grammar(adapter.json_schema()), adapter.validate_json
+        except PydanticUserError as error:
+            raise TypeError(str(error).splitlines()[0]) from None
+    moments = {date: DATE, datetime: f"({DATE}) ([01][0-9]|2[0-3])(:[0-5][0-9]){{2}}"}
     term = dsl.python_types_to_terms(given)
+    if isinstance(given, type) and given in moments:
+        term = dsl.Regex(moments[given])
+    if getattr(term, "whitespace_pattern", None) is not None:
+        raise ValueError("whitespace_pattern is not supported; see the setting grammar.whitespace")
     own = TypeAdapter(given) if isinstance(given, type) else None
     if isinstance(term, dsl.JsonSchema):
         return json_grammar(json.loads(term.schema)), own.validate_json if own else json.loads
     if isinstance(term, dsl.CFG):
         return lark_grammar(term.definition), own.validate_json if own else str
-    return Grammar("regex", dsl.to_regex(term)), own.validate_strings if own else str
+    if own:  # Rust's \d takes the digits of every script
+        return Grammar("regex", dsl.to_regex(term).replace(r"\d", "[0-9]")), own.validate_strings
+    return Grammar("regex", dsl.to_regex(term)), str
 
 
 _from_class = lru_cache(maxsize=256)(_from_type)

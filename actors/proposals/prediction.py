@@ -31,7 +31,7 @@ class Prediction:
     def __init__(self, script: Script, prompt_length: int) -> None:
         self._script, self._read = script, prompt_length
         self._place = 0
-        self._run = _SURE
+        self._run = _SURE - 1  # a reply may begin with words of its own
         """How many of the latest tokens match those before `_place`."""
         self._anchor = 0
         """The last place that was sure."""

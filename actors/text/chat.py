@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jinja2
 
 from stepfuse.actors.grammar.markers import Marker
-from stepfuse.actors.text.messages import turns_of
+from stepfuse.actors.text.messages import IMAGE, turns_of
 from stepfuse.actors.text.vocabulary import Vocabulary
 from stepfuse.actors.tools import builtin
 from stepfuse.actors.tools.syntax import Family, Syntax, learn
@@ -30,9 +30,12 @@ _RESERVED = {
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, override: str | None) -> None:
-        """`tokenizer` is mlx-lm's wrapper. `override` is a Jinja template, or a file with one."""
-        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+    def __init__(
+        self, tokenizer: Any, vocabulary: Vocabulary, override: str | None, in_parts: bool
+    ) -> None:
+        """`tokenizer` is mlx-lm's wrapper. `override` is a Jinja template, or a file with one.
+        With `in_parts`, the template takes content as a list of texts and images."""
+        self._tokenizer, self._vocabulary, self._in_parts = tokenizer, vocabulary, in_parts
         self.present = tokenizer.has_chat_template or override is not None
         if override is not None:
             inline = "{{" in override or "{%" in override
@@ -72,6 +75,8 @@ class ChatTemplate:
         return "open" if prompt.rstrip().endswith(self.reasoning[0].text) else "may"
 
     def _apply(self, turns: list[dict[str, Any]], **kwargs: Any) -> str:
+        if self._in_parts:
+            turns = [turn | {"content": _parts(turn["content"])} for turn in turns]
         try:
             text: str = self._tokenizer.apply_chat_template(turns, tokenize=False, **kwargs)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
@@ -101,3 +106,10 @@ class ChatTemplate:
         if not syntax:
             log.warning(f"can't follow the template's {name} tool calls; using the built-in form")
         return syntax
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    parts: list[dict[str, str]] = []
+    for text in content.split(IMAGE):
+        parts += [*[{"type": "text", "text": text}] * bool(text), {"type": "image"}]
+    return parts[:-1] or [{"type": "text", "text": ""}]

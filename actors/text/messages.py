@@ -1,7 +1,10 @@
 """Checks chat messages, and puts them in the form that chat templates expect."""
 
 import json
+import secrets
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, Literal
 
 import msgspec
@@ -9,6 +12,10 @@ from msgspec import Struct
 
 from stepfuse.actors.checks import checked
 from stepfuse.config.errors import RequestError
+
+IMAGE = f"\U000f0000{secrets.token_hex(8)}\U000f0000"
+"""Stands for an image inside a turn's text. No request can guess it."""
+_IMAGE_PARTS = ("image_url", "image")
 
 
 class _Part(Struct):
@@ -40,6 +47,21 @@ class _Message(Struct):
     audio: Any = None
 
 
+def images_in(messages: Any) -> list[tuple[str, Any]]:
+    """Each image with its field. Whatever else is wrong with the messages, `turns_of` says."""
+    found = []
+    for at, message in enumerate(messages if isinstance(messages, Sequence) else ()):
+        parts = message.get("content") if isinstance(message, Mapping) else None
+        for number, part in enumerate(parts if isinstance(parts, list | tuple) else ()):
+            if isinstance(part, Mapping) and part.get("type") in _IMAGE_PARTS:
+                where, source = f"messages[{at}].content[{number}]", part.get(part["type"])
+                if isinstance(source, Mapping) and source.get("detail") == "low":
+                    problem = "detail: low is not supported; media.max_tiles limits all images"
+                    raise RequestError(f"{where}.image_url.{problem}", f"{where}.image_url.detail")
+                found.append((where, source.get("url") if isinstance(source, Mapping) else source))
+    return found
+
+
 def turns_of(messages: Any) -> list[dict[str, Any]]:
     parsed = checked(messages, list[_Message], "messages")
     if not parsed:
@@ -48,11 +70,20 @@ def turns_of(messages: Any) -> list[dict[str, Any]]:
     return [_turn(message, f"messages[{at}]", called) for at, message in enumerate(parsed)]
 
 
-def joined_text(content: str | list[Any], where: str, separator: str = "\n") -> str:
+def joined_text(
+    content: str | list[Any], where: str, separator: str = "\n", images: bool = False
+) -> str:
     if isinstance(content, str):
         return content
     parts = checked(content, list[_Part], where)
-    return separator.join(_text(part, f"{where}[{at}]") for at, part in enumerate(parts))
+    texts = (
+        IMAGE if images and part.type in _IMAGE_PARTS else _text(part, f"{where}[{at}]")
+        for at, part in enumerate(parts)
+    )
+    return "".join(
+        separator * (before is not None and IMAGE not in (before, text)) + (text or "")
+        for before, text in pairwise([None, *texts])
+    )
 
 
 def _turn(message: _Message, where: str, called: dict[str, str]) -> dict[str, Any]:
@@ -70,7 +101,7 @@ def _turn(message: _Message, where: str, called: dict[str, str]) -> dict[str, An
     }
     return {
         "role": "system" if message.role == "developer" else message.role,
-        "content": joined_text(content or "", f"{where}.content"),
+        "content": joined_text(content or "", f"{where}.content", images=True),
         **{key: value for key, value in optional.items() if value},
     }
 
@@ -78,16 +109,17 @@ def _turn(message: _Message, where: str, called: dict[str, str]) -> dict[str, An
 def _call(call: _Call) -> dict[str, Any]:
     arguments: Any = call.function.arguments or {}
     if isinstance(arguments, str):
-        # Templates want an object. A call that was cut short stays as it was written.
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):  # templates need an object, and a call can be cut short
+        arguments = {"unfinished": call.function.arguments}
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id or "", "type": "function", "function": function}
 
 
 def _text(part: _Part, where: str) -> str:
     if part.type not in ("text", "refusal"):
-        raise RequestError(f"{where}: this model takes text only, and not {part.type}", where)
+        raise RequestError(f"{where}: {part.type} parts are not supported here", where)
     text: str | None = msgspec.structs.asdict(part)[part.type]
     if text is None:
         raise RequestError(f"{where}.{part.type}: is required", f"{where}.{part.type}")

@@ -19,6 +19,7 @@ class Sorter:
         self.called = False
         self._rules, self._calls, self._drop_space = rules, calls, drop_space
         self._decoder, self._stops = utf8_decoder(), StopMatcher(stops)
+        self._stops_on_space = any(stop[-1].isspace() for stop in stops)  # it can't be held back
         self._part = Part.OPENING
         self._begin(Part.OPENING)
 
@@ -64,6 +65,9 @@ class Sorter:
         else:
             if rules.call_start and (part is Part.CALL_START or not rules.content):
                 markers = (rules.call_start,)
-            self._trimmer = Trimmer(after_reasoning and not rules.content, trailing=bool(markers))
+            self._trimmer = Trimmer(
+                after_reasoning and not rules.content,
+                trailing=bool(markers) and not self._stops_on_space,
+            )
         self._part, self._end = part, StopMatcher([marker.text for marker in markers[-1:]])
         self._marks = {token for marker in markers for token in marker.tokens}

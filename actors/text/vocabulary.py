@@ -19,6 +19,32 @@ def _any_of(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
+def _without_marks(definition: str) -> str:
+    """llguidance encodes a grammar's forced text, and then can't take a special token as text.
+
+    So its copy of the tokenizer has them under names that no text spells.
+    """
+    spec, secret = json.loads(definition), secrets.token_hex(8)
+    names = {}
+    for token in spec["added_tokens"]:
+        if token["special"] or re.fullmatch("<.*>", token["content"]):
+            names[token["content"]] = f"<{secret}{token['id']}>"
+    model = spec["model"]
+    for merge in model.get("merges", ()):  # what a merge uses or makes is an ordinary token too
+        pair = merge.split(" ") if isinstance(merge, str) else merge
+        for name in (*pair, "".join(pair)):
+            names.pop(name, None)
+    for token in spec["added_tokens"]:
+        token["content"] = names.get(token["content"], token["content"])
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(name, name): id for name, id in model["vocab"].items()}
+    else:
+        model["vocab"] = [[names.get(name, name), score] for name, score in model["vocab"]]
+    if unknown := model.get("unk_token"):
+        model["unk_token"] = names.get(unknown, unknown)
+    return json.dumps(spec)
+
+
 class Vocabulary:
     """Safe to share between threads. `size` is the width of the model's logits."""
 
@@ -32,7 +58,7 @@ class Vocabulary:
         self._controls = {id: token.content for id, token in added.items() if token.special}
         try:
             self.guidance = llguidance.LLTokenizer(
-                self._tokenizer.to_str(),
+                _without_marks(self._tokenizer.to_str()),
                 n_vocab=max(size, max(self._tokenizer.get_vocab().values()) + 1),
                 eos_token=sorted(self.eos) or None,
             )
@@ -66,6 +92,14 @@ class Vocabulary:
         """Cut a template's text into plain text and the ids of tokens that no text can match."""
         parts = self._mark_names.split(text)
         return [self._marks[part] if at % 2 else part for at, part in enumerate(parts) if part]
+
+    def by_id(self, lark: str) -> str:
+        """A Lark grammar, with the special tokens that it names given by their ids."""
+
+        def swap(found: re.Match[str]) -> str:
+            return f"<[{self._marks[found[0]]}]>" if found[0] in self._marks else found[0]
+
+        return re.sub(r'"(?:\\.|[^"\\])*"|//.*|/(?:\\.|[^/\\\n])+/|<[^<>\s]+>', swap, lark)
 
     def encode_piece(self, text: str) -> list[int]:
         """The tokens of a template's text in the middle of a reply."""

@@ -6,29 +6,13 @@ from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
+from stepfuse.actors.grammar.formats import FORMATS
 from stepfuse.actors.grammar.schemas import prepared
-from stepfuse.actors.grammar.shapes import Document, Opaque, Shape, type_of
+from stepfuse.actors.grammar.shapes import TYPES, Document, Opaque, Shape, type_of
 from stepfuse.actors.tools.declarations import Function
 from stepfuse.actors.tools.syntax import Syntax
 from stepfuse.config.errors import RequestError
 
-_DATE = (
-    r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
-    r"|(0[13578]|1[02])-31)|[0-9]{2}(0[48]|[2468][048]|[13579][26])-02-29"
-)
-_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-_HOST = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
-_URI_PART = r"([-a-zA-Z0-9._~:/?@!$&'()*+,;=]|%[0-9a-fA-F]{2})*"
-# llguidance knows formats only inside JSON strings.
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "hostname": _HOST,
-    "email": rf"[-a-zA-Z0-9_+]+(\.[-a-zA-Z0-9_+]+)*@{_HOST}",
-    "uri": rf"[a-zA-Z][-a-zA-Z0-9+.]*:{_URI_PART}(#{_URI_PART})?",
-}
 _SCALARS = {
     "null": "null",
     "boolean": "true|false",
@@ -69,6 +53,10 @@ class Signature(NamedTuple):
 def signature(function: Function, syntax: Syntax) -> Signature:
     try:
         schema = prepared(function.schema, "compact" if syntax.compact else "spaced")
+        if not schema.get("properties"):
+            schema.pop("properties", None)
+        if not isinstance(schema.get("properties", {}), dict):
+            raise ValueError("properties must be an object")
         if schema.setdefault("type", "object") != "object":
             raise ValueError("type must be object")
         if not {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"} & set(schema):
@@ -94,6 +82,9 @@ def _parameters(schema: dict[str, Any], syntax: Syntax) -> list[Parameter]:
     parameters = []
     for name in shapes[0].names:
         member = shapes[0].member(name)
+        for named in (t for shape in document.shapes(member) for t in shape.all("type")):
+            if not set(map(str, named if isinstance(named, list) else [named])) <= TYPES:
+                raise ValueError(f"the type of {name}, {named}, is not one of JSON Schema's")
         options = [shape for shape in document.shapes(member) if shape.types]
         parameter = Parameter(name, name in shapes[0].required, _rooted(member, schema))
         if syntax.pairs.string_end and any("string" in shape.types for shape in options):
@@ -141,13 +132,13 @@ def _bare_string(shape: Shape) -> str:
     terms = [f"/(?s:.{{{int(max(low, 0))},{'' if high > 2**31 else int(high)}}})/"]
     if shape.values is not None:
         texts = [re.escape(value) for value in shape.values if isinstance(value, str)]
-        terms.append(f"/{regex_to_lark('|'.join(texts))}/")
+        terms.append(f"/({regex_to_lark('|'.join(texts))})/")
     for pattern in shape.all("pattern", str):
         terms.append(f"/{regex_to_lark(_searching(pattern), 'dw')}/")
     for name in shape.all("format", str):
-        if name not in _FORMATS:
+        if name not in FORMATS:
             raise ValueError(f"format {name} can't be enforced on this model's string arguments")
-        terms.append(f"/{regex_to_lark(_FORMATS[name])}/")
+        terms.append(f"/{regex_to_lark(FORMATS[name])}/")
     return " & ".join(terms)
 
 

@@ -77,7 +77,7 @@ async def _run(
                     await running.aclose()
                     targets = await _started(specs, site, running)
                 seed = f"{name} {turn} {os.getpid()}"
-                jobs = jobs_for(load, seed)[: None if turn else load.clients]
+                jobs = jobs_for(load, seed, list(config.adapters))[: None if turn else load.clients]
                 for spec, (target, *_) in targets.items():
                     timings[spec].append(
                         await target.run(jobs, load.clients, arrival_for(load, seed))

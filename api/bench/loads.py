@@ -1,6 +1,7 @@
 """What a benchmark sends: a load's description, and the seeded requests that it stands for."""
 
 import random
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -33,6 +34,8 @@ class Load(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The length of one more prompt, which comes once every client is streaming."""
     temperature: float = 0.0
     top_p: float = 1.0
+    adapters: Annotated[int, Meta(ge=0)] = 0
+    """Requests take turns with the first this many of the settings' adapters."""
     restart: bool = False
     """Targets are stopped and started again before each timed round."""
     masked: bool = False
@@ -71,16 +74,25 @@ def parse_load(text: str) -> Load:
     return load
 
 
-def jobs_for(load: Load, seed: str) -> list[Job]:
+def jobs_for(load: Load, seed: str, adapters: Sequence[str] = ()) -> list[Job]:
     """Lengths depend on the load alone. Words depend on `seed`, so no round hits a cache."""
     lengths, words = random.Random(1), random.Random(seed)
     bounds = [int(bound) for bound in load.prompt.split("-")]
     prefix = _text(random.Random(0), load.prefix)
     chats = tasks(load.task, load.file) if load.task != "words" else []
-    shared = {"max_tokens": load.out, "temperature": load.temperature, "top_p": load.top_p}
+    if load.adapters > len(adapters):
+        raise ConfigError(
+            f"--load has adapters={load.adapters}, and the settings have {len(adapters)}"
+        )
+    shared: dict[str, Any] = {
+        "max_tokens": load.out,
+        "temperature": load.temperature,
+        "top_p": load.top_p,
+    }
     shared |= {"propose": load.propose} if load.propose else {}
     jobs = []
     for at in range(load.requests or max(load.clients, len(chats))):
+        shared |= {"adapter": adapters[at % load.adapters]} if load.adapters else {}
         if chats:
             message, fields = chats[at % len(chats)]
             system = f"Ticket {words.randrange(10**4)}. You are a helpful assistant."

@@ -25,7 +25,7 @@ class _ChatBody(Body, kw_only=True):
 
 class ChatExchange(Envelope):
     def __init__(self, raw: bytes, request_id: str, runtime: Runtime) -> None:
-        body, shared = decode(raw, _ChatBody)
+        body, shared = decode(raw, _ChatBody, runtime)
         kinds = ("chat.completion", "chat.completion.chunk")
         super().__init__(body, f"chatcmpl-{request_id}", runtime, kinds)
         if body.top_logprobs and not body.logprobs:

@@ -20,7 +20,7 @@ class _CompletionBody(Body, kw_only=True):
 
 class CompletionExchange(Envelope):
     def __init__(self, raw: bytes, request_id: str, runtime: Runtime) -> None:
-        body, shared = decode(raw, _CompletionBody)
+        body, shared = decode(raw, _CompletionBody, runtime)
         super().__init__(
             body, f"cmpl-{request_id}", runtime, ("text_completion", "text_completion")
         )

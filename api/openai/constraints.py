@@ -51,9 +51,10 @@ def _vllm(kind: str, value: Any, field: str) -> Grammar:
     match kind:
         case "json":
             try:
-                return json_grammar(json.loads(value) if isinstance(value, str) else value, field)
-            except (json.JSONDecodeError, RecursionError) as error:
+                schema = json.loads(value) if isinstance(value, str) else value
+            except (ValueError, RecursionError) as error:
                 raise RequestError(f"{field}: the schema is not JSON: {error}", field) from None
+            return json_grammar(schema, field)
         case "json_object" if checked(value, bool, field):
             return json_grammar({"type": "object"}, field)
         case "regex":

@@ -32,9 +32,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
     # vLLM's, llama.cpp's and mlx-lm's
-    **dict.fromkeys(
-        ("adapter", "adapters", "lora", "draft_model", "chat_template", "documents"), ()
-    ),
+    **dict.fromkeys(("adapters", "lora", "draft_model", "chat_template", "documents"), ()),
     **dict.fromkeys(
         ("guided_whitespace_pattern", "grammar", "json_schema", "allowed_token_ids"), ()
     ),
@@ -72,6 +70,7 @@ class _Prediction(Struct):
 
 class Body(Struct, kw_only=True):
     model: str | None = None
+    adapter: str | None = None
     stream: bool = False
     stream_options: _StreamOptions | None = None
     max_tokens: int | None = None
@@ -83,7 +82,7 @@ class Body(Struct, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
-def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
+def decode(raw: bytes, kind: type[B], runtime: Runtime) -> tuple[B, dict[str, Any]]:
     """A route's body, and the arguments for `Request` that both routes share."""
     try:
         fields = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"))
@@ -96,7 +95,12 @@ def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
         fields.keys() - {*kind.__struct_fields__, *_PASSED, *INERT, *constraints.FIELDS}
     )
     for name in others:
-        if name in REFUSED and fields[name] not in REFUSED[name]:
+        idle = (
+            ()
+            if name == "reasoning_effort" and runtime.served.template.reasoning
+            else REFUSED.get(name)
+        )
+        if idle is not None and fields[name] not in idle:
             raise RequestError(
                 f"{name} is not supported on this route", name, "unsupported_parameter"
             )
@@ -109,6 +113,7 @@ def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
     shared = {name: fields[name] for name in _PASSED if name in fields}
     return body, shared | {
         "max_tokens": fields.get(cap),
+        "adapter": _adapter(body, runtime),
         "logit_bias": _bias(body),
         "grammar": constraints.grammar_in(fields),
         "prediction": body.prediction
@@ -118,7 +123,9 @@ def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
 
 def served_names(runtime: Runtime) -> list[str]:
     model = runtime.config.model
-    return list(dict.fromkeys(name for name in (model.id, *model.aliases) if name != "*"))
+    return list(
+        dict.fromkeys(name for name in (model.id, *model.aliases, *runtime.adapters) if name != "*")
+    )
 
 
 def check_model(name: str | None, runtime: Runtime) -> str:
@@ -127,6 +134,14 @@ def check_model(name: str | None, runtime: Runtime) -> str:
         problem = f"model {name!r} is not served; the served names are {', '.join(names)}"
         raise NotFound(problem, "model", "model_not_found")
     return name or names[0]
+
+
+def _adapter(body: Body, runtime: Runtime) -> str | None:
+    if body.model not in runtime.adapters:
+        return body.adapter
+    if body.adapter not in (None, body.model):
+        raise RequestError(f"adapter: model already names the adapter {body.model}", "adapter")
+    return body.model
 
 
 def _bias(body: Body) -> dict[int, float] | None:

@@ -42,11 +42,16 @@ class Panels:
         # MLX only hands this view's address to cblas_sgemm, which recognises the packed header.
         # Its elements mean nothing, and no other operation may read them.
         self._operand = mx.as_strided(storage, (k, n), (1, k), skip // 4)
-        mx.eval(self._operand)
+        self._both = mx.as_strided(storage, (k, n * (1 + gated)), (1, k), skip // 4)
+        mx.eval(self._operand, self._both)
 
     def __call__(self, x: mx.array) -> mx.array:
         """`x` must not be a transposed view: see `_rows`."""
         return x @ self._operand
+
+    def both(self, x: mx.array) -> mx.array:
+        """The gate's and the up projection's outputs side by side."""
+        return x @ self._both
 
 
 def can_pack(layer: Any, dtype: mx.Dtype) -> bool:

@@ -41,6 +41,7 @@ typedef struct Product {
   long lda, ldb, ldc;
   void (*columns)(const struct Product *, int from, int to);
   int stride;  // columns that a thread takes at a time
+  int halves;
 } Product;
 
 static sgemm *blas;
@@ -119,7 +120,8 @@ typedef struct {
                   // 0 for a softmax
   int32_t group;  // if affine, the k that share scales and biases, which precede their codes
   int32_t gated;  // the vectors are gate and up columns, and the result is silu(gate) * up
-  int32_t padding[9];
+  int32_t columns;  // a gated product that asks for twice as many gets the gate and up themselves
+  int32_t padding[8];
 } Header;
 
 static int panel_width(int gated) { return gated ? LANES : 2 * LANES; }
@@ -137,7 +139,7 @@ long stepfuse_packed_bytes(long n, long k, int bits, int group, int gated) {
 // if they are affine. `packed` starts out zeroed.
 void stepfuse_pack(long n, long k, int bits, int group, int gated, const void *sources[3],
                    Header *packed) {
-  *packed = (Header){{signature[0], signature[1]}, bits, group, gated};
+  *packed = (Header){{signature[0], signature[1]}, bits, group, gated, n};
   long span = group ? group : k;
   for (long row = 0; row < (gated ? 2 * n : n); row++) {
     long column = row % n, half = gated ? row / n : column / LANES % 2;
@@ -204,8 +206,10 @@ INLINE void panel_rows(const Product *p, const floats *panel, int row, int colum
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++) {
     floats sums[2] = {first[r], second[r]};
-    if (gated) sums[0] = silu(sums[0]) * sums[1];
-    memcpy(p->c + (row + r) * p->ldc + column, sums, width * sizeof(float));
+    float *out = p->c + (row + r) * p->ldc + column;
+    if (p->halves) memcpy(out + p->n, sums + 1, width * sizeof(float));
+    else if (gated) sums[0] = silu(sums[0]) * sums[1];
+    memcpy(out, sums, width * sizeof(float));
   }
 }
 
@@ -286,12 +290,15 @@ static void blas_columns(const Product *p, int from, int to) {
 void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float alpha,
                  const float *a, int lda, const float *b, int ldb, float beta, float *c, int ldc) {
   Product p = {order, a_form, b_form, m, n, k, alpha, beta, a, b, c, lda, ldb, ldc, blas_columns};
-  int linear = a_form == PLAIN && b_form == TRANSPOSED && alpha == 1 && beta == 0;
+  int rows = a_form == PLAIN || (m == 1 && lda == 1);  // MLX may call a vector transposed
+  int linear = rows && b_form == TRANSPOSED && alpha == 1 && beta == 0;
   if (order != ROW_MAJOR) {
     blas_columns(&p, 0, n);
   } else if (linear && (long)n * k >= 4 && !memcmp(b, signature, sizeof signature)) {
     p.columns = packed_columns;
-    if (!((const Header *)b)->bits) p.columns = softmax_rows, p.n = m, p.m = 16;
+    const Header *header = (const Header *)b;
+    if (!header->bits) p.columns = softmax_rows, p.n = m, p.m = 16;
+    else if (n > header->columns) p.n = header->columns, p.halves = 1;
     run(&p, m > ROWS ? 8 : 4);
   } else if (linear && m <= 4 && k % LANES == 0) {
     p.columns = streamed_columns;

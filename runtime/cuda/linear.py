@@ -39,6 +39,10 @@ class Streamed:
             weight = mx.dequantize(weight, rest[0], rest[1], self._group, self._bits)
         return kernels.gate(x @ weight.T) if self._gated else x @ weight.T
 
+    def both(self, x: mx.array) -> mx.array:
+        """The gate's and the up projection's outputs side by side."""
+        return Streamed(self._tensors, self._bits, self._group, gated=False)(x)
+
     def _few(self, x: mx.array) -> mx.array:
         weight, *rest = self._tensors
         columns, rows, steps = self._tiling(len(x))

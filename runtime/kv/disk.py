@@ -12,7 +12,7 @@ from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import mlx.core as mx
 import msgspec
@@ -23,7 +23,7 @@ import safetensors.numpy
 from stepfuse.config.errors import ConfigError
 from stepfuse.config.log import log
 from stepfuse.runtime.kv.prefixes import Prefix, PrefixIndex, Tokens
-from stepfuse.runtime.kv.store import Extract, Saved
+from stepfuse.runtime.kv.store import Extract, Extractable, Saved
 
 _SHORTEST = 32
 _MOST_UNWRITTEN = 2**30
@@ -89,7 +89,9 @@ class DiskCache:
             if not wait:
                 return
             self.writer.submit(lambda: None).result()
-        extracts = [saved.extract(length) for saved in prefix.saved] * (length >= _SHORTEST)
+        extracts = [cast(Extractable, saved).extract(length) for saved in prefix.saved] * (
+            length >= _SHORTEST
+        )
         size = (
             sum(part.nbytes + 200 for each in extracts for part in each.tensors) + 4 * length + 500
         )

@@ -4,11 +4,12 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, cast
 
 from stepfuse.runtime.kv.prefixes import Prefix, PrefixIndex, Tokens, common_length
 from stepfuse.runtime.kv.shelf import Budget, NoRoom, Shelf
-from stepfuse.runtime.kv.store import Extract, Holding, Saved, Store
+from stepfuse.runtime.kv.store import Extract, Holding, Saved, Shelved, Store
+from stepfuse.runtime.steps import Picture
 
 # Waiting a forward for another row to compute a shared prefix must save at least this many tokens.
 _WORTH_WAITING = 16
@@ -26,6 +27,21 @@ class Sequence:
     holdings: list[Holding] = field(default_factory=list)
     lasting: bool = False
     """Its KV may go to the archive, and come from it."""
+    adapter: str = ""
+    pictures: tuple[tuple[int, Picture], ...] = ()
+    stops: tuple[int, ...] = ()
+    """Lengths at which a forward must end, so that its state can be saved there."""
+    unsettled_from: int | None = None
+    """Tokens from here on may be taken back. Proposals always may, and aren't in `tokens`."""
+
+    @property
+    def settled(self) -> int:
+        return len(self.tokens) if self.unsettled_from is None else self.unsettled_from
+
+    @property
+    def shelved(self) -> list[Shelved]:
+        """The holdings of a packed model's sequence."""
+        return cast(list[Shelved], self.holdings)
 
     @property
     def behind(self) -> int:
@@ -112,8 +128,19 @@ class Memory:
         tokens = sequence.tokens[: sequence.length]
         if known := self.prefixes.covering(sequence.scope, tokens, sequence.floor):
             self.prefixes.touch(known)
-        else:
-            self._with_room(lambda: self.prefixes.add(self._save(sequence, sequence.length)))
+            return
+
+        def keep() -> None:
+            self.prefixes.add(self._save(sequence, sequence.length))
+
+        # Nothing is evicted for a copy that the running rows leave no room for.
+        held = (
+            store.bytes_for(row.length) for row in (*self._live, sequence) for store in row.stores
+        )
+        if _shortage(keep) and not (sum(held) <= self.budget.limit and self._with_room(keep)):
+            lent = Prefix[Saved](sequence.scope, tokens, [*sequence.holdings])
+            if self._archive and sequence.lasting:
+                self._archive.put(lent, wait=False)
 
     def release(self, sequence: Sequence) -> None:
         for holding in sequence.holdings:
@@ -125,10 +152,11 @@ class Memory:
         for shelf in self._shelves():
             shelf.relax()
 
-    def clear(self) -> None:
-        for sequence in list(self._live):
+    def clear(self, scope: str = "") -> None:
+        """Forget the KV of every scope that begins so."""
+        for sequence in [each for each in self._live if each.scope.startswith(scope)]:
             self.release(sequence)
-        while prefix := self.prefixes.oldest():
+        for prefix in [each for each in self.prefixes if each.scope.startswith(scope)]:
             self.prefixes.remove(prefix)
         self.relax()
 
@@ -160,7 +188,7 @@ class Memory:
         extracts, length = found
 
         def begin(at: int, holding: Holding) -> None:
-            holding.insert(extracts[at], length, end)
+            cast(Shelved, holding).insert(extracts[at], length, end)
 
         return self._with_room(lambda: self._begin(sequence, length, end, begin))
 

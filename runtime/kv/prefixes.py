@@ -58,6 +58,9 @@ class PrefixIndex(Generic[P]):
     def __len__(self) -> int:
         return len(self._sorted)
 
+    def __iter__(self) -> Iterator[Prefix[P]]:
+        return iter(self._sorted)
+
     def find(self, scope: str, tokens: Tokens) -> tuple[Prefix[P] | None, int]:
         best, longest = None, 0
         for side in self._neighbours(scope, tokens):

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stepfuse.runtime.kv.pool import TensorPool
-from stepfuse.runtime.kv.store import Holding
+from stepfuse.runtime.kv.store import Shelved
 
 
 class Run(NamedTuple):
     """A row's tokens in one forward."""
 
-    holding: Holding
+    holding: Shelved
     first: int
     """The index of its first token in the forward."""
     start: int

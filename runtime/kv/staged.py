@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from stepfuse.runtime.kv.shelf import Cell, Shelf
-from stepfuse.runtime.kv.store import Extract, Saved, Store
+from stepfuse.runtime.kv.store import Extract, Extractable, ShelvedStore
 
 
 class StagedStore:
     """No forward may have tokens of one row on both sides of `border`."""
 
-    def __init__(self, plain: Store, coded: Store, border: int) -> None:
+    def __init__(self, plain: ShelvedStore, coded: ShelvedStore, border: int) -> None:
         self.plain, self.coded, self.border, self.forgets = plain, coded, border, plain.forgets
 
     def hold(self) -> "Staged":
@@ -25,7 +25,7 @@ class StagedStore:
 
 
 class _Saved(NamedTuple):
-    inner: Saved
+    inner: Extractable
     floor: int
     coded: bool
 

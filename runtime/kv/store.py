@@ -23,16 +23,27 @@ class Saved(Protocol):
     def floor(self) -> int:
         """The shortest length that it can be restored to. A sliding window raises this."""
 
-    def extract(self, length: int) -> Extract: ...
-
     def release(self) -> None: ...
 
 
 class Holding(Saved, Protocol):
-    """One row's part of a store. Position p lies in cell p // width % len(cells), at p % width.
+    """One row's part of a store. A method that raises NoRoom has changed nothing that matters."""
 
-    A method that raises NoRoom has changed nothing that matters.
-    """
+    def reserve(self, start: int, end: int) -> None:
+        """Make the positions from `start` to `end` writable, and keep those before."""
+
+    def save(self, length: int) -> Saved: ...
+
+    def restore(self, saved: Any, length: int, end: int) -> None:
+        """Begin with a saved prefix's first tokens. The row will soon reach `end`."""
+
+
+class Extractable(Saved, Protocol):
+    def extract(self, length: int) -> Extract: ...
+
+
+class Shelved(Holding, Extractable, Protocol):
+    """A holding in our own pools. Position p lies in cell p // width % len(cells), at p % width."""
 
     @property
     def shelf(self) -> Shelf: ...
@@ -40,18 +51,12 @@ class Holding(Saved, Protocol):
     @property
     def cells(self) -> list[Cell]: ...
 
-    def reserve(self, start: int, end: int) -> None:
-        """Make the positions from `start` to `end` writable, and keep those before."""
-
     def wrote(self, end: int) -> None: ...
 
-    def save(self, length: int) -> Saved: ...
-
-    def restore(self, saved: Any, length: int, end: int) -> None:
-        """Begin with a saved prefix's first tokens. The row will soon reach `end`."""
+    def save(self, length: int) -> Extractable: ...
 
     def insert(self, extract: Extract, length: int, end: int) -> None:
-        """The same, from an extract."""
+        """As `restore`, from an extract."""
 
 
 class Store(Protocol):
@@ -64,3 +69,7 @@ class Store(Protocol):
 
     def bytes_for(self, length: int) -> int:
         """What a row of this length costs when it is alone."""
+
+
+class ShelvedStore(Store, Protocol):
+    def hold(self) -> Shelved: ...

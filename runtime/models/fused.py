@@ -6,8 +6,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from stepfuse.runtime.cuda import kernels
-from stepfuse.runtime.models.projections import Projection, Projector
-from stepfuse.runtime.models.seam import Layer
+from stepfuse.runtime.models.adapters import Bank
+from stepfuse.runtime.models.projections import Projection, Projector, activated
+from stepfuse.runtime.models.seam import Layer, Sight
 
 _FAMILY = {f"mlx_lm.models.{name}" for name in ("llama", "qwen2", "qwen3")}
 _LINEAR = {
@@ -38,17 +39,24 @@ class Block(NamedTuple):
 class FusedNetwork:
     """Takes the model's layers apart as it goes, so that the weights never exist twice."""
 
-    def __init__(self, model: Any, dtype: mx.Dtype, cuda_kernels: bool) -> None:
+    def __init__(
+        self, model: Any, projector: Projector, bank: Bank, axes: list[int] | None
+    ) -> None:
+        """`axes` says which of a token's three positions turns each of RoPE's frequencies."""
+        dtype, cuda_kernels = projector
+        self._axes = axes
         trunk, args = model.model, model.args
         first = trunk.layers[0].self_attn
         self._dtype, self._eps, self._rope = dtype, float(args.rms_norm_eps), first.rope
         self._head_dim = first.q_proj.weight.shape[0] // first.n_heads
         whole_vectors = cuda_kernels and args.hidden_size % 8 == 0
         self._add_norm = kernels.add_norm if whole_vectors else _add_norm
-        projector = Projector(dtype, cuda_kernels)
         norms = [layer.input_layernorm for layer in trunk.layers] + [trunk.norm]
         self._first_norm, *next_norms = (norm.weight.astype(dtype) for norm in norms)
-        self._blocks = [_block(trunk.layers.pop(0), norm, projector) for norm in next_norms]
+        self._blocks = [
+            _block(trunk.layers.pop(0), at, norm, projector, bank)
+            for at, norm in enumerate(next_norms)
+        ]
         self._embedding = trunk.embed_tokens
         self._head = projector.joined([model.get("lm_head", trunk.embed_tokens)])
         if "scales" in self._embedding:
@@ -57,10 +65,14 @@ class FusedNetwork:
         self._unit = (mx.arange(self._head_dim) < self._head_dim // 2).astype(mx.float32)
         mx.eval(self._first_norm, self._unit, self._embedding, self._rope)
 
-    def __call__(self, tokens: mx.array, layers: list[Layer]) -> mx.array:
+    def __call__(self, tokens: mx.array, layers: list[Layer], sight: Sight) -> mx.array:
         count, eps = len(tokens), self._eps
-        rotary = Rotation(self._rope, layers[0].offset, self._unit, eps)
+        rotary = Rotation(self._rope, sight.positions, self._unit, self._axes, eps)
         h = self._embedding(tokens).astype(self._dtype)
+        extras: list[mx.array] = []
+        if sight.pictured:
+            where, features = sight.pictured
+            h[where], *extras = (features[:, at] for at in range(features.shape[1]))
         x = mx.fast.rms_norm(h, self._first_norm, eps)
         for block, layer in zip(self._blocks, layers, strict=True):
             qkv = block.qkv(x).reshape(count, -1, self._head_dim)
@@ -68,38 +80,61 @@ class FusedNetwork:
                 layer.index, qkv, rotary, block.head_norm, block.scale
             )
             h, x = self._add_norm(h, block.output(layer.output.flatten(1)), block.mlp_norm, eps)
-            h, x = self._add_norm(h, block.down(block.hidden(x)), block.next_norm, eps)
+            delta = block.down(block.hidden(x))
+            if extras:
+                delta = delta.at[where].add(extras.pop(0))
+            h, x = self._add_norm(h, delta, block.next_norm, eps)
         return self._head(layers[0].keep(x))
 
 
 class Rotation:
-    def __init__(self, rope: Any, positions: mx.array, unit: mx.array, eps: float) -> None:
+    def __init__(
+        self, rope: Any, positions: mx.array, unit: mx.array, axes: list[int] | None, eps: float
+    ) -> None:
         self._rope, self._positions, self.eps = rope, positions, eps
-        units = mx.contiguous(mx.broadcast_to(unit, (len(positions), 1, 1, len(unit))))
-        self.tables: mx.array = rope(units, offset=positions).flatten(1)
+        units = mx.contiguous(mx.broadcast_to(unit, (positions.size, 1, 1, len(unit))))
+        self.tables: mx.array = rope(units, offset=positions.flatten()).flatten(1)
+        if axes and positions.ndim == 2:
+            tables = self.tables.reshape(3, -1, len(unit))
+            self.tables = mx.take_along_axis(tables, mx.array([[axes * 2]]), axis=0)[0]
 
     def __call__(self, heads: mx.array, norm: mx.array | None) -> mx.array:
         if norm is not None:
             heads = mx.fast.rms_norm(heads, None, self.eps) * norm
-        turned: mx.array = self._rope(heads[:, :, None], offset=self._positions)
-        return turned.squeeze(2)
+        if self._positions.ndim == 1:
+            turned: mx.array = self._rope(heads[:, :, None], offset=self._positions)
+            return turned.squeeze(2)
+        (low, high), (cos, sin) = mx.split(heads, 2, -1), mx.split(self.tables[:, None], 2, -1)
+        return mx.concatenate([low * cos - high * sin, low * sin + high * cos], -1).astype(
+            heads.dtype
+        )
 
 
-def _block(layer: Any, next_norm: mx.array, projector: Projector) -> Block:
-    attention, mlp, dtype = layer.self_attn, layer.mlp, projector.dtype
+def _block(layer: Any, index: int, next_norm: mx.array, projector: Projector, bank: Bank) -> Block:
+    def adapted(owner: str, *names: str) -> Projection:
+        site = bank.site(*(f"layers.{index}.{owner}.{name}" for name in names))
+        product = projector.joined([layer[owner][name] for name in names])
+        return lambda x: bank.added(site, x, product(x))
+
+    def hidden(x: mx.array) -> mx.array:
+        return activated(bank.added(halves, x, both(x))) if bank.changes(halves) else gated(x)
+
+    halves = bank.site(f"layers.{index}.mlp.gate_proj", f"layers.{index}.mlp.up_proj")
+    gated, both = projector.gated(layer.mlp.gate_proj, layer.mlp.up_proj)
+    attention, dtype = layer.self_attn, projector.dtype
     head_norm = None
     if "q_norm" in attention:
         weights = [attention.q_norm.weight] * attention.n_heads
         weights += [attention.k_norm.weight] * attention.n_kv_heads
         head_norm = mx.stack(weights).astype(dtype)
     block = Block(
-        projector.joined([attention.q_proj, attention.k_proj, attention.v_proj]),
+        adapted("self_attn", "q_proj", "k_proj", "v_proj"),
         head_norm,
         attention.scale,
-        projector.joined([attention.o_proj]),
+        adapted("self_attn", "o_proj"),
         layer.post_attention_layernorm.weight.astype(dtype),
-        projector.gated(mlp.gate_proj, mlp.up_proj),
-        projector.joined([mlp.down_proj]),
+        hidden,
+        adapted("mlp", "down_proj"),
         next_norm,
     )
     mx.eval([part for part in block if isinstance(part, mx.array)])

@@ -5,12 +5,17 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.cpu.linear import pack_layers
 from stepfuse.runtime.models import seam
+from stepfuse.runtime.models.adapters import Bank
+from stepfuse.runtime.models.files import read_json
 from stepfuse.runtime.models.fused import FusedNetwork, can_fuse
+from stepfuse.runtime.models.projections import Projector
+from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, text_classes
 
 PROBE_TOKENS = (11, 23, 5, 42, 17, 8)
 
@@ -20,10 +25,13 @@ class Model:
 
     def __init__(self, folder: Path, dtype: str) -> None:
         try:
-            self._model, config = load_model(folder, lazy=True)
+            sighted = read_json(folder / "config.json").get("model_type") in TEXT_MODELS
+            options: Any = {"get_model_classes": text_classes} if sighted else {}
+            self._model, config = load_model(folder, lazy=True, **options)
         except Exception as error:
             reason = " ".join(str(error).split())[:300] or type(error).__name__
             raise ModelError(f"mlx-lm can't load {folder}: {reason}") from error
+        self.folder, self.config = folder, config
         self.kind: str = config["model_type"]
         self.dtype = self._compute_type(dtype)
         text = config.get("text_config") or config
@@ -34,30 +42,42 @@ class Model:
         # weights, and a wider copy of the whole model never exists.
         stored = self._model.parameters()
         self._cast()
+        self.survey: seam.Survey | None = None
+        self.obstacle = ""
+        """Why it can't be packed, if there is no survey."""
         try:
             self.survey = seam.survey(self._model)
         except ModelError as error:
-            raise ModelError(f"{self.kind} models can't be served: {error}") from error
-        self.probe_logits: mx.array = self._model(mx.array([PROBE_TOKENS]))[0].astype(mx.float32)
-        self._model.update(stored)
-        mx.eval(self.probe_logits)
-
-    def network(self, cuda_kernels: bool) -> seam.Network:
-        """Load the weights. This can be done once."""
-        model = self._model
+            self.obstacle = str(error)
         try:
-            if can_fuse(model):
-                return FusedNetwork(model, self.dtype, cuda_kernels)
-            unused = {id(layer) for layer in pack_layers(model, self.dtype)}
-            self._cast()
-            for module in model.modules():
-                skipped = ("weight", "scales", "biases") if id(module) in unused else ()
-                mx.eval(
-                    [v for k, v in module.items() if isinstance(v, mx.array) and k not in skipped]
-                )
-            return seam.StockNetwork(model)
-        finally:
-            del self._model
+            logits = self._model(mx.array([PROBE_TOKENS]), cache=make_prompt_cache(self._model))
+            self.probe_logits: mx.array = logits[0].astype(mx.float32)
+            self._model.update(stored)
+            mx.eval(self.probe_logits)
+        except Exception as error:
+            raise ModelError(f"mlx-lm can't run this {self.kind} model here: {error}") from error
+        self.vocabulary = self.probe_logits.shape[1]
+
+    def network(self, cuda_kernels: bool) -> tuple[seam.Network, Bank]:
+        """Load the weights for packed tokens. This or `stock` can be done once."""
+        if not can_fuse(self._model):
+            model, bank = self.stock()
+            return seam.StockNetwork(model), bank
+        model, projector = vars(self).pop("_model"), Projector(self.dtype, cuda_kernels)
+        bank = Bank(model, projector)
+        return FusedNetwork(model, projector, bank, rope_axes(self.config)), bank
+
+    def stock(self) -> tuple[Any, Bank]:
+        """Load the weights into mlx-lm's own model."""
+        unused = {id(layer) for layer in pack_layers(self._model, self.dtype)}
+        self._cast()
+        model = vars(self).pop("_model")
+        for module in model.modules():
+            skipped = ("weight", "scales", "biases") if id(module) in unused else ()
+            mx.eval([v for k, v in module.items() if isinstance(v, mx.array) and k not in skipped])
+        bank = Bank(model, Projector(self.dtype, cuda_kernels=False))
+        bank.wrap(model)
+        return model, bank
 
     def _compute_type(self, chosen: str) -> mx.Dtype:
         if chosen != "auto":

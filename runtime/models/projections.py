@@ -27,15 +27,15 @@ class Projector(NamedTuple):
         bias = self._stack(layers, "bias")
         return lambda x: product(x) + bias
 
-    def gated(self, gate: Any, up: Any) -> Projection:
-        """`silu(gate(x)) * up(x)`."""
+    def gated(self, gate: Any, up: Any) -> tuple[Projection, Projection]:
+        """`silu(gate(x)) * up(x)`, and the two outputs side by side."""
         alike = _format(gate) == _format(up) and "bias" not in gate
         if alike and (native := self._native([gate, up], gated=True)):
-            return native
+            return native, native.both
         both = self.joined([gate, up])
-        return lambda x: _gate(both(x))
+        return lambda x: activated(both(x)), both
 
-    def _native(self, layers: list[Any], gated: bool) -> Projection | None:
+    def _native(self, layers: list[Any], gated: bool) -> Panels | Streamed | None:
         first = layers[0]
         if can_pack(first, self.dtype):
             return Panels(layers, gated)
@@ -69,7 +69,7 @@ def _format(layer: Any) -> tuple[Any, ...]:
     return (*quantisation, layer.weight.dtype, *sorted(layer))
 
 
-def _gate(both: mx.array) -> mx.array:
+def activated(both: mx.array) -> mx.array:
     gate, up = mx.split(both, 2, axis=-1)
     out: mx.array = nn.silu(gate) * up
     return out

@@ -62,20 +62,33 @@ class Layer(Handle):
         return self.output
 
 
+class Sight(NamedTuple):
+    """What pictures change in a forward. Only the fused decoder is given any."""
+
+    positions: mx.array
+    """For RoPE: `[tokens]`, or `[3, tokens]` with time, height and width."""
+    pictured: tuple[mx.array, mx.array] | None
+    """The indices of pictures' tokens, and their features."""
+
+
 class Network(Protocol):
-    def __call__(self, tokens: mx.array, layers: list[Layer]) -> mx.array:
+    def __call__(self, tokens: mx.array, layers: list[Layer], sight: Sight) -> mx.array:
         """Logits `[kept tokens, vocabulary]`."""
 
 
 def fitted(network: Network, own: int, vocabulary: int) -> Network:
     """A network with `own` logits, made to take and give the tokens of a differently padded one."""
 
-    def call(tokens: mx.array, layers: list[Layer]) -> mx.array:
-        logits = network(mx.minimum(tokens, own - 1), layers)
-        padding = [(0, 0), (0, max(vocabulary - own, 0))]
-        return mx.pad(logits[:, :vocabulary], padding, constant_values=-1e4)
+    def call(tokens: mx.array, layers: list[Layer], sight: Sight) -> mx.array:
+        return widened(network(mx.minimum(tokens, own - 1), layers, sight), vocabulary)
 
     return network if own == vocabulary else call
+
+
+def widened(logits: mx.array, vocabulary: int) -> mx.array:
+    if (missing := vocabulary - logits.shape[1]) > 0:
+        return mx.pad(logits, [(0, 0), (0, missing)], constant_values=-1e4)
+    return logits[:, :vocabulary]
 
 
 class StockNetwork:
@@ -94,7 +107,7 @@ class StockNetwork:
 
             trunk.__class__ = type(type(trunk).__name__, (type(trunk),), {"__call__": call})
 
-    def __call__(self, tokens: mx.array, layers: list[Layer]) -> mx.array:
+    def __call__(self, tokens: mx.array, layers: list[Layer], sight: Sight) -> mx.array:
         self._keep = layers[0].keep
         logits: mx.array = self._model(tokens[:, None], cache=layers).squeeze(1)
         return logits if self._trunk_keeps else layers[0].keep(logits)
@@ -102,7 +115,6 @@ class StockNetwork:
 
 class Survey(NamedTuple):
     layers: list[Geometry]
-    vocabulary: int
     has_sinks: bool
 
 
@@ -118,11 +130,11 @@ def survey(model: Any) -> Survey:
     tokens = mx.arange(2, dtype=mx.int32)
     scouts = [_Scout(tokens, getattr(cache, "max_size", None)) for cache in caches]
     try:
-        logits = model(tokens[:, None], cache=scouts)
+        model(tokens[:, None], cache=scouts)
         layers = [scout.geometry for scout in scouts]
     except Exception as error:
         raise ModelError(f"its attention can't be redirected ({error})") from error
-    return Survey(layers, logits.shape[-1], any(scout.has_sinks for scout in scouts))
+    return Survey(layers, any(scout.has_sinks for scout in scouts))
 
 
 class _Scout(Handle):

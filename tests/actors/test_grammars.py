@@ -1,6 +1,7 @@
 """The kinds of grammar, what they refuse, and jumps and proposals against plain masked decoding."""
 
 import dataclasses
+import datetime
 import enum
 import json
 import threading
@@ -82,6 +83,10 @@ async def runtime(tiny):
         (Literal["a.b", 7], lambda value: value in ("a.b", 7)),
         (Colour, lambda value: isinstance(value, Colour)),
         (bool, lambda value: isinstance(value, bool)),
+        (datetime.date, lambda value: isinstance(value, datetime.date)),
+        (datetime.time, lambda value: isinstance(value, datetime.time)),
+        ({"const": "a<|im_end|>b"}, lambda value: value == "a<|im_end|>b"),
+        ({"type": "string", "format": "date"}, datetime.date.fromisoformat),
         (SMALL, lambda value: value in range(100)),
         (types.Regex("[a-c]{3}") + "!", lambda value: len(value) == 4 and value[3] == "!"),
         (types.CFG('start: "(" start ")" | "x"'), lambda value: value.strip("()") == "x"),
@@ -115,6 +120,9 @@ async def test_a_reply_that_was_cut_short_has_no_value(runtime):
         (types.CFG('start: %json {"x-guidance": {"lenient": true}}'), "x-guidance"),
         (types.CFG("start: missing"), "missing"),
         (types.Regex("(a"), "unclosed"),
+        (types.JsonSchema(SMALL, whitespace_pattern=""), "whitespace_pattern"),
+        (list[threading.Thread], "Unable to generate"),
+        ({"type": "string", "format": "date", "const": "2023-02-29"}, "nsatisfiable"),
         ("a|b", "ambiguous"),
     ],
     ids=lambda value: str(value)[:40],

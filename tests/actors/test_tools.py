@@ -76,7 +76,7 @@ def as_the_template_writes(runtime, calls):
 
 async def kit_for(runtime, **fields):
     request = Request(messages=ASK, **fields)
-    return await runtime._outfitter.kit(plan(request, runtime.served, 0)[0], None)
+    return await runtime._outfitter.kit(plan(request, runtime.served, 0, {}, [])[0], None)
 
 
 async def dictate(runtime, text, **fields):
@@ -174,6 +174,24 @@ async def test_tools_beside_a_grammar_and_stops(qwen):
     assert said == ("7", "Ok p", [CALLS[3]])
 
 
+async def test_odd_but_harmless_declarations_and_histories(qwen):
+    blank = tool("now")
+    blank["function"]["parameters"]["properties"] = None
+    calls = [CALLS[2], ("set", {"to": ""})]
+    text = as_the_template_writes(qwen, calls)
+    assert await dictate(qwen, text, tools=[blank, tool("set", to={"enum": [""]})]) == (
+        "",
+        "",
+        calls,
+    )
+    assert await dictate(qwen, "One ", tools=TOOLS, stop=" ") == ("", "One", [])
+    cut = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "a", "arguments": '{"x": "y'}}],
+    }
+    assert '{"x": "y' in qwen.served.template.render([*ASK, cut], [], {})
+
+
 async def test_a_grammar_starts_after_the_reasoning(qwen):
     assert await dictate(qwen, '<think>{ no</think>{"x": 1}', grammar=POINT) == (
         "{ no",
@@ -269,6 +287,7 @@ async def test_the_builtin_convention_shows_tools_calls_and_results(tiny):
                 ({"type": "array", "uniqueItems": True}, "uniqueItems"),
                 ({"type": "string", "format": "duration"}, "format duration"),
                 ({"type": "string", "not": {"const": "a"}}, "not"),
+                ({"type": "float"}, "float"),
                 ({"oneOf": [TEXT, SHORT]}, "oneOf"),
                 ({"$ref": "other.json"}, "$ref"),
             ]

@@ -112,6 +112,7 @@ def test_a_retry_takes_over_and_another_body_does_not(server):
     old = events(post(server.http, body, key))
     had = [next(old) for _ in range(3)]
     assert whole(server.http, body | {"seed": 1}, key)[0] == 422
+    assert whole(server.http, body, key, "no id")[0] == 400
     had += [next(old) for _ in range(200)]
     new = events(post(server.http, body, key, had[-1][0]))
     following = next(new)

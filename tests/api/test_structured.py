@@ -35,6 +35,8 @@ def said(server, body):
         ("regex", r"\d{2}-[xy]", r"\d\d-[xy]"),
         ("choice", ["a|b", "c\n/d"], r"a\|b|c\n/d"),
         ("grammar", 'start: "<" /[ab]{2}/ ">"', "<[ab]{2}>"),
+        ("regex", r"a<think><\|im_end\|>b", r"a<think><\|im_end\|>b"),
+        ("grammar", 'start: "<think>" </think> /<think>/', "<think></think><think>"),
         ("grammar", 'root ::= "<" [ab] ">"', "<[ab]>"),
     ],
 )
@@ -62,13 +64,14 @@ def test_vllms_spellings(server, kind, value, pattern, nested):
             "prediction.content[0]",
         ),
         ({"fill": [{"after": "a"}]}, "fill[0].text"),
-        ({"fill": [{"after": "a", "text": "<|im_end|>"}]}, "fill[0].text"),
+        ({"reasoning_effort": "none"}, "reasoning_effort"),
+        ({"guided_json": '{"const": ' + "1" * 5000 + "}"}, "guided_json"),
         (
             {"messages": [{"role": "user", "content": "", "tool_calls": [{}]}]},
             "messages[0].tool_calls[0].function",
         ),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:60],
 )
 def test_refusals(server, fields, param):
     response = server.http.post(CHAT, json=ASK | fields)

@@ -97,6 +97,11 @@ def test_without_it_there_is_one_warning_with_the_remedy(
     assert remedy in done.stderr
 
 
+def test_panels_take_a_vector():
+    layer, x = nn.Linear(64, 48, bias=False), normal(64)
+    np.testing.assert_allclose(wide(Panels([layer])(x)), wide(layer.weight) @ wide(x), atol=1e-5)
+
+
 @pytest.mark.parametrize("shape", [(1, 16), (3, 5, 48), (700, 256), (2, 30)])
 def test_softmax(shape):
     scores = normal(*shape) * 20 + mx.where(normal(*shape) > 1, -mx.inf, 0)

@@ -106,7 +106,11 @@ def test_a_failing_drafter_costs_only_its_drafts(tiny, monkeypatch):
         monkeypatch.setattr(driver.engine._drafter.forward, "build", lambda *_: 1 / 0)
         driver.draft(row, want[:1], 2)
         assert driver.settle()[row] == Drafted(())
+        monkeypatch.undo()
+        assert drafts(driver, row, want[:1]) == []
+        tokens = driver.load.forward_tokens
         assert driver.ask(row, want[:1]).tokens == (want[1],)
+        assert (driver.load.forward_tokens, driver.load.cached_prefixes) == (tokens, 1)
 
 
 def test_a_draft_needs_a_drafter(tiny):

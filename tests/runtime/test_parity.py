@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-from stepfuse import ModelError
-from stepfuse.runtime.models import fused
 from support.engines import LAYOUTS, ON_CUDA, driving
 from support.models import stock_greedy, stock_logprobs, tokens_for
 
@@ -70,14 +68,3 @@ def test_compiled_decode_is_used_when_asked_and_changes_nothing(tiny, compiled):
     with driving(tiny(), {"composition.compiled_decode": compiled}) as driver:
         assert driver.generate(prompt, 40) == stock_greedy(tiny(), prompt, 40)
         assert driver.load.compiled_forwards > 30 if compiled else not driver.load.compiled_forwards
-
-
-def test_a_model_that_cannot_be_packed_is_refused(tiny):
-    with pytest.raises(ModelError, match="mamba models can't be served"), driving(tiny("mamba")):
-        pass
-
-
-def test_the_probe_refuses_a_wrong_forward(tiny, monkeypatch):
-    monkeypatch.setattr(fused.Rotation, "__call__", lambda self, heads, norm: heads)
-    with pytest.raises(ModelError, match="differ from the stock model"), driving(tiny()):
-        pass

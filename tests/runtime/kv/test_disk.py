@@ -46,6 +46,16 @@ def test_an_evicted_prefix_comes_back(tiny, tmp_path):
         assert (driver.generate(PROMPT, 6), driver.last.cached) == (want, 399)
 
 
+def test_a_row_too_large_to_copy_goes_to_the_disk_and_evicts_nothing(tiny, tmp_path):
+    with driving(
+        tiny(), {"memory": {"prefix_cache_dir": tmp_path, "kv_budget": 700 * 2048}}
+    ) as driver:
+        driver.generate(tokens_for(1, 40), 1)
+        want = driver.generate(PROMPT, 6)
+        assert driver.load.cached_prefixes == 1
+        assert (driver.generate(PROMPT, 6), driver.last.cached) == (want, 399)
+
+
 def test_other_weights_types_and_schemes_miss(tiny, tmp_path):
     run(tiny(), tmp_path / "cache")
     edited = Path(shutil.copytree(tiny(), tmp_path / "edited"))

@@ -140,6 +140,8 @@ def test_kv_config_gives_each_layer_its_codec(configured):
         groups = driver.engine._target.forward.groups
         assert [geometry.codec.name for geometry in groups] == ["- -", "4/32 4/32"]
         assert 1e-3 < error_of(folder, scores(driver, PROMPT)).mean() < 0.3
+    with driving(configured('[{"layer_idx": 1, "bits": 8}]'), kv(override="config")) as other:
+        assert other.traits.kv_scheme != driver.traits.kv_scheme
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,123 @@
+"""The vision families: their text model as one of mlx-lm's, and their tower from mlx-vlm."""
+
+import re
+from collections import OrderedDict
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from stepfuse.config.errors import ModelError
+from stepfuse.runtime.cpu.linear import pack_layers
+from stepfuse.runtime.models.files import read_json
+from stepfuse.runtime.steps import Picture
+
+TEXT_MODELS = {
+    "idefics3": "llama",
+    "smolvlm": "llama",
+    "qwen2_vl": "qwen2",
+    "qwen2_5_vl": "qwen2",
+    "qwen3_vl": "qwen3",
+}
+_TEXT_WEIGHT = re.compile(
+    r"(?:(?:model|language_model|text_model)\.)*(lm_head\..*|(?:layers|norm|embed_tokens)\..*)"
+)
+_CACHED_BYTES = 256 * 2**20
+
+
+def text_classes(config: dict[str, Any]) -> tuple[type, Any]:
+    """For mlx-lm's loader: a family's text model, which takes its weights from among all."""
+    module = import_module(f"mlx_lm.models.{TEXT_MODELS[config['model_type']]}")
+    text = _text_config(config)
+
+    def sanitize(self: Any, weights: dict[str, mx.array]) -> Any:
+        found = ((_TEXT_WEIGHT.fullmatch(name), weight) for name, weight in weights.items())
+        own = {"model." * (not m[1].startswith("lm_head")) + m[1]: w for m, w in found if m}
+        return module.Model.sanitize(self, own)
+
+    class Arguments:
+        @staticmethod
+        def from_dict(_: Any) -> Any:
+            return module.ModelArgs.from_dict(text)
+
+    members = {"sanitize": sanitize, "__module__": module.__name__}
+    return type("Model", (module.Model,), members), Arguments
+
+
+def rope_axes(config: dict[str, Any]) -> list[int] | None:
+    """For each frequency, whether it turns with time, height or width. None if they are one."""
+    text = config.get("text_config") or config
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    if config["model_type"] not in TEXT_MODELS or not (sections := rope.get("mrope_section")):
+        return None
+    if config["model_type"] != "qwen3_vl":
+        return [axis for axis, count in enumerate(sections) for _ in range(count)]
+    return [at % 3 if at < 3 * sections[at % 3] else 0 for at in range(sum(sections))]
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    text = {
+        "tie_word_embeddings": config.get("tie_word_embeddings", False),
+        "num_attention_heads": 32,
+    }
+    text |= config.get("text_config") or config
+    rope = dict(text.get("rope_parameters") or text.get("rope_scaling") or {})
+    plain = rope.get("rope_type", rope.get("type", "default")) in ("default", "mrope")
+    text |= {
+        "model_type": TEXT_MODELS[config["model_type"]],
+        "rope_scaling": None if plain else rope,
+    }
+    return text | ({"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {})
+
+
+def why_blind(folder: Path) -> str | None:
+    """Why a model can't take images, if it can't."""
+    if (kind := read_json(folder / "config.json").get("model_type")) not in TEXT_MODELS:
+        return f"{kind} models are served for text only"
+    if not find_spec("mlx_vlm"):
+        return "it needs the vision extra: pip install 'stepfuse[vision]'"
+    names = (name for file in folder.glob("model*.safetensors") for name in mx.load(str(file)))
+    sighted = any("vision" in str(name) or "visual" in str(name) for name in names)
+    return None if sighted else "these weights have no vision tower"
+
+
+class Tower:
+    """Encodes pictures, and remembers the most recent."""
+
+    def __init__(self, folder: Path, dtype: mx.Dtype) -> None:
+        from mlx_vlm.utils import load_model
+
+        try:
+            model = load_model(folder, lazy=True)
+        except Exception as error:
+            raise ModelError(f"mlx-vlm can't load {folder}: {str(error)[:300]}") from error
+        del model["language_model"]  # never read
+        pack_layers(model, dtype)
+        model.set_dtype(dtype)
+        self.encoded = 0
+        self._model, self._dtype = model, dtype
+        self._cache: OrderedDict[str, mx.array] = OrderedDict()
+
+    def features(self, picture: Picture) -> mx.array:
+        """`[tokens, 1 + extra, hidden]`: embeddings, and what some add after the first layers."""
+        if picture.hash not in self._cache:
+            self._cache[picture.hash] = self._encode(picture).astype(self._dtype)
+            mx.eval(self._cache[picture.hash])
+            self.encoded += 1
+        self._cache.move_to_end(picture.hash)
+        while len(self._cache) > 1 and sum(a.nbytes for a in self._cache.values()) > _CACHED_BYTES:
+            self._cache.popitem(last=False)
+        return self._cache[picture.hash]
+
+    def _encode(self, picture: Picture) -> mx.array:
+        model, pixels = self._model, mx.array(picture.pixels).astype(self._dtype)
+        if not picture.grid:
+            side = pixels.shape[1] // model.config.vision_config.patch_size
+            everywhere = mx.ones((1, side, side), mx.bool_)
+            hidden = model.vision_model(pixels.transpose(1, 2, 0)[None], everywhere)[0]
+            return mx.stack([model.connector(hidden)[0]], axis=1)
+        merge = model.config.vision_config.spatial_merge_size
+        out = model.vision_tower(pixels, mx.array([[1, *(side * merge for side in picture.grid)]]))
+        return mx.stack([out[0], *out[1]] if isinstance(out, tuple) else [out], axis=1)

@@ -1,0 +1,103 @@
+"""Loads a model for the packed forward if it can take that, and else for its own caches."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+
+from stepfuse.config.errors import ModelError
+from stepfuse.config.presets import Composition
+from stepfuse.runtime import probe
+from stepfuse.runtime.backend import Device
+from stepfuse.runtime.cuda import direct
+from stepfuse.runtime.forward import Forward
+from stepfuse.runtime.kv.codecs import PLAIN
+from stepfuse.runtime.kv.own import OwnStore
+from stepfuse.runtime.kv.pages import PageStore
+from stepfuse.runtime.kv.pool import Geometry, medium
+from stepfuse.runtime.kv.portable import PortableReader
+from stepfuse.runtime.kv.shelf import Budget
+from stepfuse.runtime.kv.slabs import SlabStore
+from stepfuse.runtime.kv.staged import StagedStore
+from stepfuse.runtime.kv.store import ShelvedStore, Store
+from stepfuse.runtime.models.adapters import Bank
+from stepfuse.runtime.models.loading import PROBE_TOKENS, Model
+from stepfuse.runtime.models.seam import fitted
+from stepfuse.runtime.models.vision import Tower
+from stepfuse.runtime.steps import MAX_PROPOSED
+from stepfuse.runtime.unpacked import UnpackedForward
+
+# A row with sliding windows brings at most this many known tokens to a forward.
+WINDOW_CHUNK = 256
+_UNLIMITED = 2**62
+
+
+class Unpackable(Exception):
+    pass
+
+
+class Loaded(NamedTuple):
+    forward: Forward | UnpackedForward
+    stores: Callable[[Budget], list[Store]]
+    bank: Bank
+
+
+def packed(
+    model: Model,
+    layers: list[Geometry],
+    vocabulary: int,
+    composition: Composition,
+    device: Device,
+    tower: Tower | None,
+) -> Loaded:
+    """`layers` have their codecs. Raises Unpackable, and the model is then used up."""
+    assert model.survey
+    in_place = bool(composition.paged_kv and composition.paged_kv.direct)
+    reader = direct.DirectReader() if in_place else PortableReader(device)
+    network, bank = model.network(in_place)
+    probed = Forward(network, model.survey.layers, reader, False, bank)
+    if fault := probe.fault(
+        model, probed, _stores(probed, composition, device, Budget(_UNLIMITED))
+    ):
+        raise Unpackable(f"packed, {fault}")
+    network = fitted(network, model.vocabulary, vocabulary)
+    forward = Forward(network, layers, reader, composition.compiled_decode, bank, tower)
+    return Loaded(forward, partial(_stores, forward, composition, device), bank)
+
+
+def unpacked(model: Model, vocabulary: int) -> Loaded:
+    stock, bank = model.stock()
+    forward = UnpackedForward(stock, bank, model.vocabulary, vocabulary)
+    used = make_prompt_cache(stock)
+
+    def stores(budget: Budget) -> list[Store]:
+        return [OwnStore(partial(make_prompt_cache, stock), used, budget)]
+
+    mx.eval(stock(mx.array([PROBE_TOKENS]), cache=used))
+    for grouping in (4, 5, None):
+        forward.grouping = grouping
+        if not (fault := probe.fault(model, forward, stores(Budget(_UNLIMITED)))):
+            return Loaded(forward, stores, bank)
+    raise ModelError(f"this {model.kind} model can't be served: fed in pieces, {fault}")
+
+
+def _stores(
+    forward: Forward, composition: Composition, device: Device, budget: Budget
+) -> list[Store]:
+    paging, border = composition.paged_kv, composition.kv.quantized_kv_start
+
+    def store(geometry: Geometry, layers: int) -> ShelvedStore:
+        if paging and not geometry.window:
+            return PageStore(medium(geometry, layers, paged=True), budget, paging.block_size)
+        window = geometry.window
+        slack = WINDOW_CHUNK + MAX_PROPOSED + -window % direct.TILE if window else 0
+        return SlabStore(medium(geometry, layers, paged=False), budget, device.short, window, slack)
+
+    return [
+        StagedStore(store(geometry._replace(codec=PLAIN), layers), store(geometry, layers), border)
+        if border and geometry.codec != PLAIN
+        else store(geometry, layers)
+        for geometry, layers in forward.groups.items()
+    ]

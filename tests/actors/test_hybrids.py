@@ -1,0 +1,66 @@
+"""Models with their own caches, behind the same actors."""
+
+import asyncio
+
+import pytest
+from msgspec.structs import replace
+
+from stepfuse import Request
+from support.serving import assert_same, opened
+
+pytestmark = pytest.mark.anyio
+SCHEMA = {"type": "array", "items": {"enum": ["the morning tide", "the river"]}, "minItems": 4}
+SYSTEM = {"role": "system", "content": "The boats wait there for the morning tide. " * 6}
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "mamba", "gemma2"])
+@pytest.mark.parametrize("budget", [None, "1500kB"])
+async def test_grammars_speculation_and_checkpoints_change_nothing(tiny, kind, budget):
+    common = {"prompt": "The river runs down to the harbour", "max_tokens": 40, "logprobs": 1}
+    kinds = [{"n": 2}, {"grammar": SCHEMA}, {"logit_bias": {70: 20, 71: 20}}, {"temperature": 0}]
+    requests = [Request(seed=seed, **common, **fields) for seed, fields in enumerate(kinds)]
+    async with opened(
+        tiny(kind), {"composition.max_rows": 1, "memory.prefix_cache": False}
+    ) as runtime:
+        want = [await runtime.generate(request) for request in requests]
+    composition = {"preset": "auto", "draft": {"model": tiny(kind, blur=0.1)}}
+    async with opened(
+        tiny(kind), {"composition": composition, "memory.kv_budget": budget}
+    ) as runtime:
+        got = await asyncio.gather(*map(runtime.generate, requests))
+        async with runtime.stream(requests[1]) as events:
+            await anext(events), await anext(events)
+        async with runtime.resume(events.checkpoint()) as events:
+            assert_same(await events.result(), want[1])
+        assert not runtime.capabilities["packed"]
+    for pair in zip(got, want, strict=True):
+        assert_same(*pair)
+    assert 0 < sum(r.usage.accepted_tokens for r in got) < sum(r.usage.proposed_tokens for r in got)
+
+
+async def test_state_is_reused_at_message_borders(tiny):
+    def chat(*texts):
+        turns = [
+            {"role": ("user", "assistant")[at % 2], "content": t} for at, t in enumerate(texts)
+        ]
+        return Request(messages=[SYSTEM, *turns], max_tokens=6, seed=0, logprobs=0, ignore_eos=True)
+
+    requests = [
+        chat("Bread?"),
+        chat("Rain?"),
+        chat("Bread?", "An edited reply.", "And?"),
+        chat("Bread?"),
+    ]
+    async with opened(tiny("hybrid"), {"memory.prefix_cache": False}) as runtime:
+        want = [await runtime.generate(request) for request in requests]
+        template, vocabulary = runtime.served.template, runtime.served.vocabulary
+        first = vocabulary.encode(template.render(requests[0].messages, [], {}))
+    system_end = first.index(min(vocabulary.eos)) + 1
+    async with opened(tiny("hybrid")) as runtime:
+        got = [await runtime.generate(request) for request in requests]
+        tokens = runtime.batch.load.forward_tokens
+        await runtime.generate(replace(chat("A new question, with three choices?"), n=3))
+        assert runtime.batch.load.forward_tokens - tokens < 70
+    for pair in zip(got, want, strict=True):
+        assert_same(*pair)
+    assert [r.usage.cached_tokens for r in got] == [0, system_end, len(first) - 1, len(first) - 1]
