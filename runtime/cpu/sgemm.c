@@ -5,7 +5,8 @@
 //   - a few rows times a transposed B: a streaming kernel, since BLAS would repack B on each call;
 //   - anything else: OpenBLAS, a slice for each thread.
 //
-// A packed header with no weights asks for the softmax of A's rows instead, as MLX's own is scalar.
+// A packed header with no weights asks for a function of A's rows instead: their softmax, or if it
+// is gated, silu of their first halves times their second.
 
 #include <pthread.h>
 #include <sched.h>
@@ -117,7 +118,7 @@ static void run(Product *p, int shares_per_thread) {
 typedef struct {
   uint64_t signature[2];
   int32_t bits;   // 32, 16 (bfloat16), or 8, 4, 2 (affine). A word holds its lane of 32 / bits vectors.
-                  // 0 for a softmax
+                  // 0 for no weights
   int32_t group;  // if affine, the k that share scales and biases, which precede their codes
   int32_t gated;  // the vectors are gate and up columns, and the result is silu(gate) * up
   int32_t columns;  // a gated product that asks for twice as many gets the gate and up themselves
@@ -239,7 +240,14 @@ static void packed_columns(const Product *p, int from, int to) {
   free(scratch);
 }
 
-// ---- Softmax. Threads share its rows out as they do a product's columns. k is a multiple of 16.
+// ---- Functions of rows, which threads share out as they do columns. They take whole vectors.
+
+static void gated_rows(const Product *p, int from, int to) {
+  for (long row = from, count = p->k / 2 / LANES; row < to; row++) {
+    const floats *in = (const floats *)(p->a + row * p->lda);
+    for (long i = 0; i < count; i++) ((floats *)(p->c + row * p->ldc))[i] = silu(in[i]) * in[count + i];
+  }
+}
 
 static void softmax_rows(const Product *p, int from, int to) {
   for (long row = from; row < to; row++) {
@@ -297,7 +305,7 @@ void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float a
   } else if (linear && (long)n * k >= 4 && !memcmp(b, signature, sizeof signature)) {
     p.columns = packed_columns;
     const Header *header = (const Header *)b;
-    if (!header->bits) p.columns = softmax_rows, p.n = m, p.m = 16;
+    if (!header->bits) p.columns = header->gated ? gated_rows : softmax_rows, p.n = m, p.m = 16;
     else if (n > header->columns) p.n = header->columns, p.halves = 1;
     run(&p, m > ROWS ? 8 : 4);
   } else if (linear && m <= 4 && k % LANES == 0) {

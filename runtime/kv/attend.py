@@ -4,7 +4,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from stepfuse.runtime.cpu.softmax import softmax
+from stepfuse.runtime.cpu.rows import softmax
 from stepfuse.runtime.kv.codecs import Affine, Codec, Parts, Plain
 
 TILE = 512

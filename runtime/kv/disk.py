@@ -12,7 +12,7 @@ from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import mlx.core as mx
 import msgspec
@@ -27,7 +27,7 @@ from stepfuse.runtime.kv.store import Extract, Extractable, Saved
 
 _SHORTEST = 32
 _MOST_UNWRITTEN = 2**30
-_FAULTS = (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError)
+_FAULTS = (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError)
 
 
 class _Group(msgspec.Struct):
@@ -190,14 +190,16 @@ def _write(path: Path, header: str, tensors: dict[str, np.ndarray]) -> None:
 
 
 def _read(path: Path) -> list[Extract]:
-    with safetensors.safe_open(path, "numpy") as stored:
-        metadata, names = stored.metadata(), stored.keys()
-        tensors = {name: stored.get_tensor(name) for name in names}
-    if metadata["crc32"] != _checksum(metadata["stepfuse"], tensors):
+    with safetensors.safe_open(path, "numpy") as stored:  # which checks the file's structure
+        metadata = stored.metadata()
+    tensors: Any = mx.load(str(path), format="safetensors")  # with no copy on the way
+    mx.eval(tensors)
+    views = {name: np.asarray(tensor) for name, tensor in tensors.items()}
+    if metadata["crc32"] != _checksum(metadata["stepfuse"], views):
         raise ValueError("its checksum is wrong")
     extracts = []
     for at, group in enumerate(msgspec.json.decode(metadata["stepfuse"], type=_Header).groups):
         types = enumerate(group.types)
-        parts = [mx.array(tensors[f"{at}.{part}"]).view(getattr(mx, name)) for part, name in types]
+        parts = [tensors[f"{at}.{part}"].view(getattr(mx, name)) for part, name in types]
         extracts.append(Extract(parts, group.reach, group.coded))
     return extracts

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from stepfuse.runtime.cpu.linear import Panels, can_pack
+from stepfuse.runtime.cpu.rows import activated
 from stepfuse.runtime.cuda.linear import Streamed, can_stream
 
 Projection = Callable[[mx.array], mx.array]
@@ -67,9 +67,3 @@ class Projector(NamedTuple):
 def _format(layer: Any) -> tuple[Any, ...]:
     quantisation = (getattr(layer, name, None) for name in ("bits", "group_size", "mode"))
     return (*quantisation, layer.weight.dtype, *sorted(layer))
-
-
-def activated(both: mx.array) -> mx.array:
-    gate, up = mx.split(both, 2, axis=-1)
-    out: mx.array = nn.silu(gate) * up
-    return out

@@ -11,7 +11,7 @@ import pytest
 
 from stepfuse.runtime.cpu import blas
 from stepfuse.runtime.cpu.linear import Panels
-from stepfuse.runtime.cpu.softmax import softmax
+from stepfuse.runtime.cpu.rows import activated, softmax
 from support.engines import ON_CUDA
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or ON_CUDA, reason="for Linux CPUs")
@@ -111,3 +111,10 @@ def test_softmax(shape):
     )
     scores[..., 3] = mx.nan
     assert np.isnan(wide(softmax(scores))).all()
+
+
+@pytest.mark.parametrize("shape", [(1, 32), (300, 512), (2, 10)])
+def test_the_gated_activation(shape):
+    both = normal(*shape) * 30
+    gate, up = np.split(wide(both), 2, axis=1)
+    np.testing.assert_allclose(wide(activated(both)), gate / (1 + np.exp(-gate)) * up, 1e-5, 1e-25)
