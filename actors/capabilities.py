@@ -10,9 +10,10 @@ from stepfuse.actors.served import Served
 def capabilities(served: Served, caching: bool) -> dict[str, Any]:
     traits, composition = served.traits, served.traits.composition
     sees = not isinstance(served.eyes, str)
+    method = "autoregressive" if traits.context == "causal" else "denoising"
     return {
-        "method": "autoregressive",
-        "grouped_methods": ["autoregressive", *["speculative"] * bool(composition.draft)],
+        "method": method,
+        "grouped_methods": [method, *["speculative"] * bool(composition.draft)],
         "checkpoints": True,
         "shared_checkpoints": True,
         "compiled_decode": composition.compiled_decode,
@@ -22,7 +23,7 @@ def capabilities(served: Served, caching: bool) -> dict[str, Any]:
         "shared_fill": composition.fill,
         "shared_speculative_echo": composition.echo,
         "shared_speculative_adapters": bool(composition.draft),
-        "speculative_logprobs": True,
+        "speculative_logprobs": method == "autoregressive",
         "media_batch": sees,
         "media_prefix_cache": sees and caching,
         "packed": traits.packed,

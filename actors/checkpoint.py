@@ -83,7 +83,9 @@ def check(checkpoint: Checkpoint, served: Served, adapters: Container[str]) -> N
         raise _damaged("it has the wrong number of choices")
     owners = (plan for plan in checkpoint.plans for _ in range(plan.n))
     for plan, done in zip(owners, checkpoint.choices, strict=True):
-        if max(len(plan.prompt) + 1, len(plan.prompt) + len(done.tokens)) > traits.max_context:
+        if bool(plan.denoising) == (traits.context == "causal"):
+            raise _damaged("it has another method than the model")
+        if max(1, len(done.tokens)) > plan.room(traits.max_context):
             problem = f"the generation is longer than the context, {traits.max_context} tokens"
             raise RequestError(problem, "checkpoint", "context_length_exceeded")
         scored = len(done.tokens) if plan.sampling.logprobs is not None else 0
@@ -91,7 +93,8 @@ def check(checkpoint: Checkpoint, served: Served, adapters: Container[str]) -> N
             raise _damaged("its lengths don't agree")
         entries = (*done.logprobs, *done.prompt_logprobs)
         named = [token for entry in entries for token in (entry.token, *dict(entry.top))]
-        ids = (*plan.prompt, *done.tokens, *plan.prediction, *plan.sampling.logit_bias, *named)
+        given = (*plan.prompt, *plan.suffix, *plan.prediction, *plan.sampling.logit_bias)
+        ids = (*given, *done.tokens, *named)
         check_ids(ids, served, "checkpoint")
 
 

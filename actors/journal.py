@@ -135,6 +135,7 @@ class Journal:
             path = str(self._folder / "checkpoints.sqlite")
             os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))  # its log takes the same mode
         db = sqlite3.connect(path, check_same_thread=False, isolation_level="IMMEDIATE")
+        db.text_factory = bytes  # damage can turn a record into text that isn't UTF-8
         try:
             if (version := db.execute("PRAGMA user_version").fetchone()[0]) > _VERSION:
                 raise ValueError(f"its format is version {version}, from a newer stepfuse")

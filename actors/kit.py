@@ -33,15 +33,22 @@ from stepfuse.config.settings import GrammarSettings
 @dataclass
 class Kit:
     plan: Plan
-    composition: Composition
+    served: Served
     rules: Rules
-    syntax: Syntax
     signatures: list[Signature]
     draft_odds: Odds
     propose: Propose | None
     prediction: Script | None = None
     echo: Index | None = None
     outline: Script | None = None
+
+    @property
+    def composition(self) -> Composition:
+        return self.served.traits.composition
+
+    @property
+    def syntax(self) -> Syntax:
+        return self.served.template.syntax
 
     @property
     def restless(self) -> bool:
@@ -102,7 +109,7 @@ class Outfitter:
             must_call=bool(tools and tools.required),
             fills=tuple(Rule(rule.after.encode(), rule.text.encode()) for rule in plan.fill),
         )
-        kit = Kit(plan, composition, rules, template.syntax, signatures, self._draft_odds, propose)
+        kit = Kit(plan, served, rules, signatures, self._draft_odds, propose)
         if (
             plan.prediction
             or composition.echo

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from stepfuse.actors.checkpoint import Mismatch
 from stepfuse.actors.media.eyes import Eyes, Prepared
 from stepfuse.actors.planning import Plan
@@ -14,16 +16,25 @@ def openings(
 ) -> list[Open]:
     """Unless KV is `shared`, only the choices of one request share their prompt."""
     scope = "" if shared else f"request {request}"
+    scope += f" adapter {plan.adapter}" if plan.adapter else ""
+    sampling, block_length = plan.sampling, 1
+    if plan.denoising and served.mask_token is not None:
+        # A logprob is a sample's confidence, and the mask itself is never an answer.
+        bias = sampling.logit_bias | {served.mask_token: -1e9}
+        sampling = replace(sampling, logit_bias=bias, logprobs=sampling.logprobs or 0)
+        block_length = plan.denoising.block_length
+        scope += f" blocks {block_length}"
     ends = [at for at, token in enumerate(plan.prompt[:-1], 1) if token in served.vocabulary.eos]
     pictures = _placed(plan, images, served)
     return [
         Open(
-            sampling=plan.sampling,
+            sampling=sampling,
             seed=plan.seed,
             choice=choice,
             prompt_length=len(plan.prompt),
             request=request,
-            scope=f"{scope} adapter {plan.adapter}" if plan.adapter else scope,
+            scope=scope,
+            block_length=block_length,
             adapter=plan.adapter,
             pictures=pictures,
             # The first message's end is shared between chats, and the last's with the next turn.

@@ -14,7 +14,7 @@ from stepfuse.actors.text.chat import Reasoning
 from stepfuse.actors.tools.declarations import Tools, declared
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
-from stepfuse.config.settings import Whitespace
+from stepfuse.config.settings import DenoisingSettings, Whitespace
 from stepfuse.runtime.steps import Sampling
 
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -49,6 +49,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The hash of its content."""
     pictures: tuple[str, ...] = ()
     """The hash of each."""
+    denoising: DenoisingSettings | None = None
+    suffix: tuple[int, ...] = ()
+
+    def room(self, context: int) -> int:
+        return context - len(self.prompt) - len(self.suffix)
 
 
 class _Options(Struct, kw_only=True):
@@ -63,6 +68,8 @@ class _Options(Struct, kw_only=True):
     fill: Annotated[tuple[FillRule, ...], Meta(max_length=64)] = ()
     prediction: str = ""
     adapter: str = ""
+    suffix: str = ""
+    denoising: dict[str, Any] = {}
 
 
 def plan(
@@ -89,8 +96,12 @@ def plan(
         )
     if images and options.prompt_logprobs:
         raise RequestError("prompt_logprobs can't be combined with images", "prompt_logprobs")
+    denoising = _denoising(request, options, served)
     prompt, reasoning = _prompt(request, options, shown, images, served)
-    room = served.traits.max_context - len(prompt)
+    suffix = _suffix(options.suffix, len(prompt), served)
+    room = served.traits.max_context - len(prompt) - len(suffix)
+    if denoising and options.max_tokens is None and (suffix or served.traits.context == "whole"):
+        options.max_tokens = denoising.block_length  # every step would carry the whole room
     drops_space = request.messages is not None and not grammar and served.vocabulary.adds_space
     return Plan(
         prompt=prompt,
@@ -111,6 +122,8 @@ def plan(
         nonce=nonce,
         adapter=adapters.get(options.adapter, ""),
         pictures=tuple(picture.hash for image in images for picture in image.pictures),
+        denoising=denoising,
+        suffix=suffix,
     ), parse
 
 
@@ -127,6 +140,33 @@ def _check_together(
         raise RequestError(f"ignore_eos can't be combined with {other}", "ignore_eos")
     if not (request.propose is None or callable(request.propose)):
         raise RequestError("propose: expected a function", "propose")
+
+
+def _denoising(request: Request, options: _Options, served: Served) -> DenoisingSettings | None:
+    denoises = served.traits.context != "causal"
+    idle = ("prediction", "propose", "prompt_logprobs") if denoises else ("suffix", "denoising")
+    for name in idle:
+        if getattr(request, name):
+            method = "denoises" if denoises else "is autoregressive"
+            problem = f"{name} is not supported by this model, which {method}"
+            raise RequestError(problem, name, "unsupported_parameter")
+    if not denoises:
+        return None
+    chosen = {name: value for name, value in options.denoising.items() if value is not None}
+    values = msgspec.structs.asdict(served.denoising) | chosen
+    return checked(values, DenoisingSettings, "denoising")
+
+
+def _suffix(text: str, prompt_length: int, served: Served) -> tuple[int, ...]:
+    vocabulary, context = served.vocabulary, served.traits.max_context
+    if len(text) > context * vocabulary.longest_token:
+        raise _too_long(f"a suffix of {len(text)} characters", "suffix", served)
+    _check_unicode(text, "suffix")
+    suffix = tuple(vocabulary.encode(text)) if text else ()
+    suffix += vocabulary.closing if served.traits.context == "whole" else ()
+    if prompt_length + len(suffix) >= context:
+        raise _too_long(f"{prompt_length + len(suffix)} tokens with its suffix", "suffix", served)
+    return suffix
 
 
 def _fill(rules: tuple[FillRule, ...], served: Served) -> tuple[FillRule, ...]:
@@ -185,6 +225,8 @@ def _prompt(
         _check_unicode(prompt, field)
         # A chat template writes its own BOS.
         prompt = tuple(vocabulary.encode(prompt, add_special_tokens=field == "prompt"))
+        if served.traits.context == "whole" and field == "prompt":  # it goes after the suffix
+            prompt = prompt[: len(prompt) - len(vocabulary.closing)]
     if not prompt:
         raise RequestError(f"{field}: is empty", field)
     if len(prompt) >= context:

@@ -3,10 +3,12 @@
 from array import array
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from itertools import zip_longest
 
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.checkpoint import Progress
+from stepfuse.actors.denoiser import Denoiser
 from stepfuse.actors.grammar.guide import Guide
 from stepfuse.actors.kit import Kit
 from stepfuse.actors.outbox import Outbox
@@ -25,7 +27,7 @@ class RequestActor:
     def __init__(self, kit: Kit, choice: int, index: int, singly: bool) -> None:
         """`choice` counts within its request, and `index` within its stream."""
         self.usage: Counter[str] = Counter()
-        self._plan, self._composition = kit.plan, kit.composition
+        self._kit, self._plan, self._composition = kit, kit.plan, kit.composition
         self._tokens = array("i", kit.plan.prompt)
         self._guide, self._sorter, self._sources = (
             Guide(kit.rules),
@@ -62,9 +64,11 @@ class RequestActor:
                 await emit(self._last())
                 return
             await emit(self._outbox.take())
-            trial, source = await self._propose(row)
-            outcome = await row.ask(self._step(row, trial))
-            self._settle(trial, source, outcome)
+            await self._advance(row)
+
+    async def _advance(self, row: RowChannel) -> None:
+        trial, source = await self._propose(row)
+        self._settle(trial, source, await row.ask(self._step(row, trial)))
 
     def _last(self) -> list[Delta]:
         assert self._finish
@@ -109,8 +113,7 @@ class RequestActor:
 
     def _settle(self, trial: Trial, source: Source | None, outcome: Outcome) -> None:
         self._outbox.score(outcome.known_logprobs)
-        self.usage["cached_tokens"] = min(outcome.cached, len(self._plan.prompt))
-        self.usage["steps"] += 1
+        self._count(outcome)
         before = self._left
         for at, token in enumerate(outcome.tokens):
             if not self._finish:
@@ -124,6 +127,10 @@ class RequestActor:
                     accepted_prediction_tokens=kept, rejected_prediction_tokens=proposed - kept
                 )
 
+    def _count(self, outcome: Outcome) -> None:
+        self.usage["cached_tokens"] = min(outcome.cached, len(self._plan.prompt))
+        self.usage["steps"] += 1
+
     def _commit(self, token: int, logprob: Logprob | None) -> None:
         """The one path for every token, wherever it came from: grammar, stop, count, emit."""
         self._left -= 1
@@ -135,3 +142,23 @@ class RequestActor:
             self._finish = "tool_calls" if self._sorter.called else "stop"
         elif not self._left:
             self._finish = "length"
+
+
+class DenoisingActor(RequestActor):
+    """The same loop and commit path, with a `Denoiser` making the steps and the jumps."""
+
+    @cached_property
+    def _denoiser(self) -> Denoiser:
+        return Denoiser(self._kit, self._tokens[len(self._plan.prompt) :])
+
+    async def _jump(self) -> None:
+        pass
+
+    async def _advance(self, row: RowChannel) -> None:
+        finals, outcome = await self._denoiser.advance(row)
+        if outcome:
+            self._count(outcome)
+        for token, logprob, forced in finals:
+            if not self._finish:
+                self._commit(token, logprob)
+                self.usage["forced_tokens"] += forced

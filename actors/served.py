@@ -13,7 +13,7 @@ from stepfuse.actors.text.vocabulary import Vocabulary
 from stepfuse.config.errors import ConfigError, ModelError, explain
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve
-from stepfuse.config.settings import SamplingDefaults, Settings, Whitespace
+from stepfuse.config.settings import DenoisingSettings, SamplingDefaults, Settings, Whitespace
 from stepfuse.runtime import backend
 from stepfuse.runtime.models.files import locate, read_json
 from stepfuse.runtime.steps import Traits
@@ -31,6 +31,9 @@ class Served(NamedTuple):
     whitespace: Whitespace
     eyes: Eyes | str
     """Or why the model takes no images."""
+    mask_token: int | None
+    """Only a model that denoises has one."""
+    denoising: DenoisingSettings
 
 
 @contextmanager
@@ -59,9 +62,13 @@ def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
             tokenizer.chat_template, tokenizer.has_chat_template = own, True
         template = ChatTemplate(tokenizer, vocabulary, settings.model.chat_template, sighted)
         eyes = why_blind(folder) or Eyes(folder, rope_axes(config) is None, settings.media)
+        mask = None if traits.context == "causal" else _mask_token(config, tokenizer, traits)
+        whitespace = settings.grammar.whitespace
         yield (
             engine,
-            Served(traits, vocabulary, template, defaults, settings.grammar.whitespace, eyes),
+            Served(
+                traits, vocabulary, template, defaults, whitespace, eyes, mask, settings.denoising
+            ),
         )
 
 
@@ -92,6 +99,15 @@ def _draft_folder(settings: Settings, target: Any) -> Path | None:
                 f"{theirs.get(token)!r} there, and {ours.get(token)!r} in {settings.model.id}"
             )
     return folder
+
+
+def _mask_token(config: dict[str, Any], tokenizer: Any, traits: Traits) -> int:
+    from stepfuse.runtime.models.denoisers import LLADA_MASK_TOKEN
+
+    for token in (config.get("mask_token_id"), tokenizer.mask_token_id, LLADA_MASK_TOKEN):
+        if token is not None and token in range(traits.vocabulary):
+            return int(token)
+    raise ModelError("the model has no mask token: set mask_token_id in its config.json")
 
 
 def _tokenizer(folder: Path) -> Any:

@@ -24,7 +24,7 @@ from stepfuse.actors.media.eyes import Prepared
 from stepfuse.actors.mounts import Mounts
 from stepfuse.actors.openings import openings
 from stepfuse.actors.planning import plan
-from stepfuse.actors.request import RequestActor
+from stepfuse.actors.request import DenoisingActor, RequestActor
 from stepfuse.actors.served import Served, load
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.text.messages import images_in
@@ -180,12 +180,13 @@ class Runtime:
         number, rows = next(self._numbers), []
         actors: list[RequestActor] = []
         for each, (images, propose) in zip(start.plans, extras, strict=True):
-            room = self.served.traits.max_context - len(each.prompt)  # it may have begun with more
+            room = each.room(self.served.traits.max_context)  # it may have begun with more
             kit = await self._outfitter.kit(
                 replace(each, max_tokens=min(each.max_tokens, room)), propose
             )
             rows += openings(each, images, self.served, number, self.config.memory.prefix_cache)
-            actors += [RequestActor(kit, at, len(actors) + at, singly) for at in range(each.n)]
+            kind = DenoisingActor if each.denoising else RequestActor
+            actors += [kind(kit, at, len(actors) + at, singly) for at in range(each.n)]
         read: list[list[Delta]] = [[] for _ in actors]
         if any(progress != Progress() for progress in start.choices):
             read = await self._off_loop(lambda: _replayed(actors, start))

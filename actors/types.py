@@ -17,6 +17,10 @@ class Request(Struct, frozen=True, kw_only=True):
     prompt: str | Sequence[int] | None = None
     messages: Sequence[Mapping[str, Any]] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    suffix: str | None = None
+    """The text after the reply, for a model that denoises."""
+    denoising: Mapping[str, Any] | None = None
+    """Any of the settings of that name."""
     adapter: str | None = None
     """The name of a mounted one."""
     max_tokens: int | None = None

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from stepfuse.config.errors import ConfigError
-from stepfuse.config.settings import CompositionSettings, KVSettings, Override
+from stepfuse.config.settings import CompositionSettings, KVSettings, Override, Settings
 
 DeviceKind = Literal["cpu", "cuda", "metal"]
 
@@ -108,14 +108,35 @@ def resolve(
 def unpacked(chosen: CompositionSettings, resolved: Composition, why: str) -> Composition:
     """The composition for a model that keeps its own caches. What needs ours is refused."""
     asked = {
-        "paged_kv": chosen.paged_kv,
-        "compiled_decode": chosen.compiled_decode,
-        "kv": resolved.kv != Quantisation(),
+        "composition.paged_kv": chosen.paged_kv,
+        "composition.compiled_decode": chosen.compiled_decode,
+        "composition.kv": resolved.kv != Quantisation(),
     }
+    _refuse(asked, why)
+    return msgspec.structs.replace(resolved, paged_kv=None, compiled_decode=False)
+
+
+def denoising(settings: Settings, device: DeviceKind, keeps_kv: bool) -> Composition:
+    """The composition for a model that denoises. What has no meaning there is refused."""
+    chosen = settings.composition
+    resolved = resolve(chosen, device, "its kernel is causal, and this model denoises blocks")
+    idle = ("draft", "echo", "grammar_proposals", "compiled_decode", "prefill_tail_split")
+    asked = {f"composition.{name}": getattr(chosen, name) for name in idle}
+    asked["composition.kv.quantized_kv_start"] = resolved.kv.quantized_kv_start
+    _refuse(asked, "this model denoises blocks, and has no step for one next token")
+    if not keeps_kv:
+        asked = {
+            "composition.kv": resolved.kv != Quantisation(),
+            "memory.prefix_cache_dir": settings.memory.prefix_cache_dir is not None,
+        }
+        _refuse(asked, "this model sees its whole text, and keeps no KV between steps")
+    return msgspec.structs.replace(resolved, **dict.fromkeys(idle[1:], False))
+
+
+def _refuse(asked: dict[str, Any], why: str) -> None:
     for name, value in asked.items():
         if value:
-            raise ConfigError(f"composition.{name} can't be used: {why}")
-    return msgspec.structs.replace(resolved, paged_kv=None, compiled_decode=False)
+            raise ConfigError(f"{name} can't be used: {why}")
 
 
 def _quantisation(chosen: KVSettings) -> Quantisation:

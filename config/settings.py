@@ -59,6 +59,14 @@ class GrammarSettings(Table, frozen=True, kw_only=True):
     compile_seconds: Seconds = 10.0
 
 
+class DenoisingSettings(Table, frozen=True, kw_only=True):
+    """Only for a model that denoises. A request can change each."""
+
+    block_length: Annotated[int, Meta(ge=1, le=1024)] = 32
+    threshold: Fraction = 0.95
+    max_steps: Count | None = None
+
+
 class Limits(Table, frozen=True, kw_only=True):
     body_bytes: Count = 32 * 2**20
     queue: Count = 4096
@@ -159,6 +167,7 @@ class Settings(Table, frozen=True, kw_only=True):
     model: ModelSettings = field(default_factory=ModelSettings)
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     grammar: GrammarSettings = field(default_factory=GrammarSettings)
+    denoising: DenoisingSettings = field(default_factory=DenoisingSettings)
     server: ServerSettings = field(default_factory=ServerSettings)
     composition: CompositionSettings = field(default_factory=CompositionSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)

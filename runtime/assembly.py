@@ -12,8 +12,8 @@ import mlx.core as mx
 
 from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.log import log
-from stepfuse.config.presets import Composition, Quantisation, resolve, unpacked
-from stepfuse.config.settings import MemorySettings, Settings, byte_count
+from stepfuse.config.presets import Composition, Quantisation, denoising, resolve, unpacked
+from stepfuse.config.settings import DenoisingSettings, MemorySettings, Settings, byte_count
 from stepfuse.runtime import backend, placement
 from stepfuse.runtime.arrays import OnDevice, OnHost
 from stepfuse.runtime.costs import CostModel
@@ -115,6 +115,7 @@ def _assemble(
         device=device.kind,
         dtype=str(model.dtype).rpartition(".")[2],
         packed=isinstance(loaded[0].forward, Forward),
+        context=model.sees,
         adaptable=loaded[0].bank.shapes,
         vocabulary=vocabulary,
         max_context=context,
@@ -130,9 +131,17 @@ def _composition(
 ) -> tuple[Composition, list[list[Geometry]]]:
     """With each model's layers, which are none if it can't be packed."""
     layers = [each.survey.layers if each.survey else [] for each in models]
+    if (drafter := models[-1]) is not models[0] and drafter.sees != "causal":
+        raise ConfigError(
+            f"composition.draft.model: a {drafter.kind} model can't draft: it denoises"
+        )
     if layers[0]:  # a drafter's KV stays plain: it is small, and can't change the output
         scheme = resolve(settings.composition, device.kind).kv
         layers[0] = with_codecs(layers[0], scheme, models[0].folder)
+    if (sees := models[0].sees) != "causal":
+        return denoising(settings, device.kind, keeps_kv=sees == "blocks"), layers
+    if settings.denoising != DenoisingSettings():
+        raise ConfigError(f"denoising can't be set: a {models[0].kind} model is autoregressive")
     has_sinks = any(each.survey and each.survey.has_sinks for each in models)
     obstacle = direct.obstacle(list(chain(*layers)), has_sinks) if device.kind == "cuda" else None
     return resolve(settings.composition, device.kind, obstacle), layers

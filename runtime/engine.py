@@ -24,6 +24,7 @@ from stepfuse.runtime.scheduler import Row, Work
 from stepfuse.runtime.steps import (
     MAX_PROPOSED,
     Answer,
+    Block,
     Close,
     Costs,
     Draft,
@@ -141,7 +142,7 @@ class Engine:
             self._close(row_id)
         elif rows[row_id].step or (row_id in self._twins and self._twins[row_id].row.step):
             return Failure("a step came before the last one was answered")
-        elif not message.known:
+        elif not (message.known or getattr(message, "block", None)):
             return Failure("a step needs a known token")
         elif isinstance(message, Draft):
             if not self._composition.draft:
@@ -217,7 +218,7 @@ class Engine:
 
     def _timed(self, lane: Lane, work: list[Work]) -> dict[Row, Outcome]:
         began, prefills = time.perf_counter(), any(item.row.prefilling for item in work)
-        tokens = sum((item.known or 1) + len(item.row.proposed) for item in work)
+        tokens = sum((item.known or 1) + len(item.row.riders) for item in work)
         outcomes = self._execute(lane, work)
         if not prefills:
             lane.costs.observe(tokens, time.perf_counter() - began + self._spent_ahead)
@@ -321,6 +322,8 @@ def _accept(row: Row, step: Step) -> None:
 
 
 def _fault(row: Row, step: Step, border: int) -> str | None:
+    if step.block:
+        return _block_fault(row, step, step.block)
     if 0 <= border - len(row.sequence.tokens) - len(step.known) < len(step.proposed):
         return "can't have proposals past composition.kv.quantized_kv_start"
     if len(step.proposed) > MAX_PROPOSED:
@@ -331,4 +334,16 @@ def _fault(row: Row, step: Step, border: int) -> str | None:
         return "can't score its first known token"
     if step.score and row.open.sampling.logprobs is None:
         return "can't score tokens in a row without logprobs"
+    return None
+
+
+def _block_fault(row: Row, step: Step, block: Block) -> str | None:
+    if step.proposed or step.score or step.ahead:
+        return "with a block can't propose, score or run ahead"
+    if len(step.known) % row.open.block_length:
+        return "needs its known tokens in whole blocks"
+    if not block.masked or not all(0 <= at < len(block.tokens) for at in block.masked):
+        return "needs masked positions inside its block"
+    if row.open.sampling.logprobs is None:
+        return "with a block needs a row with logprobs, which are its confidence"
     return None

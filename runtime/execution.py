@@ -1,7 +1,7 @@
 """Carries out one scheduled forward: logits, then samples, then each row's verdict."""
 
-from collections.abc import Callable
-from itertools import takewhile
+from collections.abc import Callable, Sequence
+from itertools import takewhile, zip_longest
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -9,6 +9,7 @@ import numpy as np
 
 from stepfuse.runtime.arrays import OnDevice
 from stepfuse.runtime.forward import Span
+from stepfuse.runtime.revealing import revealed
 from stepfuse.runtime.sampling import Draw, Sampler
 from stepfuse.runtime.scheduler import Row, Work
 from stepfuse.runtime.steps import Logprob, Outcome
@@ -26,7 +27,9 @@ def span_of(work: Work) -> tuple[Span, list[int]]:
     tokens = sequence.tokens[sequence.length : sequence.length + work.known].tolist()
     if tokens and min(tokens) < 0:  # a picture's, which have no embedding
         tokens = [max(token, 0) for token in tokens]
-    tokens += row.proposed if work.completes else ()
+    tokens += row.riders if work.completes else ()
+    if row.block and work.completes:
+        return Span(sequence, len(tokens), len(row.block.masked), row.block), tokens
     wanted = min(max(sequence.length + len(tokens) - row.first_wanted, 0), len(tokens))
     return Span(sequence, len(tokens), wanted), tokens
 
@@ -93,14 +96,18 @@ class Samples:
 
 
 def _sampled_count(work: Work) -> int:
-    return 1 + len(work.row.proposed) if work.completes else 0
+    if not work.completes:
+        return 0
+    return len(work.row.block.masked) if work.row.block else 1 + len(work.row.proposed)
 
 
 def _draws(row: Row) -> list[Draw]:
     assert row.step
-    masks = row.step.masks or (None,) * (1 + len(row.proposed))
-    tokens = row.sequence.tokens
-    return [Draw(row.open, tokens, row.proposed[:at], mask) for at, mask in enumerate(masks)]
+    places = row.block.masked if row.block else range(1 + len(row.proposed))
+    return [
+        Draw(row.open, row.sequence.tokens, row.riders[:at], mask)
+        for at, mask in zip_longest(places, row.step.masks[: len(places)])
+    ]
 
 
 def _verdict(row: Row, samples: list[int], logprobs: list[Logprob]) -> Outcome:
@@ -109,9 +116,13 @@ def _verdict(row: Row, samples: list[int], logprobs: list[Logprob]) -> Outcome:
     accepted = len(list(agreed))
     sequence.tokens.extend(proposed[:accepted])
     sequence.length += accepted
+    kept: Sequence[int] = range(accepted + 1)
+    if row.block:
+        kept = revealed(row.block, [each.logprob for each in logprobs])
     outcome = Outcome(
-        tokens=tuple(samples[: accepted + 1]),
-        logprobs=tuple(logprobs[: accepted + 1]),
+        tokens=tuple(samples[at] for at in kept),
+        logprobs=tuple(logprobs[at] for at in kept) if logprobs else (),
+        revealed=tuple(row.block.masked[at] for at in kept) if row.block else (),
         known_logprobs=tuple(row.scored),
         rejected=accepted < len(proposed),
         rejected_at=accepted,

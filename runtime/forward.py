@@ -1,7 +1,7 @@
 """The packed forward: tokens from any number of sequences, with no padding between them."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from stepfuse.runtime.models.adapters import Bank
 from stepfuse.runtime.models.seam import Layer, Network, Sight
 from stepfuse.runtime.models.vision import Tower
 from stepfuse.runtime.pictures import overlaps, rope_positions
+from stepfuse.runtime.steps import Block
 
 # Tracing costs a few steps' worth of host time, so a shape is compiled only once it has recurred.
 SIGHTINGS_TO_COMPILE = 3
@@ -32,6 +33,23 @@ class Span(NamedTuple):
     sequence: Sequence
     size: int
     wanted: int
+    block: Block | None = None
+    """The tokens end with this, and its masked ones get the logits instead."""
+
+    def kept(self, end: int) -> Iterable[int]:
+        """The indices that get logits, in a forward where it ends before `end`."""
+        if not self.block:
+            return range(end - self.wanted, end)
+        return (end - len(self.block.tokens) + at for at in self.block.masked)
+
+    def reach(self) -> tuple[int, ...]:
+        """The last position that each token sees, unless that is always its own."""
+        start, size = self.sequence.length, self.sequence.block_length
+        if size == 1 and not self.block:
+            return ()
+        end, riders = start + self.size, len(self.block.tokens) if self.block else 0
+        known = (at - at % size + size - 1 for at in range(start, end - riders))
+        return (*known, *[end - 1] * riders)
 
 
 class Graph(NamedTuple):
@@ -111,7 +129,7 @@ class Forward:
         """The forward's tokens that belong to pictures, and their features."""
         indices: list[int] = []
         parts, first = [], 0
-        for sequence, size, _ in spans:
+        for sequence, size, *_ in spans:
             for picture, own, at in overlaps(
                 sequence.pictures, sequence.length, sequence.length + size
             ):
@@ -126,12 +144,13 @@ class Forward:
     ) -> _Shape:
         positions: list[int] = []
         runs: list[list[Run]] = [[] for _ in self.groups]
-        for sequence, size, _ in spans:
+        for span in spans:
+            sequence, size, reach = span.sequence, span.size, span.reach()
             first, start = len(positions), sequence.length
             positions += range(start, start + size)
             for group, holding in zip(runs, sequence.shelved, strict=True):
                 holding.wrote(start + size)
-                group.append(Run(holding, first, start, size))
+                group.append(Run(holding, first, start, size, reach))
         if inputs.padded_size:
             positions += [0] * (inputs.padded_size - len(positions))
             keep = list(range(inputs.padded_size))
@@ -196,16 +215,14 @@ class Forward:
 def _wanted(spans: list[Span]) -> list[int]:
     """The indices of the tokens that get logits."""
     ends = accumulate(span.size for span in spans)
-    return [
-        at for span, end in zip(spans, ends, strict=True) for at in range(end - span.wanted, end)
-    ]
+    return [at for span, end in zip(spans, ends, strict=True) for at in span.kept(end)]
 
 
 def _rope(spans: list[Span], size: int, pictured: bool, inputs: Inputs) -> Ints | None:
     """The positions for RoPE, if pictures make them differ from those in the KV."""
     if not any(picture.grid for span in spans for _, picture in span.sequence.pictures[:1]):
         return None
-    own = [rope_positions(s.pictures, s.length, s.length + count) for s, count, _ in spans]
+    own = [rope_positions(s.pictures, s.length, s.length + count) for s, count, *_ in spans]
     positions = np.concatenate(own, axis=1)
     return inputs.ints(
         positions if pictured else np.pad(positions[0], (0, size - positions.shape[1]))

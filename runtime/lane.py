@@ -43,6 +43,7 @@ class Lane:
             adapter=opening.adapter,
             pictures=opening.pictures,
             stops=stops,
+            block_length=opening.block_length,
         )
 
     def place(self, row: Row) -> tuple[int, int]:

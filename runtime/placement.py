@@ -58,9 +58,9 @@ def packed(
     reader = direct.DirectReader() if in_place else PortableReader(device)
     network, bank = model.network(in_place)
     probed = Forward(network, model.survey.layers, reader, False, bank)
-    if fault := probe.fault(
-        model, probed, _stores(probed, composition, device, Budget(_UNLIMITED))
-    ):
+    stores = _stores(probed, composition, device, Budget(_UNLIMITED))
+    # The probe feeds a text in pieces, which means nothing to a model that sees it whole.
+    if model.sees != "whole" and (fault := probe.fault(model, probed, stores)):
         raise Unpackable(f"packed, {fault}")
     network = fitted(network, model.vocabulary, vocabulary)
     forward = Forward(network, layers, reader, composition.compiled_decode, bank, tower)
@@ -68,6 +68,8 @@ def packed(
 
 
 def unpacked(model: Model, vocabulary: int) -> Loaded:
+    if model.sees != "causal":
+        raise ModelError(f"this {model.kind} model can't be served: {model.obstacle}")
     stock, bank = model.stock()
     forward = UnpackedForward(stock, bank, model.vocabulary, vocabulary)
     used = make_prompt_cache(stock)

@@ -21,13 +21,13 @@ def fault(model: Model, forward: Forward | UnpackedForward, stores: list[Store])
             memory.reserve(row, len(PROBE_TOKENS))
         for sizes in ((3, 0, 1), (1, 2, 0), (1, 1, 0), (1, 1, 1)):
             spans = [Span(row, size, size) for row, size in zip(rows, sizes, strict=True) if size]
-            own = [row.length + at for row, size, _ in spans for at in range(size)]
+            own = [row.length + at for row, size, *_ in spans for at in range(size)]
             graph = forward.build(spans, mx.array([PROBE_TOKENS[at] for at in own]))
             assert graph.logits is not None
             mx.eval(graph.everything)
             got.append(graph.logits[:, : model.vocabulary])
             positions += own
-            for row, size, _ in spans:
+            for row, size, *_ in spans:
                 row.length += size
         memory.clear()
     except Exception as error:

@@ -105,7 +105,9 @@ class Sampler:
                 }
             shifts = dict(sampling.logit_bias)
             if sampling.presence_penalty or sampling.frequency_penalty:
-                for token, count in Counter((*tokens[row.prompt_length :], *proposed)).items():
+                unsent = max(row.prompt_length - len(tokens), 0)  # a block may begin in the prompt
+                output = (*tokens[row.prompt_length :], *proposed[unsent:])
+                for token, count in Counter(output).items():
                     penalty = sampling.presence_penalty + count * sampling.frequency_penalty
                     shifts[token] = shifts.get(token, 0.0) - penalty
             for token, shift in shifts.items():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.kv.memory import Memory, Sequence
-from stepfuse.runtime.steps import Logprob, Open, Step
+from stepfuse.runtime.steps import Block, Logprob, Open, Step
 
 # A row this close to caught up, past its prompt, counts as decoding.
 _DECODE_SPAN = 64
@@ -31,14 +31,27 @@ class Row:
         return self.step.proposed if self.step else ()
 
     @property
+    def block(self) -> Block | None:
+        return self.step.block if self.step else None
+
+    @property
+    def riders(self) -> tuple[int, ...]:
+        """The tokens that follow the step's known ones in its last forward."""
+        return self.block.tokens if self.block else self.proposed
+
+    @property
     def first_wanted(self) -> int:
         """The first position whose logits are still needed. A prefix hit stops before it."""
+        if self.block:
+            return len(self.sequence.tokens)
         unscored = self.step.score - len(self.scored) if self.step else 0
         return len(self.sequence.tokens) - 1 - unscored
 
     @property
     def prefilling(self) -> bool:
         sequence = self.sequence
+        if self.block:
+            return sequence.behind > max(_DECODE_SPAN, sequence.block_length)
         return sequence.length < self.open.prompt_length - 1 or sequence.behind > _DECODE_SPAN
 
 
@@ -46,7 +59,7 @@ class Work(NamedTuple):
     row: Row
     known: int
     completes: bool
-    """These are the step's last known tokens, so its proposals ride along and it is sampled."""
+    """These are the step's last known tokens, so its riders come along and it is sampled."""
 
 
 class Scheduler:
@@ -107,7 +120,7 @@ class Scheduler:
     def _reserve(self, row: Row, rows: list[Row], placed: list[Row], at: int) -> bool:
         sequence = row.sequence
         started = bool(sequence.holdings)
-        end = len(sequence.tokens) + len(row.proposed)
+        end = len(sequence.tokens) + len(row.riders)
         while not self._memory.reserve(sequence, end, row.first_wanted):
             # Rows without a place go first. Only a row that has begun displaces later running ones.
             victims = [*placed[at + 1 :] * started, *(r for r in rows if r not in placed)]
@@ -132,8 +145,8 @@ class Scheduler:
         for row in prefill:
             behind = row.sequence.behind
             known = min(behind - composition.prefill_tail_split, budget, self._row_chunk)
-            if known:
-                work.append(self._work(row, known))
+            if known > 0:
+                work.append(self._work(row, known + -known % row.sequence.block_length))
                 budget -= work[-1].known
         return work
 

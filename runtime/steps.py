@@ -1,6 +1,6 @@
 """The messages between request actors and the engine. They hold plain values only."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct, field
@@ -9,6 +9,9 @@ from stepfuse.config.presets import Composition
 from stepfuse.config.settings import Fraction, Penalty, Repetition, Temperature, TopK
 
 MAX_PROPOSED = 64
+
+Context = Literal["causal", "blocks", "whole"]
+"""What a model's tokens see: those before, those up to their block's end, or the whole text."""
 
 
 class Message(Struct, frozen=True, kw_only=True, tag=True):
@@ -55,6 +58,21 @@ class Open(Message, frozen=True, kw_only=True):
     """Lengths of the prompt that later requests are likely to share."""
     lasting: bool = True
     """Its KV may go to the disk cache."""
+    block_length: int = 1
+    """Its known tokens come in whole blocks, and each sees to the end of its own."""
+
+
+class Block(Struct, frozen=True, kw_only=True):
+    """Tokens after the known ones that all see each other. Their KV is not kept."""
+
+    tokens: tuple[int, ...]
+    masked: tuple[int, ...]
+    """The indices of those to sample."""
+    least: int
+    """This many samples are revealed, and then any with a probability over `threshold`."""
+    threshold: float
+    in_order: bool
+    """Reveal from the left with no gap, and not the surest first."""
 
 
 class Step(Message, frozen=True, kw_only=True):
@@ -68,6 +86,8 @@ class Step(Message, frozen=True, kw_only=True):
     """Give the logprobs of this many known tokens, counted from the last. The first has none."""
     ahead: bool = False
     """The next Step will probably be just the sampled token."""
+    block: Block | None = None
+    """Sample its masked positions, and not the next token. `masks` are for the first of them."""
 
 
 class Draft(Message, frozen=True, kw_only=True):
@@ -109,6 +129,8 @@ class Outcome(Message, frozen=True, kw_only=True):
     draft_length: int
     cached: int
     """Tokens of the row's first Step that a prefix hit supplied."""
+    revealed: tuple[int, ...] = ()
+    """After a block, where in it each of `tokens` belongs."""
 
 
 class Failure(Message, frozen=True):
@@ -163,6 +185,7 @@ class Traits(Struct, frozen=True, kw_only=True):
     device: str
     dtype: str
     packed: bool
+    context: Context
     adaptable: dict[str, tuple[int, int]]
     """The inputs and outputs of each layer that an adapter may change."""
     vocabulary: int

@@ -2,12 +2,15 @@
 
 from itertools import count
 
+from msgspec.structs import replace
+
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.backend import Device
 from stepfuse.runtime.engine import Engine
 from stepfuse.runtime.forward import PADDED_TOKENS, SIGHTINGS_TO_COMPILE
 from stepfuse.runtime.kv.shelf import round_up
 from stepfuse.runtime.steps import (
+    Block,
     Close,
     Draft,
     Drafted,
@@ -19,6 +22,7 @@ from stepfuse.runtime.steps import (
     Traits,
 )
 
+_BLOCK = 32
 _GREEDY = Sampling(temperature=0)
 _EVERYTHING = Sampling(
     top_p=0.9, top_k=40, min_p=0.01, repetition_penalty=1.1, presence_penalty=0.1, logprobs=2
@@ -60,11 +64,19 @@ class _Drill:
         traits = self._traits
         steps = min(steps, traits.max_context - 1)
         masks = (b"\xff" * -(-traits.vocabulary // 8),) * masked
+        block = None
+        if traits.context != "causal":
+            steps, sampling = 1, replace(sampling, logprobs=sampling.logprobs or 0)
+            size = min(_BLOCK, traits.max_context - 1)
+            block = Block(
+                tokens=(0,) * size, masked=(0, size - 1), least=1, threshold=1, in_order=False
+            )
+        room = traits.max_context - (len(block.tokens) if block else steps)
         messages: list[tuple[int, Question]] = []
         left = {}
         scope = f"warm-up {next(self._ids)}"
         for length in lengths:
-            row, size = next(self._ids), min(length, traits.max_context - steps)
+            row, size = next(self._ids), min(length, room)
             left[row] = steps
             opening = Open(
                 sampling=sampling,
@@ -76,7 +88,8 @@ class _Drill:
                 lasting=False,
             )
             prompt = (length % traits.vocabulary,) * size
-            messages += [(row, opening), (row, Step(known=prompt, masks=masks, ahead=steps > 1))]
+            first = Step(known=prompt, masks=masks, ahead=steps > 1, block=block)
+            messages += [(row, opening), (row, first)]
         while messages or any(left.values()):
             answers, messages = self._engine.step(messages).answers, []
             self._engine.run_ahead()

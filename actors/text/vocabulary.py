@@ -79,6 +79,9 @@ class Vocabulary:
         self._mark_names = _any_of(self._marks)
         self.adds_space = self.decode(self.encode("a")) == " a"
         """SentencePiece puts a space before a text, which is no part of it."""
+        framed, bare = (self.encode("a", add_special_tokens=adds) for adds in (True, False))
+        self.closing = tuple(framed[framed.index(bare[-1]) + 1 :])
+        """What the tokenizer puts after a whole text, such as BERT's separator."""
         self._control_names = _any_of(self._controls.values())
         self._wedge = "".join(chr(0xF0000 + secrets.randbelow(0xFFF0)) for _ in range(4))
 

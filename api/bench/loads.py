@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from stepfuse.api.bench.tasks import endless_records, tasks
+from stepfuse.api.bench.tasks import endless_records, gaps, tasks
 from stepfuse.config.errors import ConfigError, explain
 from stepfuse.config.settings import Count
 
@@ -42,7 +42,9 @@ class Load(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A JSON Schema constrains the reply, and lets it run to `out` tokens."""
     propose: Annotated[int, Meta(ge=0, le=64)] = 0
     """Each step verifies this many wrong tokens. Only for embedded targets."""
-    task: Literal["words", "chat", "record", "schemas", "quote", "edit", "predicted-edit"] = "words"
+    task: Literal[
+        "words", "chat", "record", "schemas", "quote", "edit", "predicted-edit", "infill"
+    ] = "words"
     """Random words, or real chat requests whose replies end when the model ends them."""
     file: str | None = None
 
@@ -79,7 +81,8 @@ def jobs_for(load: Load, seed: str, adapters: Sequence[str] = ()) -> list[Job]:
     lengths, words = random.Random(1), random.Random(seed)
     bounds = [int(bound) for bound in load.prompt.split("-")]
     prefix = _text(random.Random(0), load.prefix)
-    chats = tasks(load.task, load.file) if load.task != "words" else []
+    chats = tasks(load.task, load.file) if load.task not in ("words", "infill") else []
+    infills = gaps() if load.task == "infill" else []
     if load.adapters > len(adapters):
         raise ConfigError(
             f"--load has adapters={load.adapters}, and the settings have {len(adapters)}"
@@ -91,9 +94,11 @@ def jobs_for(load: Load, seed: str, adapters: Sequence[str] = ()) -> list[Job]:
     }
     shared |= {"propose": load.propose} if load.propose else {}
     jobs = []
-    for at in range(load.requests or max(load.clients, len(chats))):
+    for at in range(load.requests or max(load.clients, len(chats), len(infills))):
         shared |= {"adapter": adapters[at % load.adapters]} if load.adapters else {}
-        if chats:
+        if infills:
+            jobs.append(Job(shared | infills[at % len(infills)], 0))
+        elif chats:
             message, fields = chats[at % len(chats)]
             system = f"Ticket {words.randrange(10**4)}. You are a helpful assistant."
             turns = [{"role": "system", "content": system}, {"role": "user", "content": message}]

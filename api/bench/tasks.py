@@ -84,6 +84,19 @@ def tasks(kind: str, file: str | None) -> list[Task]:
     return [(edit, {"prediction": {"type": "content", "content": _FILE}})]
 
 
+def gaps() -> list[dict[str, Any]]:
+    """Texts with their middles left out, for a model that denoises."""
+    words = _PASSAGE.split(" ")
+    return [
+        {
+            "prompt": " ".join(words[:at]),
+            "suffix": " " + " ".join(words[at + 6 :]),
+            "ignore_eos": True,
+        }
+        for at in range(10, 74, 8)
+    ]
+
+
 def constrained(schema: Any) -> dict[str, Any]:
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 

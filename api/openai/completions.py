@@ -14,6 +14,7 @@ from stepfuse.config.errors import RequestError
 
 class _CompletionBody(Body, kw_only=True):
     prompt: str | list[Any]
+    suffix: str | None = None
     echo: bool = False
     logprobs: int | None = None
 
@@ -33,7 +34,13 @@ class CompletionExchange(Envelope):
             )
         scored = body.echo and body.logprobs is not None
         self.requests: Sequence[Request] = [
-            Request(prompt=prompt, logprobs=body.logprobs, prompt_logprobs=scored, **shared)
+            Request(
+                prompt=prompt,
+                suffix=body.suffix,
+                logprobs=body.logprobs,
+                prompt_logprobs=scored,
+                **shared,
+            )
             for prompt in prompts
         ]
         self._body, self._vocabulary = body, runtime.served.vocabulary

@@ -28,7 +28,6 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "store": (False,),
-    "suffix": ("",),
     "verbosity": ("medium",),
     "web_search_options": (),
     # vLLM's, llama.cpp's and mlx-lm's
@@ -46,6 +45,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     # Each route's own, sent to the other
     **dict.fromkeys(("prompt", "messages", "top_logprobs", "chat_template_kwargs"), ()),
+    "suffix": ("",),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "parallel_tool_calls": (True, False),
@@ -55,7 +55,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
 # The runtime checks these, and they have the same names there.
 _PASSED = (
     *("n", "seed", "temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "fill"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "fill", "denoising"),
 )
 
 

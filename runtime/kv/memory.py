@@ -31,6 +31,8 @@ class Sequence:
     pictures: tuple[tuple[int, Picture], ...] = ()
     stops: tuple[int, ...] = ()
     """Lengths at which a forward must end, so that its state can be saved there."""
+    block_length: int = 1
+    """A token's KV depends on its whole block, so `length` is a multiple of this."""
     unsettled_from: int | None = None
     """Tokens from here on may be taken back. Proposals always may, and aren't in `tokens`."""
 
@@ -101,7 +103,7 @@ class Memory:
                 if shared > other.length:
                     coming = max(coming, shared)
         worth = max(_WORTH_WAITING, self._min_hit)
-        return coming >= worth and coming - self._best_source(sequence.scope, tokens)[1] >= worth
+        return coming >= worth and coming - self._best_source(sequence, tokens)[1] >= worth
 
     def reserve(self, sequence: Sequence, end: int, reusable: int = 0) -> bool:
         """Make room up to `end`, evicting as needed. False if only preemption would help.
@@ -176,7 +178,7 @@ class Memory:
     def _recall(self, archive: Archive, sequence: Sequence, end: int, reusable: int) -> bool:
         """Start from the archive, if it has much more than memory has."""
         scope, tokens = sequence.scope, sequence.tokens[:reusable]
-        least = self._best_source(scope, tokens)[1] + _WORTH_READING
+        least = self._best_source(sequence, tokens)[1] + _WORTH_READING
         # Room is tried first, or a row that waits for memory would read its file on every step.
         if not archive.has(scope, tokens, least):
             return False
@@ -186,6 +188,8 @@ class Memory:
         if not (found := archive.get(scope, tokens)):
             return False
         extracts, length = found
+        if not (length := length - length % sequence.block_length):
+            return False
 
         def begin(at: int, holding: Holding) -> None:
             cast(Shelved, holding).insert(extracts[at], length, end)
@@ -193,7 +197,7 @@ class Memory:
         return self._with_room(lambda: self._begin(sequence, length, end, begin))
 
     def _start(self, sequence: Sequence, end: int, reusable: int) -> None:
-        source, length = self._best_source(sequence.scope, sequence.tokens[:reusable])
+        source, length = self._best_source(sequence, sequence.tokens[:reusable])
         prefix = self._save(source, length) if isinstance(source, Sequence) else source
         if isinstance(source, Prefix):
             self.prefixes.touch(source)
@@ -227,8 +231,9 @@ class Memory:
                 holding.reserve(sequence.length, end)
 
     def _best_source(
-        self, scope: str, tokens: Tokens
+        self, sequence: Sequence, tokens: Tokens
     ) -> tuple[Prefix[Saved] | Sequence | None, int]:
+        scope = sequence.scope
         best: Prefix[Saved] | Sequence | None
         best, longest = self.prefixes.find(scope, tokens)
         for other in self._live:
@@ -236,6 +241,7 @@ class Memory:
                 length = min(common_length(tokens, other.tokens), other.length)
                 if length > longest and length >= other.floor:
                     best, longest = other, length
+        longest -= longest % sequence.block_length
         return (best, longest) if longest >= self._min_hit else (None, 0)
 
     def _save(self, sequence: Sequence, length: int) -> Prefix[Saved]:

@@ -20,6 +20,8 @@ class Geometry(NamedTuple):
     dtype: mx.Dtype
     window: int | None
     codec: Codec = PLAIN
+    band: int | None = None
+    """A token sees this far to either side. Unlike a window, it drops nothing."""
 
     @property
     def key_parts(self) -> int:

@@ -19,6 +19,8 @@ from stepfuse.runtime.kv.slabs import length_class
 _SHARED_SIZE = 8
 # A read spans this many idle slots rather than split in two.
 _GAP = 3
+# A block can't be cut into forwards, so its queries are read in pieces, to bound the scores.
+_PIECE = 512
 
 
 class Write(NamedTuple):
@@ -40,6 +42,7 @@ class Read(NamedTuple):
     keys: int
     causal: bool
     """One row whose queries are its last keys, so that no mask needs building."""
+    reach: Ints | None
 
 
 class Plan(NamedTuple):
@@ -77,7 +80,7 @@ class PortableReader:
 
     def _share_calls(self, runs: list[Run], paged: bool) -> Iterator[Sequence[Run | None]]:
         """The rows of each attention call. None stands for an idle slot between two rows."""
-        yield from ([run] for run in runs if run.size > _SHARED_SIZE)
+        yield from ([piece] for run in runs if run.size > _SHARED_SIZE for piece in _pieces(run))
         small = [run for run in runs if run.size <= _SHARED_SIZE]
         if paged:
 
@@ -105,6 +108,8 @@ class PortableReader:
         size, keys = max(run.size for run in runs), max(run.end for run in runs)
         causal = size > _SHARED_SIZE and keys <= (geometry.window or keys)
         causal &= self._device.kind != "cpu" and geometry.codec == PLAIN
+        in_blocks = any(run.reach for run in runs)
+        causal &= not (in_blocks or geometry.band)
         if not causal:
             grain = max(self._device.grain, 1 << max(keys.bit_length() - 4, 0))
             keys = -(-keys // grain) * grain
@@ -121,8 +126,17 @@ class PortableReader:
             keys = min(keys, width)
         # Padding repeats a real query. Its output is never selected.
         padded = [run or runs[0] for run in rows]
-        queries = [run.first + min(at, run.size - 1) for run in padded for at in range(size)]
-        return Read(pool, geometry, cells, inputs.selection(queries), size, keys, causal)
+        own = [(run, min(at, run.size - 1)) for run in padded for at in range(size)]
+        queries = inputs.selection([run.first + at for run, at in own])
+        reach = inputs.ints([run.last_seen(at) for run, at in own]) if in_blocks else None
+        return Read(pool, geometry, cells, queries, size, keys, causal, reach)
+
+
+def _pieces(run: Run) -> list[Run]:
+    if not run.reach:
+        return [run]
+    cuts = {at: run.reach[at : at + _PIECE] for at in range(0, run.size, _PIECE)}
+    return [Run(run.holding, run.first + at, run.start + at, len(r), r) for at, r in cuts.items()]
 
 
 def _plan_write(pool: int, geometry: Geometry, runs: list[Run], inputs: Inputs) -> Write:
@@ -217,13 +231,22 @@ class PortableAttention:
         if read.causal:
             return "causal"
         geometry = read.geometry
-        at = select(positions, read.queries, self._ints).reshape(-1, 1, read.size, 1)
-        if read.size > 1 and not self._is_fused(read):
-            at = mx.repeat(at, geometry.heads // geometry.kv_heads, axis=2)
-        age = at - mx.arange(read.keys, dtype=mx.int32)
+        copies = (
+            geometry.heads // geometry.kv_heads if read.size > 1 and not self._is_fused(read) else 1
+        )
+
+        def column(values: mx.array) -> mx.array:
+            values = values.reshape(-1, 1, read.size, 1)
+            return mx.repeat(values, copies, axis=2) if copies > 1 else values
+
+        at = column(select(positions, read.queries, self._ints))
+        keys = mx.arange(read.keys, dtype=mx.int32)
+        age = at - keys
         if geometry.window:
             width = self._pools[read.pool][0].shape[2]
             visible = (age + width) % width < mx.minimum(at + 1, geometry.window)
         else:
-            visible = age >= 0
+            visible = keys <= column(read.reach.of(self._ints)) if read.reach else age >= 0
+        if geometry.band:
+            visible &= mx.abs(age) <= geometry.band
         return mx.where(visible, 0, -mx.inf).astype(geometry.dtype)

@@ -25,10 +25,16 @@ class Run(NamedTuple):
     start: int
     """The position of that token."""
     size: int
+    reach: tuple[int, ...] = ()
+    """The last position that each token sees, unless that is always its own."""
 
     @property
     def end(self) -> int:
-        return self.start + self.size
+        """Of the keys that it reads."""
+        return self.reach[-1] + 1 if self.reach else self.start + self.size
+
+    def last_seen(self, token: int) -> int:
+        return self.reach[token] if self.reach else self.start + token
 
 
 class Ints(NamedTuple):

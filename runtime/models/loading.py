@@ -12,6 +12,7 @@ from stepfuse.config.errors import ModelError
 from stepfuse.runtime.cpu.linear import pack_layers
 from stepfuse.runtime.models import seam
 from stepfuse.runtime.models.adapters import Bank
+from stepfuse.runtime.models.denoisers import CONTEXTS, denoiser_classes
 from stepfuse.runtime.models.files import read_json
 from stepfuse.runtime.models.fused import FusedNetwork, can_fuse
 from stepfuse.runtime.models.projections import Projector
@@ -25,14 +26,16 @@ class Model:
 
     def __init__(self, folder: Path, dtype: str) -> None:
         try:
-            sighted = read_json(folder / "config.json").get("model_type") in TEXT_MODELS
-            options: Any = {"get_model_classes": text_classes} if sighted else {}
+            kind = read_json(folder / "config.json").get("model_type", "")
+            classes = denoiser_classes if kind in CONTEXTS else kind in TEXT_MODELS and text_classes
+            options: Any = {"get_model_classes": classes} if classes else {}
             self._model, config = load_model(folder, lazy=True, **options)
         except Exception as error:
             reason = " ".join(str(error).split())[:300] or type(error).__name__
             raise ModelError(f"mlx-lm can't load {folder}: {reason}") from error
         self.folder, self.config = folder, config
         self.kind: str = config["model_type"]
+        self.sees = CONTEXTS.get(self.kind, "causal")
         self.dtype = self._compute_type(dtype)
         text = config.get("text_config") or config
         names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")

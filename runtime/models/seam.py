@@ -26,6 +26,12 @@ class Window(NamedTuple):
     size: int | None
 
 
+class Band(NamedTuple):
+    """Stands in for the mask of a layer that sees this far to either side, or everything."""
+
+    size: int | None
+
+
 class Handle:
     """Stands in for one layer's cache, and for the keys and values that it would return."""
 
@@ -146,11 +152,14 @@ class _Scout(Handle):
         self._ring = ring
 
     def attend(self, queries: mx.array, scale: float, mask: Any, sinks: Any) -> mx.array:
+        band, mask = (mask.size, None) if isinstance(mask, Band) else (None, mask)
         if not isinstance(mask, Window | None):
             raise ModelError("it makes a mask of its own")
         window = (mask.size if mask else None) or self._ring
         (tokens, heads, key_dim), (_, kv_heads, value_dim) = queries.shape, self.values.shape
-        self.geometry = Geometry(heads, kv_heads, key_dim, value_dim, queries.dtype, window)
+        self.geometry = Geometry(
+            heads, kv_heads, key_dim, value_dim, queries.dtype, window, band=band
+        )
         self.has_sinks = sinks is not None
         return mx.zeros((tokens, heads, value_dim), queries.dtype)
 

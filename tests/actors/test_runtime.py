@@ -97,7 +97,7 @@ async def test_random_traffic_gives_solo_outputs_and_leaks_nothing(tiny, kind, s
         await until(
             lambda: not runtime.batch.load.rows and len(asyncio.all_tasks()) == tasks_before
         )
-        load, memory = runtime.batch.load, runtime.batch._engine._memory
+        load, memory = runtime.batch.load, runtime.batch._engine.memory
         assert load.forward_rows > 1.2 * load.forwards
         assert not memory._live
 

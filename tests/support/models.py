@@ -18,9 +18,11 @@ from tokenizers import (
     trainers,
 )
 
+from stepfuse.runtime.models.denoisers import denoiser_classes
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 500
-EOS = 2
+MASK, EOS = 0, 2
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -78,6 +80,17 @@ CONFIGS = {
         "use_bias": False,
         "use_conv_bias": True,
     },
+    "llada": {
+        "model_type": "llada2_moe",
+        "hidden_size": 256,
+        "moe_intermediate_size": 32,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "mask_token_id": MASK,
+    },
+    "modernbert": {"model_type": "modernbert", "local_attention": 16, "mask_token_id": MASK},
 }
 
 
@@ -127,6 +140,16 @@ def sentencepiece():
     return tokenizer
 
 
+def _built(config):
+    if config["model_type"] == "llada2_moe":  # with the names that mlx-vlm converts to
+        from mlx_vlm.models import llada2_moe
+
+        return llada2_moe.Model(llada2_moe.ModelConfig.from_dict(config))
+    finder = denoiser_classes if config["model_type"] == "modernbert" else _get_classes
+    model_class, arguments = finder(config)
+    return model_class(arguments.from_dict(config))
+
+
 def write_model(
     folder,
     kind,
@@ -142,8 +165,7 @@ def write_model(
     **changes,
 ):
     config = _SHAPE | CONFIGS[kind] | changes
-    model_class, arguments = _get_classes(config)
-    model = model_class(arguments.from_dict(config))
+    model = _built(config)
     random, blurring = np.random.default_rng(seed), np.random.default_rng(99)
 
     def draw(weight):
