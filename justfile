@@ -11,8 +11,9 @@ lint:
     mypy
     lint-imports
 
+# Each worker has one thread for its products, or they would spin on each other's cores.
 test *arguments:
-    pytest {{ arguments }}
+    OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist loadfile {{ arguments }}
 
 format:
     ruff check --fix
@@ -27,6 +28,27 @@ bench *arguments:
     stepfuse bench {{ model }} --preset auto --set composition.echo=false --target http \
         $(command -v llama-server >/dev/null && echo --target llama.cpp) \
         --target mlx-lm --target mlx-lm-stock {{ arguments }}
+
+# just route --worker-urls URL URL
+# It gives up on a worker sooner than on a request, so that a retry reaches another.
+[doc("vllm-router in front of running workers")]
+route *arguments:
+    exec vllm-router --policy cache_aware --worker-startup-check-interval 1 \
+        --health-check-interval-secs 5 --cb-failure-threshold 3 {{ arguments }}
+
+# Two workers on this machine, behind vllm-router on port 30000.
+cluster *arguments:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    trap 'kill $(jobs -p)' EXIT
+    for port in 8001 8002; do
+        stepfuse serve {{ model }} --preset auto --port $port {{ arguments }} &
+    done
+    just route --worker-urls http://127.0.0.1:8001 http://127.0.0.1:8002
+
+# 256 unruly clients against a tiny model. Fails on a 5xx, a request that never ends, or a leak.
+soak seconds="600":
+    cd tests && python -m support.soak {{ seconds }}
 
 # Checks a tiny model of each of mlx-lm's architectures, and rewrites the table in docs/models.md.
 architectures *names:

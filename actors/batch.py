@@ -1,5 +1,6 @@
 """The batch actor: takes steps from every row, has them fused into a forward, and answers each."""
 
+from collections import Counter
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
@@ -7,7 +8,9 @@ from typing import TYPE_CHECKING
 import anyio
 from anyio.streams.memory import MemoryObjectSendStream
 
+from stepfuse.actors.meters import Meters
 from stepfuse.config.errors import GenerationError, OverloadedError
+from stepfuse.runtime import backend
 from stepfuse.runtime.models.lora import Lora
 from stepfuse.runtime.steps import (
     Answer,
@@ -31,15 +34,18 @@ Envelope = tuple[int, Question]
 
 # How long the rows that were just answered get to send their next steps and stay together.
 _PATIENCE = 0.003
+_IDLE_SECONDS = 2
 
 
 class RowChannel:
     """A request actor's end of its row. Closing it frees the row."""
 
-    def __init__(self, row_id: int, inbox: MemoryObjectSendStream[Envelope], costs: Costs) -> None:
+    def __init__(
+        self, row_id: int, caller: str, inbox: MemoryObjectSendStream[Envelope], costs: Costs
+    ) -> None:
         self.sent = 0
         """How many of the row's tokens the engine has."""
-        self.costs = costs
+        self.caller, self.costs = caller, costs
         self._answers, self._received = anyio.create_memory_object_stream[Answer](1)
         self._id, self._inbox, self._open = row_id, inbox, True
 
@@ -79,26 +85,34 @@ class RowChannel:
 class BatchActor:
     def __init__(self, engine: "Engine", device: DeviceThread, capacity: int) -> None:
         self.load, self._costs = Load(), Costs()
-        self._engine, self._device, self._capacity = engine, device, capacity
+        self.device, self.meters = device, Meters()
+        self._engine, self._capacity = engine, capacity
+        self._held: Counter[str] = Counter()
         self._rows: dict[int, RowChannel] = {}
         self._ids = count()
         # A row has at most an Open, a Step and a Close on the way, so no send ever waits.
         self._inbox, self._received = anyio.create_memory_object_stream[Envelope](3 * capacity)
 
-    def open(self, openings: list[Open]) -> list[RowChannel]:
-        """All of a request's rows, or none."""
+    def open(self, openings: list[Open], share: int | None) -> list[RowChannel]:
+        """All of a request's rows, or none. Its caller may have `share` in all."""
+        caller = openings[0].caller
+        if share and self._held[caller] + len(openings) > share:
+            raise OverloadedError(
+                f"your queue is full: server.limits.queue_per_caller is {share} choices"
+            )
         if len(self._rows) + len(openings) > self._capacity:
             raise OverloadedError(
                 f"the queue is full: server.limits.queue is {self._capacity} choices"
             )
         rows = {next(self._ids): opening for opening in openings}
         for row_id, opening in rows.items():
-            self._rows[row_id] = RowChannel(row_id, self._inbox, self._costs)
+            self._rows[row_id] = RowChannel(row_id, caller, self._inbox, self._costs)
             self._inbox.send_nowait((row_id, opening))
+        self._held[caller] += len(rows)
         return [self._rows[row_id] for row_id in rows]
 
     async def keep_adapters(self, adapters: list[Lora]) -> None:
-        await self._device.call(partial(self._engine.keep_adapters, adapters))
+        await self.device.call(partial(self._engine.keep_adapters, adapters))
 
     async def run(self) -> None:
         answered: set[int] = set()
@@ -106,8 +120,10 @@ class BatchActor:
         while True:
             messages = await self._gather(answered, busy)
             step = partial(self._engine.step, messages)
-            report = await self._device.call(step, then=self._engine.run_ahead)
+            report = await self.device.call(step, then=self._engine.run_ahead)
             self.load, self._costs, busy = report.load, report.costs, report.busy
+            if report.shares:
+                self.meters.forward(report.shares)
             answered = {
                 row
                 for row, answer in report.answers.items()
@@ -127,7 +143,10 @@ class BatchActor:
             messages.append(envelope)
             awaited.discard(envelope[0])
             if isinstance(envelope[1], Close):
-                del self._rows[envelope[0]]
+                caller = self._rows.pop(envelope[0]).caller
+                self._held[caller] -= 1
+                if not self._held[caller]:
+                    del self._held[caller]
 
         def take_waiting() -> None:
             for _ in range(self._received.statistics().current_buffer_used):
@@ -139,6 +158,10 @@ class BatchActor:
                 take_waiting()
         take_waiting()
         if not messages and not busy:
-            take(await self._received.receive())
+            with anyio.move_on_after(None if self._rows else _IDLE_SECONDS):
+                take(await self._received.receive())
+            if not messages:
+                await self.device.call(backend.give_back_memory)
+                take(await self._received.receive())
             take_waiting()
         return messages

@@ -10,7 +10,8 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec import Struct
 
-from stepfuse.actors.planning import Plan, check_ids
+from stepfuse.actors.planning import Plan
+from stepfuse.actors.prompts import check_ids
 from stepfuse.actors.served import Served
 from stepfuse.actors.types import Delta, TokenLogprob
 from stepfuse.config.errors import RequestError, explain

@@ -31,7 +31,8 @@ class Denoiser:
         self._caches = traits.context == "blocks"
         # With no suffix to see, a block-causal model needs nothing past the current block.
         self._rolls = self._caches and not plan.suffix
-        self._in_order = bool(rules.content or rules.calls or rules.fills)
+        budgeted = rules.reasoning and rules.reasoning_budget is not None
+        self._in_order = bool(rules.content or rules.calls or rules.fills or budgeted)
         self._guide, self._text = Guide(rules), list(plan.prompt)
         self._given = [*plan.prompt, *given]
         self._revealed: dict[int, Final] = {}

@@ -10,6 +10,7 @@ import anyio
 from stepfuse.actors.grammar.compiler import Compiled, Compiler
 from stepfuse.actors.grammar.guide import Rule, Rules
 from stepfuse.actors.grammar.sources import Grammar
+from stepfuse.actors.meters import Meters
 from stepfuse.actors.planning import Plan
 from stepfuse.actors.proposals.custom import Custom
 from stepfuse.actors.proposals.drafter import Drafter
@@ -37,6 +38,7 @@ class Kit:
     rules: Rules
     signatures: list[Signature]
     draft_odds: Odds
+    meters: Meters
     propose: Propose | None
     prediction: Script | None = None
     echo: Index | None = None
@@ -85,9 +87,13 @@ class Kit:
 
 class Outfitter:
     def __init__(
-        self, served: Served, settings: GrammarSettings, workers: anyio.CapacityLimiter
+        self,
+        served: Served,
+        settings: GrammarSettings,
+        workers: anyio.CapacityLimiter,
+        meters: Meters,
     ) -> None:
-        self._served, self._workers = served, workers
+        self._served, self._workers, self._meters = served, workers, meters
         self._grammars = Compiler(served.vocabulary, settings)
         self._draft_odds = Odds(0.7, weight=4, memory=64)
 
@@ -103,13 +109,14 @@ class Outfitter:
             served.vocabulary,
             reasoning=template.reasoning if plan.reasoning != "no" else None,
             reasoning_is_open=plan.reasoning == "open",
+            reasoning_budget=plan.max_reasoning_tokens,
             content=content,
             call_start=template.call_start if tools else None,
             calls=calls,
             must_call=bool(tools and tools.required),
             fills=tuple(Rule(rule.after.encode(), rule.text.encode()) for rule in plan.fill),
         )
-        kit = Kit(plan, served, rules, signatures, self._draft_odds, propose)
+        kit = Kit(plan, served, rules, signatures, self._draft_odds, self._meters, propose)
         if (
             plan.prediction
             or composition.echo

@@ -8,14 +8,20 @@ from stepfuse.actors.checkpoint import Mismatch
 from stepfuse.actors.media.eyes import Eyes, Prepared
 from stepfuse.actors.planning import Plan
 from stepfuse.actors.served import Served
+from stepfuse.actors.types import Caller
 from stepfuse.runtime.steps import Open, Picture
 
 
 def openings(
-    plan: Plan, images: Sequence[Prepared], served: Served, request: int, shared: bool
+    plan: Plan,
+    images: Sequence[Prepared],
+    served: Served,
+    request: int,
+    caller: Caller,
+    shared: bool,
 ) -> list[Open]:
     """Unless KV is `shared`, only the choices of one request share their prompt."""
-    scope = "" if shared else f"request {request}"
+    scope = caller.scope if shared else f"request {request}"
     scope += f" adapter {plan.adapter}" if plan.adapter else ""
     sampling, block_length = plan.sampling, 1
     if plan.denoising and served.mask_token is not None:
@@ -33,6 +39,7 @@ def openings(
             choice=choice,
             prompt_length=len(plan.prompt),
             request=request,
+            caller=caller.name,
             scope=scope,
             block_length=block_length,
             adapter=plan.adapter,

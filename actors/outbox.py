@@ -17,7 +17,7 @@ class Outbox:
         self._index, self._vocabulary, self._singly = index, vocabulary, singly
         self._with_logprobs = plan.sampling.logprobs is not None
         self._unscored_prompt = len(plan.prompt) - 1 if plan.score_prompt else 0
-        self._tokens: list[tuple[int, Sorted]] = []
+        self._tokens: list[tuple[int, Sorted, str]] = []
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: Sequence[Logprob] = ()
 
@@ -27,8 +27,8 @@ class Outbox:
         waiting = len(self._tokens) - len(self._logprobs) if self._with_logprobs else 0
         return self._unscored_prompt + waiting
 
-    def add(self, token: int, texts: Sorted, logprob: Logprob | None) -> None:
-        self._tokens.append((token, texts))
+    def add(self, token: int, texts: Sorted, logprob: Logprob | None, source: str) -> None:
+        self._tokens.append((token, texts, source))
         self._logprobs += [logprob] if logprob else []
 
     def score(self, logprobs: Sequence[Logprob]) -> None:
@@ -40,24 +40,28 @@ class Outbox:
     def take(self) -> list[Delta]:
         ready = len(self._logprobs) if self._with_logprobs else len(self._tokens)
         sizes = [1] * ready if self._singly or not ready else [ready]
-        return [self._delta(size, ("", "", []), None) for size in sizes]
+        return [self._delta(size, ("", "", [])) for size in sizes]
 
-    def last(self, rest: Sorted, finish: FinishReason) -> list[Delta]:
+    def last(self, rest: Sorted, finish: FinishReason, stop: str | None) -> list[Delta]:
         singles = self.take() if self._singly else []
-        return [*singles, self._delta(len(self._tokens), rest, finish)]
+        return [*singles, self._delta(len(self._tokens), rest, finish, stop)]
 
-    def _delta(self, count: int, rest: Sorted, finish: FinishReason | None) -> Delta:
+    def _delta(
+        self, count: int, rest: Sorted, finish: FinishReason | None = None, stop: str | None = None
+    ) -> Delta:
         sent, describe = self._tokens[:count], self._vocabulary.describe
-        reasoning, content, calls = zip(*(texts for _, texts in sent), rest, strict=True)
+        reasoning, content, calls = zip(*(texts for _, texts, _ in sent), rest, strict=True)
         delta = Delta(
             choice=self._index,
             text="".join(content),
             reasoning="".join(reasoning),
             tool_calls=joined_calls(call for some in calls for call in some),
-            tokens=tuple(token for token, _ in sent),
+            tokens=tuple(token for token, _, _ in sent),
+            sources=tuple(source for _, _, source in sent),
             logprobs=tuple(describe(*logprob) for logprob in self._logprobs[:count]),
             prompt_logprobs=tuple(describe(*logprob) for logprob in self._prompt_logprobs),
             finish_reason=finish,
+            stop=stop,
         )
         del self._tokens[:count], self._logprobs[:count]
         self._prompt_logprobs = ()

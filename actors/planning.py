@@ -8,7 +8,8 @@ from msgspec import Meta, Struct
 
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, Parse, normalise
-from stepfuse.actors.media.eyes import Eyes, Prepared
+from stepfuse.actors.media.eyes import Prepared
+from stepfuse.actors.prompts import check_ids, check_unicode, fitted, prompt_tokens
 from stepfuse.actors.served import Served
 from stepfuse.actors.text.chat import Reasoning
 from stepfuse.actors.tools.declarations import Tools, declared
@@ -51,14 +52,14 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The hash of each."""
     denoising: DenoisingSettings | None = None
     suffix: tuple[int, ...] = ()
+    max_reasoning_tokens: int | None = None
 
     def room(self, context: int) -> int:
         return context - len(self.prompt) - len(self.suffix)
 
 
 class _Options(Struct, kw_only=True):
-    prompt: str | tuple[int, ...] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    max_reasoning_tokens: Annotated[int, Meta(ge=0)] | None = None
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     seed: int
@@ -97,12 +98,13 @@ def plan(
     if images and options.prompt_logprobs:
         raise RequestError("prompt_logprobs can't be combined with images", "prompt_logprobs")
     denoising = _denoising(request, options, served)
-    prompt, reasoning = _prompt(request, options, shown, images, served)
-    suffix = _suffix(options.suffix, len(prompt), served)
+    prompt, reasoning = prompt_tokens(request, shown, images, served)
+    prompt, suffix = fitted(prompt, options.suffix, request, served)
     room = served.traits.max_context - len(prompt) - len(suffix)
     if denoising and options.max_tokens is None and (suffix or served.traits.context == "whole"):
         options.max_tokens = denoising.block_length  # every step would carry the whole room
-    drops_space = request.messages is not None and not grammar and served.vocabulary.adds_space
+    drops_space = request.messages is not None and served.vocabulary.adds_space
+    drops_space &= not (grammar or request.continue_final_message)
     return Plan(
         prompt=prompt,
         sampling=sampling,
@@ -124,17 +126,15 @@ def plan(
         pictures=tuple(picture.hash for image in images for picture in image.pictures),
         denoising=denoising,
         suffix=suffix,
+        max_reasoning_tokens=options.max_reasoning_tokens,
     ), parse
 
 
 def _check_together(
     request: Request, options: _Options, grammar: Grammar | None, tools: Tools | None
 ) -> None:
-    if (options.prompt is None) == (request.messages is None):
-        raise RequestError("a request needs either a prompt or messages", "prompt")
-    for name in ("chat_template_kwargs", "tools"):
-        if getattr(request, name) and request.messages is None:
-            raise RequestError(f"{name} needs messages", name)
+    if request.continue_final_message and grammar:
+        raise RequestError(f"{grammar.field} can't apply to a reply that has begun", grammar.field)
     if options.ignore_eos and (grammar or tools):
         other = grammar.field if grammar else "tools"
         raise RequestError(f"ignore_eos can't be combined with {other}", "ignore_eos")
@@ -157,24 +157,12 @@ def _denoising(request: Request, options: _Options, served: Served) -> Denoising
     return checked(values, DenoisingSettings, "denoising")
 
 
-def _suffix(text: str, prompt_length: int, served: Served) -> tuple[int, ...]:
-    vocabulary, context = served.vocabulary, served.traits.max_context
-    if len(text) > context * vocabulary.longest_token:
-        raise _too_long(f"a suffix of {len(text)} characters", "suffix", served)
-    _check_unicode(text, "suffix")
-    suffix = tuple(vocabulary.encode(text)) if text else ()
-    suffix += vocabulary.closing if served.traits.context == "whole" else ()
-    if prompt_length + len(suffix) >= context:
-        raise _too_long(f"{prompt_length + len(suffix)} tokens with its suffix", "suffix", served)
-    return suffix
-
-
 def _fill(rules: tuple[FillRule, ...], served: Served) -> tuple[FillRule, ...]:
     if rules and not served.traits.composition.fill:
         raise RequestError("fill needs the setting composition.fill", "fill")
     vocabulary = served.vocabulary
     for at, rule in enumerate(rules):
-        _check_unicode(rule.after + rule.text, f"fill[{at}]")
+        check_unicode(rule.after + rule.text, f"fill[{at}]")
         if vocabulary.decode(vocabulary.guidance.tokenize_str(rule.text)) != rule.text:
             field = f"fill[{at}].text"
             raise RequestError(f"{field}: has text that the model has no tokens for", field)
@@ -183,71 +171,9 @@ def _fill(rules: tuple[FillRule, ...], served: Served) -> tuple[FillRule, ...]:
 
 def _prediction(text: str, add_space: bool, served: Served) -> tuple[int, ...]:
     context = served.traits.max_context
-    _check_unicode(text, "prediction")
+    check_unicode(text, "prediction")
     if len(text) > context * served.vocabulary.longest_token:
         raise RequestError(
             f"prediction: is longer than the context, {context} tokens", "prediction"
         )
     return tuple(served.vocabulary.guidance.tokenize_str(" " * add_space + text)) if text else ()
-
-
-def _check_unicode(text: str, field: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise RequestError(f"{field}: is not valid Unicode", field) from None
-
-
-def _prompt(
-    request: Request,
-    options: _Options,
-    tools: list[dict[str, Any]],
-    images: Sequence[Prepared],
-    served: Served,
-) -> tuple[tuple[int, ...], Reasoning]:
-    vocabulary, context = served.vocabulary, served.traits.max_context
-    field, prompt = "prompt", options.prompt
-    reasoning: Reasoning = "no"
-    if prompt is None:
-        field = "messages"
-        prompt = served.template.render(request.messages, tools, options.chat_template_kwargs)
-        reasoning = served.template.reasoning_after(prompt)
-        if images and isinstance(served.eyes, Eyes):
-            first, *rest = prompt.split(served.eyes.placeholder)
-            if len(rest) != len(images):
-                raise RequestError("messages: the chat template leaves an image out", "messages")
-            prompt = first + "".join(
-                image.text + text for image, text in zip(images, rest, strict=True)
-            )
-    if isinstance(prompt, str):
-        if len(prompt) > context * vocabulary.longest_token:
-            raise _too_long(f"{len(prompt)} characters", field, served)
-        _check_unicode(prompt, field)
-        # A chat template writes its own BOS.
-        prompt = tuple(vocabulary.encode(prompt, add_special_tokens=field == "prompt"))
-        if served.traits.context == "whole" and field == "prompt":  # it goes after the suffix
-            prompt = prompt[: len(prompt) - len(vocabulary.closing)]
-    if not prompt:
-        raise RequestError(f"{field}: is empty", field)
-    if len(prompt) >= context:
-        raise _too_long(f"{len(prompt)} tokens", field, served)
-    check_ids(prompt, served, field)
-    return prompt, reasoning
-
-
-def check_ids(ids: tuple[int, ...] | Mapping[int, float], served: Served, field: str) -> None:
-    size = served.vocabulary.size
-    for token in (min(ids), max(ids)) if ids else ():
-        if not 0 <= token < size:
-            raise RequestError(f"{field}: {token} is not a token id from 0 to {size - 1}", field)
-
-
-def _too_long(size: str, field: str, served: Served) -> RequestError:
-    traits = served.traits
-    limit = (
-        "memory.kv_budget holds" if traits.context_is_budget else "the maximum context length is"
-    )
-    problem = (
-        f"{field}: {limit} {traits.max_context} tokens with the reply, and the prompt has {size}"
-    )
-    return RequestError(problem, field, "context_length_exceeded")

@@ -9,10 +9,9 @@ from itertools import zip_longest
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.checkpoint import Progress
 from stepfuse.actors.denoiser import Denoiser
-from stepfuse.actors.grammar.guide import Guide
+from stepfuse.actors.grammar.guide import Guide, Part
 from stepfuse.actors.kit import Kit
 from stepfuse.actors.outbox import Outbox
-from stepfuse.actors.proposals.prediction import Prediction
 from stepfuse.actors.proposals.trial import Source, Trial
 from stepfuse.actors.types import Delta, FinishReason
 from stepfuse.config.errors import GenerationError
@@ -48,11 +47,11 @@ class RequestActor:
         for token, logprob in zip_longest(progress.tokens, progress.logprobs):
             if self._finish:
                 raise GenerationError("it has tokens after its end")
-            self._commit(token, logprob)
+            self._commit(token, logprob, "resumed")
             deltas += self._outbox.take()
         if progress.finished:
             if not self._finish:
-                self._commit(min(self._plan.eos), None)
+                self._commit(min(self._plan.eos), None, "resumed")
             deltas += self._last()
         return deltas
 
@@ -73,7 +72,11 @@ class RequestActor:
     def _last(self) -> list[Delta]:
         assert self._finish
         ended, self._ended = self._ended, True
-        return [] if ended else self._outbox.last(self._sorter.flush(), self._finish)
+        return (
+            []
+            if ended
+            else self._outbox.last(self._sorter.flush(), self._finish, self._sorter.stopped)
+        )
 
     async def _jump(self) -> None:
         """Commit the tokens that have no alternative. They ride in the next step as known."""
@@ -82,8 +85,7 @@ class RequestActor:
             wanted = composition.grammar_jump or (composition.fill and guide.filling)
             if self._finish or not wanted or (token := await guide.forced()) is None:
                 return
-            self._commit(token, None)
-            self.usage["forced_tokens"] += 1
+            self._commit(token, None, "forced")
             self._calm = 0
 
     async def _propose(self, row: RowChannel) -> tuple[Trial, Source | None]:
@@ -117,12 +119,15 @@ class RequestActor:
         before = self._left
         for at, token in enumerate(outcome.tokens):
             if not self._finish:
-                self._commit(token, outcome.logprobs[at] if outcome.logprobs else None)
+                name = source.name if source and at < outcome.rejected_at else "sampled"
+                self._commit(token, outcome.logprobs[at] if outcome.logprobs else None, name)
         if source:
             proposed, kept = len(trial.proposed), min(outcome.rejected_at, before - self._left)
             source.settle(proposed, outcome.rejected_at)
             self.usage.update(proposed_tokens=proposed, accepted_tokens=kept)
-            if isinstance(source, Prediction):
+            self._kit.meters.proposed[source.name] += proposed
+            self._kit.meters.accepted[source.name] += kept
+            if source.name == "prediction":
                 self.usage.update(
                     accepted_prediction_tokens=kept, rejected_prediction_tokens=proposed - kept
                 )
@@ -131,13 +136,16 @@ class RequestActor:
         self.usage["cached_tokens"] = min(outcome.cached, len(self._plan.prompt))
         self.usage["steps"] += 1
 
-    def _commit(self, token: int, logprob: Logprob | None) -> None:
+    def _commit(self, token: int, logprob: Logprob | None, source: str) -> None:
         """The one path for every token, wherever it came from: grammar, stop, count, emit."""
         self._left -= 1
         self.usage["completion_tokens"] += 1
+        self.usage["forced_tokens"] += source == "forced"
         if token not in self._plan.eos:
             self._tokens.append(token)
-            self._outbox.add(token, self._sorter.feed(self._guide.advance(token), token), logprob)
+            part = self._guide.advance(token)
+            self.usage["reasoning_tokens"] += part is Part.REASONING
+            self._outbox.add(token, self._sorter.feed(part, token), logprob, source)
         if token in self._plan.eos or self._sorter.stopped or self._guide.complete:
             self._finish = "tool_calls" if self._sorter.called else "stop"
         elif not self._left:
@@ -160,5 +168,4 @@ class DenoisingActor(RequestActor):
             self._count(outcome)
         for token, logprob, forced in finals:
             if not self._finish:
-                self._commit(token, logprob)
-                self.usage["forced_tokens"] += forced
+                self._commit(token, logprob, "forced" if forced else "sampled")

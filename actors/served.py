@@ -15,7 +15,7 @@ from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve
 from stepfuse.config.settings import DenoisingSettings, SamplingDefaults, Settings, Whitespace
 from stepfuse.runtime import backend
-from stepfuse.runtime.models.files import locate, read_json
+from stepfuse.runtime.models.files import load_failure, locate, read_json
 from stepfuse.runtime.steps import Traits
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Served(NamedTuple):
 @contextmanager
 def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
     """Enter and leave this on the device thread."""
-    folder = locate_model(settings.model.id)
+    folder = locate_model(settings.model.id, trusted := settings.model.trust_remote_code)
     log.info("loading", model=settings.model.id)
     backend.import_mlx_lm()
     from stepfuse.runtime.assembly import open_engine
@@ -47,7 +47,7 @@ def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
 
     generation = read_json(folder / "generation_config.json")
     defaults = _defaults(generation, settings.sampling)
-    tokenizer = _tokenizer(folder)
+    tokenizer = _tokenizer(folder, trusted)
     config = read_json(folder / "config.json")
     eos = set(tokenizer.eos_token_ids)
     for source in (generation, config, config.get("text_config") or {}):
@@ -72,10 +72,10 @@ def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
         )
 
 
-def locate_model(name: str) -> Path:
+def locate_model(name: str, with_code: bool = False) -> Path:
     if not name:
         raise ConfigError("model.id is not set: name a model on the hub, or a folder")
-    return locate(name)
+    return locate(name, with_code)
 
 
 def composition_for(settings: Settings) -> Composition:
@@ -87,9 +87,10 @@ def _draft_folder(settings: Settings, target: Any) -> Path | None:
     chosen = settings.composition.draft
     if not (name := getattr(chosen, "model", None)):
         return None
-    folder = locate(name)
+    folder = locate(name, trusted := settings.model.trust_remote_code)
     ours, theirs = (
-        {id: text for text, id in t.get_vocab().items()} for t in (target, _tokenizer(folder))
+        {id: text for text, id in t.get_vocab().items()}
+        for t in (target, _tokenizer(folder, trusted))
     )
     # One may have control tokens that the other lacks. The ordinary tokens must all agree.
     for token in sorted((ours.keys() & theirs.keys()) | set(range(target.vocab_size))):
@@ -110,16 +111,15 @@ def _mask_token(config: dict[str, Any], tokenizer: Any, traits: Traits) -> int:
     raise ModelError("the model has no mask token: set mask_token_id in its config.json")
 
 
-def _tokenizer(folder: Path) -> Any:
+def _tokenizer(folder: Path, trusted: bool) -> Any:
     from mlx_lm.utils import load_tokenizer
 
     try:
-        tokenizer = load_tokenizer(folder, {"trust_remote_code": False})
+        tokenizer = load_tokenizer(folder, {"trust_remote_code": trusted})
         if tokenizer.backend_tokenizer.get_vocab_size(with_added_tokens=False) < 16:
             raise ValueError("its vocabulary file is missing")
     except Exception as error:
-        reason = " ".join(str(error).split())[:300]
-        raise ModelError(f"can't load the tokenizer in {folder}: {reason}") from error
+        raise load_failure(f"can't load the tokenizer in {folder}", error) from error
     return tokenizer
 
 

@@ -1,5 +1,6 @@
 """One admitted request: runs its choices' actors, and carries their events to the one reader."""
 
+import time
 from collections import Counter
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import msgspec
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.checkpoint import Checkpoint, Progress
 from stepfuse.actors.grammar.sources import Parse
+from stepfuse.actors.meters import Meters
 from stepfuse.actors.outbox import joined_calls
 from stepfuse.actors.request import RequestActor
 from stepfuse.actors.types import Choice, Delta, Done, Result, Usage
@@ -93,12 +95,12 @@ class Stream:
             total["cached_tokens"] -= sum(usage["cached_tokens"] for usage in own[1:])
         return Usage(**total)
 
-    async def run(self) -> None:
+    async def run(self, meters: Meters, arrived: float) -> None:
         """Never raises: whatever goes wrong ends this stream alone."""
         with self._scope:
             async with anyio.create_task_group() as tasks:
                 for actor, row in self._choices:
-                    tasks.start_soon(self._run_choice, actor, row)
+                    tasks.start_soon(self._run_choice, actor, row, meters, arrived)
             self.end(Done(usage=self.usage))
 
     def end(self, ending: Done | StepfuseError) -> None:
@@ -118,9 +120,20 @@ class Stream:
         self.end(Abandoned("the stream was closed"))
         self._unread.close()
 
-    async def _run_choice(self, actor: RequestActor, row: RowChannel) -> None:
+    async def _run_choice(
+        self, actor: RequestActor, row: RowChannel, meters: Meters, last: float
+    ) -> None:
+        meter = meters.first_token
+
+        async def emit(deltas: list[Delta]) -> None:
+            nonlocal meter, last
+            if deltas and deltas[0].tokens:
+                meter.observe((now := time.monotonic()) - last)
+                meter, last = meters.inter_token, now
+            await self._emit(deltas)
+
         try:
-            await actor.run(row, self._emit)
+            await actor.run(row, emit)
         except StepfuseError as error:
             self.end(error)
         except Exception as error:
@@ -155,4 +168,5 @@ def _join(deltas: list[Delta]) -> Choice:
         logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
         prompt_logprobs=tuple(logprob for delta in deltas for logprob in delta.prompt_logprobs),
         finish_reason=deltas[-1].finish_reason or "length",
+        stop=deltas[-1].stop,
     )

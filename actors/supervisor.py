@@ -2,11 +2,11 @@
 
 import os
 import secrets
-from collections import Counter
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 from itertools import count
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import anyio
 import msgspec
@@ -24,17 +24,27 @@ from stepfuse.actors.media.eyes import Prepared
 from stepfuse.actors.mounts import Mounts
 from stepfuse.actors.openings import openings
 from stepfuse.actors.planning import plan
+from stepfuse.actors.prompts import prompt_tokens
 from stepfuse.actors.request import DenoisingActor, RequestActor
 from stepfuse.actors.served import Served, load
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.text.messages import images_in
-from stepfuse.actors.types import Delta, Propose, Request, Result
+from stepfuse.actors.tools.declarations import declared
+from stepfuse.actors.types import Caller, Delta, Propose, Request, Result
 from stepfuse.config.errors import GenerationError, RequestError, UnavailableError
 from stepfuse.config.loading import Config, as_tables
 from stepfuse.config.log import log
 from stepfuse.runtime.thread import DeviceThread
 
 T = TypeVar("T")
+_ANYONE = Caller()
+
+
+class _Arrival(NamedTuple):
+    caller: Caller
+    singly: bool
+    """Each delta has one token."""
+    time: float
 
 
 class Runtime:
@@ -49,13 +59,12 @@ class Runtime:
         self.batch = batch
         self.stopped: str | None = None
         """Why no request is admitted any more."""
-        self.totals: Counter[str] = Counter()
         self._tasks = tasks
         self._planners, self._viewers = anyio.CapacityLimiter(8), anyio.CapacityLimiter(4)
         self._mounts = Mounts(
             served.traits, (config.model.id, *config.model.aliases), batch.keep_adapters
         )
-        self._outfitter = Outfitter(served, config.grammar, self._planners)
+        self._outfitter = Outfitter(served, config.grammar, self._planners, batch.meters)
         self._streams: set[Stream] = set()
         self._numbers = count()
         self._batching = anyio.CancelScope()
@@ -123,13 +132,14 @@ class Runtime:
 
     @asynccontextmanager
     async def stream_together(
-        self, requests: Sequence[Request], singly: bool = False
+        self, requests: Sequence[Request], singly: bool = False, caller: Caller = _ANYONE
     ) -> AsyncIterator[Stream]:
         """One stream for several requests, with their choices numbered one after the other."""
+        arrival = _Arrival(caller, singly, time.monotonic())
         images = [await self._prepared(images_in(request.messages)) for request in requests]
-        start, parse = await self._off_loop(lambda: self._plan(requests, images))
+        start, parse = await self._off_loop(lambda: self._plan(requests, images, caller))
         extras = list(zip(images, (request.propose for request in requests), strict=True))
-        with closing(await self._admit(start, extras, parse, singly)) as stream:
+        with closing(await self._admit(start, extras, parse, arrival)) as stream:
             yield stream
 
     @asynccontextmanager
@@ -144,15 +154,27 @@ class Runtime:
 
     @asynccontextmanager
     async def replay(
-        self, start: Checkpoint, images: list[tuple[str, Any]], singly: bool
+        self,
+        start: Checkpoint,
+        images: list[tuple[str, Any]],
+        singly: bool,
+        caller: Caller = _ANYONE,
     ) -> AsyncIterator[Stream]:
+        arrival = _Arrival(caller, singly, time.monotonic())
         await self._off_loop(lambda: check(start, self.served, self._mounts.names.values()))
         grammar, prepared = start.plans[0].grammar, await self._prepared(images)
         parse = normalise(grammar)[1] if grammar else None
         with closing(
-            await self._admit(start, [(prepared, None)] * len(start.plans), parse, singly)
+            await self._admit(start, [(prepared, None)] * len(start.plans), parse, arrival)
         ) as stream:
             yield stream
+
+    async def tokenize(self, request: Request, framed: bool) -> tuple[int, ...]:
+        """The prompt that a request would have, even if that is too long."""
+        images = await self._prepared(images_in(request.messages))
+        return await self._off_loop(
+            lambda: prompt_tokens(request, declared(request)[0], images, self.served, framed)[0]
+        )
 
     @property
     def busy(self) -> bool:
@@ -174,17 +196,19 @@ class Runtime:
         start: Checkpoint,
         extras: Sequence[tuple[list[Prepared], Propose | None]],
         parse: Parse | None,
-        singly: bool,
+        arrival: _Arrival,
     ) -> Stream:
         """`extras` has, for each plan, what no checkpoint holds."""
-        number, rows = next(self._numbers), []
+        (caller, singly, arrived), number, rows = arrival, next(self._numbers), []
         actors: list[RequestActor] = []
         for each, (images, propose) in zip(start.plans, extras, strict=True):
             room = each.room(self.served.traits.max_context)  # it may have begun with more
             kit = await self._outfitter.kit(
                 replace(each, max_tokens=min(each.max_tokens, room)), propose
             )
-            rows += openings(each, images, self.served, number, self.config.memory.prefix_cache)
+            rows += openings(
+                each, images, self.served, number, caller, self.config.memory.prefix_cache
+            )
             kind = DenoisingActor if each.denoising else RequestActor
             actors += [kind(kit, at, len(actors) + at, singly) for at in range(each.n)]
         read: list[list[Delta]] = [[] for _ in actors]
@@ -192,14 +216,16 @@ class Runtime:
             read = await self._off_loop(lambda: _replayed(actors, start))
         self._check_running()
         self._mounts.check(each.adapter for each in start.plans)
-        stream = Stream(start, read, list(zip(actors, self.batch.open(rows), strict=True)), parse)
+        stream = Stream(
+            start, read, list(zip(actors, self.batch.open(rows, caller.share), strict=True)), parse
+        )
         self._streams.add(stream)
         self._mounts.count((each.adapter for each in start.plans), 1)
-        self._tasks.start_soon(self._run_stream, stream, number)
+        self._tasks.start_soon(self._run_stream, stream, number, arrived)
         return stream
 
     def _plan(
-        self, requests: Sequence[Request], images: list[list[Prepared]]
+        self, requests: Sequence[Request], images: list[list[Prepared]], caller: Caller
     ) -> tuple[Checkpoint, Parse | None]:
         """A new generation is a checkpoint with no output."""
         plans, parsers = zip(
@@ -210,7 +236,7 @@ class Runtime:
             strict=True,
         )
         choices, limit = sum(each.n for each in plans), self.config.server.limits.queue
-        if choices > limit:
+        if choices > (limit := min(limit, caller.share or limit)):
             raise RequestError(f"n: a request can have {limit} choices (server.limits.queue)", "n")
         traits = self.served.traits
         return Checkpoint(
@@ -245,15 +271,15 @@ class Runtime:
         if self.stopped:
             raise UnavailableError(self.stopped)
 
-    async def _run_stream(self, stream: Stream, number: int) -> None:
+    async def _run_stream(self, stream: Stream, number: int, arrived: float) -> None:
         if "request_id" not in structlog.contextvars.get_contextvars():
             structlog.contextvars.bind_contextvars(request_id=number)
         try:
-            await stream.run()
+            await stream.run(self.batch.meters, arrived)
         finally:
             stream.end(UnavailableError("the runtime is closed"))
             self._streams.discard(stream)
-            self.totals.update(msgspec.structs.asdict(stream.usage), requests=1)
+            self.batch.meters.totals.update(msgspec.structs.asdict(stream.usage), requests=1)
         if adapters := [each.adapter for each in stream.plans if each.adapter]:
             self._mounts.count(adapters, -1)
             await self._mounts.tidy()

@@ -1,7 +1,7 @@
 """What callers give to the runtime, and what they get back."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -17,6 +17,10 @@ class Request(Struct, frozen=True, kw_only=True):
     prompt: str | Sequence[int] | None = None
     messages: Sequence[Mapping[str, Any]] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool | None = None
+    """The last message is the assistant's, and the reply goes on from its text."""
+    max_reasoning_tokens: int | None = None
+    """Reasoning is closed after this many. 0 also asks the chat template for none."""
     suffix: str | None = None
     """The text after the reply, for a model that denoises."""
     denoising: Mapping[str, Any] | None = None
@@ -53,6 +57,17 @@ class Request(Struct, frozen=True, kw_only=True):
     """Guesses at most some number of next tokens from the prompt's and the reply's so far."""
 
 
+class Caller(NamedTuple):
+    """Who a request is from. Callers take turns in the batch."""
+
+    name: str = ""
+    key: str = ""
+    scope: str = ""
+    """Cached prefixes are shared only within it."""
+    share: int | None = None
+    """The most choices that it may have running or waiting."""
+
+
 class ToolCall(Struct, frozen=True):
     """A call, or in a `Delta`, more of one. Only its first piece has the `id` and the `name`."""
 
@@ -75,6 +90,7 @@ class Usage(Struct, frozen=True, kw_only=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
     steps: int = 0
     forced_tokens: int = 0
     proposed_tokens: int = 0
@@ -94,6 +110,10 @@ class Delta(Struct, frozen=True, kw_only=True):
     logprobs: tuple[TokenLogprob, ...] = ()
     prompt_logprobs: tuple[TokenLogprob, ...] = ()
     finish_reason: FinishReason | None = None
+    stop: str | None = None
+    """The stop string that ended it."""
+    sources: tuple[str, ...] = ()
+    """How each token came: sampled, forced, resumed, or the name of what proposed it."""
 
 
 class Done(Struct, frozen=True, kw_only=True):
@@ -110,6 +130,7 @@ class Choice(Struct, frozen=True, kw_only=True, dict=True):
     logprobs: tuple[TokenLogprob, ...]
     prompt_logprobs: tuple[TokenLogprob, ...]
     finish_reason: FinishReason
+    stop: str | None = None
 
     @property
     def parsed(self) -> Any:

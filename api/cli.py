@@ -75,6 +75,8 @@ def show_config(config: Config, model: Annotated[str | None, _MODEL] = None) -> 
     """Print the settings in force on this device, as TOML."""
     tables = as_tables(config)
     tables["composition"] = {"draft": False, "paged_kv": False} | as_tables(composition_for(config))
+    if tables["server"].pop("api_keys"):
+        print("# server.api_keys is set, and left out here.")
     print(tomli_w.dumps(tables), end="")
 
 

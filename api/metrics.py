@@ -1,5 +1,6 @@
 """The runtime's counts, in Prometheus's format."""
 
+import asyncio
 from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -18,6 +19,7 @@ _LOAD_COUNTERS = {
 }
 _LOAD_GAUGES = {
     "rows": "Choices that are running, queued or paused.",
+    "queued_rows": "Choices that had a step waiting, and no place in the last forward.",
     "kv_bytes": "KV memory held by rows and the prefix cache.",
     "cached_prefixes": "Entries in the prefix cache.",
 }
@@ -30,6 +32,7 @@ _REQUEST_COUNTERS = {
     "proposed_tokens": "Tokens of ended requests that were proposed and verified.",
     "accepted_tokens": "Proposed tokens of ended requests that were kept.",
 }
+_SOURCES = ("draft", "echo", "prediction", "grammar", "custom")
 
 
 class RuntimeCollector(Collector):
@@ -37,10 +40,25 @@ class RuntimeCollector(Collector):
         self._runtime = runtime
 
     def collect(self) -> Iterator[Metric]:
-        load, totals = self._runtime.batch.load, self._runtime.totals
+        load, meters = self._runtime.batch.load, self._runtime.batch.meters
         for name, meaning in _LOAD_COUNTERS.items():
             yield CounterMetricFamily(f"stepfuse_{name}", meaning, getattr(load, name))
         for name, meaning in _LOAD_GAUGES.items():
             yield GaugeMetricFamily(f"stepfuse_{name}", meaning, getattr(load, name))
         for name, meaning in _REQUEST_COUNTERS.items():
-            yield CounterMetricFamily(f"stepfuse_{name}", meaning, totals[name])
+            yield CounterMetricFamily(f"stepfuse_{name}", meaning, meters.totals[name])
+        for name, counts in (("proposed", meters.proposed), ("accepted", meters.accepted)):
+            meaning = f"Tokens that each source has {'had ' * (name == 'accepted')}{name}."
+            family = CounterMetricFamily(
+                f"stepfuse_source_{name}_tokens", meaning, labels=["source"]
+            )
+            for source in _SOURCES:
+                family.add_metric([source], counts[source])
+            yield family
+        for histogram in (meters.first_token, meters.inter_token, meters.rows, meters.tokens):
+            yield from histogram.collect()
+        budget = self._runtime.served.traits.kv_budget
+        yield GaugeMetricFamily("stepfuse_kv_budget_bytes", "The most that KV may take.", budget)
+        yield GaugeMetricFamily(
+            "stepfuse_tasks", "Tasks on the event loop.", len(asyncio.all_tasks())
+        )

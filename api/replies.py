@@ -10,8 +10,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from stepfuse.actors.stream import Stream
+from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Delta, Done, Request, Result
 from stepfuse.api.errors import JSON
+from stepfuse.api.renaming import renamed
 from stepfuse.config.errors import StepfuseError
 
 _HEADERS = [
@@ -31,6 +33,10 @@ class Exchange(Protocol):
     kind: str
     reply_id: str
     created: int
+    names: dict[str, str]
+    """The protocol's own name for each field of a request, where that differs."""
+    endings: tuple[bytes, ...]
+    """How a stream's last event begins."""
 
     def rename(self, reply_id: str, created: int) -> None:
         """Become the reply that an earlier request began."""
@@ -45,8 +51,16 @@ class Exchange(Protocol):
     def whole(self, result: Result) -> Any: ...
 
 
+Decode = Callable[[bytes, str, Runtime], Exchange]
+"""Takes a body, and the request's id."""
+
+
 def data(payload: Any) -> bytes:
     return b"data: " + msgspec.json.encode(payload) + b"\n\n"
+
+
+def named(kind: str, /, **fields: Any) -> bytes:
+    return f"event: {kind}\n".encode() + data({"type": kind} | fields)
 
 
 class Delivery:
@@ -76,6 +90,10 @@ class Reply(Response):
         self._exchange, self._deliver, self._patience = exchange, deliver, keep_alive_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with renamed(self._exchange.names):
+            await self._run(scope, receive, send)
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = self._exchange
         async with self._deliver(exchange, scope) as delivery:
             stream = delivery.stream

@@ -16,8 +16,8 @@ from stepfuse.actors.journal import Entry, Journal, Page
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.text.messages import images_in
-from stepfuse.actors.types import Delta, Done
-from stepfuse.api.errors import NotFound, Superseded
+from stepfuse.actors.types import Caller, Delta, Done
+from stepfuse.api.errors import Refused
 from stepfuse.api.replies import Delivery, Exchange
 from stepfuse.config.errors import RequestError, UnavailableError
 
@@ -40,14 +40,14 @@ class Resumptions:
 
     @asynccontextmanager
     async def delivery(self, exchange: Exchange, scope: Scope) -> AsyncIterator[Delivery]:
-        headers = Headers(scope=scope)
+        headers, caller = Headers(scope=scope), scope["caller"]
         if _KEY not in headers:
             if _LAST in headers:
                 raise RequestError(f"{_LAST} needs an {_KEY}", _LAST)
-            async with self._runtime.stream_together(exchange.requests) as stream:
+            async with self._runtime.stream_together(exchange.requests, caller=caller) as stream:
                 yield Delivery(stream)
             return
-        key, request = _key(headers), _hash_of(exchange, scope["body"])
+        key, request = _key(headers, caller), _hash_of(exchange, scope["body"])
         if _LAST in headers and not exchange.streamed:
             raise RequestError(f"{_LAST} needs stream to be true", _LAST)
         # A request that is refused must not disturb the one that has the key.
@@ -63,26 +63,29 @@ class Resumptions:
                 stack.enter_context(self._journal.keeping(page))
                 exchange.rename(entry.reply_id, entry.created)
                 images = images_in(exchange.requests[0].messages)
-                opening = self._runtime.replay(entry.checkpoint, images, singly=True)
+                opening = self._runtime.replay(entry.checkpoint, images, singly=True, caller=caller)
                 stream = await stack.enter_async_context(opening)
             elif _LAST in headers:
-                raise NotFound(f"no reply is kept under this {_KEY}; it may have expired", _KEY)
+                problem = f"no reply is kept under this {_KEY}; it may have expired"
+                raise Refused(404, problem, param=_KEY)
             else:
-                opening = self._runtime.stream_together(exchange.requests, singly=True)
+                opening = self._runtime.stream_together(
+                    exchange.requests, singly=True, caller=caller
+                )
                 stream = await stack.enter_async_context(opening)
                 entry = Entry(request, exchange.reply_id, exchange.created, stream.captured())
                 page = await self._journal.begin(key, entry)
                 stack.enter_context(self._journal.keeping(page))
             holder.stream = stream
             with holder.scope:
-                yield _Journalled(stream, self._journal, page, headers.get(_LAST))
+                yield _Journalled(stream, self._journal, page, headers.get(_LAST), exchange.endings)
 
     @asynccontextmanager
     async def _holding(self, key: bytes) -> AsyncIterator[_Holder]:
         """Takes the key over from a connection that still has it."""
         while earlier := self._holders.get(key):
             if earlier.stream:
-                earlier.stream.end(Superseded(f"a later request with this {_KEY} took over"))
+                earlier.stream.end(Refused(409, f"a later request with this {_KEY} took over"))
                 deadline = anyio.current_time() + _GRACE_SECONDS
                 earlier.scope.deadline = min(earlier.scope.deadline, deadline)
             with anyio.move_on_after(0.05):
@@ -101,9 +104,16 @@ class _Journalled(Delivery):
     An event's id counts the events so far: of each choice, and then of the reply as a whole.
     """
 
-    def __init__(self, stream: Stream, journal: Journal, page: Page, last: str | None) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        journal: Journal,
+        page: Page,
+        last: str | None,
+        endings: tuple[bytes, ...],
+    ) -> None:
         super().__init__(stream)
-        self._journal, self._page = journal, page
+        self._journal, self._page, self._endings = journal, page, endings
         self._counts = [0] * (len(stream.read) + 1)
         self._had = _counts_in(last, len(stream.read))
 
@@ -119,7 +129,7 @@ class _Journalled(Delivery):
         for event in events:
             self._counts[lane] += 1
             # A client that had everything still gets the last event, to know that it has.
-            if self._counts[lane] > self._had[lane] or event.endswith(b"[DONE]\n\n"):
+            if self._counts[lane] > self._had[lane] or event.startswith(self._endings):
                 counts = map(max, self._counts, self._had)
                 yield f"id: {'.'.join(map(str, counts))}\n".encode() + event
 
@@ -130,16 +140,17 @@ def _counts_in(last: str | None, choices: int) -> list[int]:
     return list(map(int, last.split("."))) if last else [0] * (choices + 1)
 
 
-def _key(headers: Headers) -> bytes:
+def _key(headers: Headers, caller: Caller) -> bytes:
     if not 0 < len(headers[_KEY]) <= 255:
         raise RequestError(f"{_KEY} must have 1 to 255 characters", _KEY)
-    caller = headers.get("x-api-key") or headers.get("authorization", "").rpartition(" ")[2]
-    return hashlib.sha256(json.dumps([caller, headers[_KEY]]).encode()).digest()
+    return hashlib.sha256(json.dumps([caller.key, headers[_KEY]]).encode()).digest()
 
 
 def _hash_of(exchange: Exchange, body: bytes) -> str:
     fields = {
-        k: v for k, v in json.loads(body).items() if v is not None and not k.startswith("stream")
+        k: v
+        for k, v in json.loads(body.decode("utf-8-sig")).items()
+        if v is not None and not k.startswith("stream")
     }
     ordered = dict(sorted(fields.items()))  # only at the top: a schema's order shapes the reply
     return hashlib.sha256(json.dumps([exchange.kind, ordered]).encode()).hexdigest()

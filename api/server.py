@@ -1,67 +1,76 @@
 """Runs the application on hypercorn until a signal comes."""
 
 import logging
-import os
 import signal
 import socket
+import ssl
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 import anyio
 import hypercorn.asyncio
+from hypercorn.config import Sockets
 
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.api.app import create_app
-from stepfuse.config.errors import ConfigError
+from stepfuse.api.access import api_keys, is_loopback
+from stepfuse.api.app import application
+from stepfuse.api.connection import DROP
+from stepfuse.api.listener import Listener, bind, cannot_listen, tls_context
 from stepfuse.config.loading import Config
 from stepfuse.config.log import log
+from stepfuse.config.settings import ServerSettings
 
 # Time for clients to take their last events.
 _GOODBYE_SECONDS = 2
 _STOPPING = "the server is shutting down"
 
 
+class _Options(hypercorn.Config):
+    def __init__(self, listener: Listener, settings: ServerSettings) -> None:
+        super().__init__()
+        self._listener, self._tls = listener, tls_context(settings)
+        self.backlog, self.errorlog = 2048, logging.getLogger("hypercorn.error")
+        # It also bounds the wait for a request's headers.
+        self.keep_alive_timeout = self.ssl_handshake_timeout = settings.timeout_seconds
+        self.graceful_timeout = _GOODBYE_SECONDS
+
+    @property
+    def ssl_enabled(self) -> bool:
+        return self._tls is not None
+
+    def create_ssl_context(self) -> ssl.SSLContext | None:
+        return self._tls
+
+    def create_sockets(self) -> Sockets:
+        own: list[socket.socket] = [self._listener]
+        return Sockets(own, [], []) if self._tls else Sockets([], own, [])
+
+
 async def serve(config: Config) -> None:
-    # Bound before the model loads, so that a taken port is known at once.
+    # What can be wrong here is known before the model loads.
+    api_keys(config.server)
+    tls_context(config.server)
     with bind(config.server.host, config.server.port) as listener:
         async with Runtime.open(config) as runtime:
             await run(runtime, listener, partial(_until_signal, runtime))
 
 
-def bind(host: str, port: int) -> socket.socket:
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-        )[0]
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"server.host {host!r} is not an address: {error}") from None
-    listener = socket.socket(family, kind, protocol)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        listener.bind(address)
-    except OSError as error:
-        listener.close()
-        raise _cannot_listen(host, port, error) from None
-    return listener
-
-
-async def run(
-    runtime: Runtime, listener: socket.socket, until: Callable[[], Awaitable[object]]
-) -> None:
-    host, port = listener.getsockname()[:2]
-    options = hypercorn.Config()
-    options.backlog = 2048
+async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitable[object]]) -> None:
+    settings, (host, port) = runtime.config.server, listener.getsockname()[:2]
+    options, routes = _Options(listener, settings), application(runtime, is_loopback(host))
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # for the unread end of a reply that is already sent
+        patience = round(1000 * (settings.timeout_seconds + _GOODBYE_SECONDS))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
     try:
         listener.listen(options.backlog)
     except OSError as error:
-        raise _cannot_listen(host, port, error) from None
-    options.bind = [f"fd://{os.dup(listener.fileno())}"]
-    options.errorlog = logging.getLogger("hypercorn.error")
-    # Longer than clients keep idle connections, or both ends would close one at the same moment.
-    options.keep_alive_timeout = 75
-    options.graceful_timeout = _GOODBYE_SECONDS
+        raise cannot_listen(host, port, error) from None
+    if not is_loopback(host) and not api_keys(settings):
+        log.warning(f"anyone who can reach {host} can use the model: set server.api_keys")
+
+    async def app(scope: Any, receive: Any, send: Any) -> None:
+        await routes({**scope, DROP: partial(listener.drop, scope.get("client"))}, receive, send)
 
     async def shut_down() -> None:
         await until()
@@ -71,9 +80,8 @@ async def run(
         tasks.cancel_scope.deadline = anyio.current_time() + 2 * _GOODBYE_SECONDS
 
     traits = runtime.served.traits
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    url = f"http{'s' * options.ssl_enabled}://{f'[{host}]' if ':' in host else host}:{port}"
     log.info("ready", url=url, device=traits.device, dtype=traits.dtype, context=traits.max_context)
-    app: Any = create_app(runtime)
     # A task of its own: hypercorn's shutdown leaves the task that ran it marked as cancelled.
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(partial(hypercorn.asyncio.serve, app, options, shutdown_trigger=shut_down))
@@ -92,9 +100,3 @@ async def _until_signal(runtime: Runtime) -> None:
             with anyio.move_on_after(0.05):
                 await anext(signals)
                 return
-
-
-def _cannot_listen(host: str, port: int, error: OSError) -> ConfigError:
-    return ConfigError(
-        f"can't listen on {host} port {port}: {error.strerror}; see --host and --port"
-    )

@@ -15,7 +15,13 @@ from stepfuse.config.errors import ConfigError, explain
 from stepfuse.config.settings import Settings
 
 # Settings that name a file or folder. In a TOML file they are relative to that file.
-_PATHS = ("model.id", "model.chat_template", "composition.draft.model")
+_PATHS = (
+    "model.id",
+    "model.chat_template",
+    "composition.draft.model",
+    "server.tls_certificate",
+    "server.tls_key",
+)
 # These may not exist yet.
 _OWN_FOLDERS = ("memory.prefix_cache_dir", "checkpoints.dir")
 

@@ -14,6 +14,7 @@ TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Repetition = Annotated[float, Meta(ge=0.01, le=100)]
 Whitespace = Literal["spaced", "compact", "flexible"]
+KEY_PATTERN = r"^[!-~]+\Z"
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -38,6 +39,7 @@ class ModelSettings(Table, frozen=True, kw_only=True):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     max_context: Annotated[int, Meta(ge=2)] | None = None
     chat_template: str | None = None
+    trust_remote_code: bool = False
 
 
 class SamplingDefaults(Table, frozen=True, kw_only=True):
@@ -69,7 +71,9 @@ class DenoisingSettings(Table, frozen=True, kw_only=True):
 
 class Limits(Table, frozen=True, kw_only=True):
     body_bytes: Count = 32 * 2**20
+    buffered_bytes: Count = 2**30
     queue: Count = 4096
+    queue_per_caller: Count | None = None
 
 
 class ServerSettings(Table, frozen=True, kw_only=True):
@@ -77,7 +81,27 @@ class ServerSettings(Table, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     keep_alive_seconds: Seconds = 5.0
     drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = 20.0
+    timeout_seconds: Seconds = 75.0
+    stuck_seconds: Seconds = 120.0
+    api_keys: tuple[Annotated[str, Meta(pattern=KEY_PATTERN)], ...] = ()
+    share_prefixes: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    cors_origins: tuple[str, ...] = ()
+    tls_certificate: str | None = None
+    tls_key: str | None = None
     limits: Limits = field(default_factory=Limits)
+
+    def __post_init__(self) -> None:
+        if (self.tls_certificate is None) != (self.tls_key is None):
+            raise ValueError("tls_certificate and tls_key need each other")
+        for origin in self.cors_origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\sA-Z]+", origin):
+                raise ValueError(f'cors_origins: {origin!r} is not like "https://example.com:8443"')
+        for name in self.allowed_hosts:
+            if not re.fullmatch(r"\*|[a-z0-9_.-]+|[0-9a-f]*(:[0-9a-f]*){2,}", name):
+                raise ValueError(
+                    f"allowed_hosts: {name!r} is not a name in lower case, with no port"
+                )
 
 
 class PagedKV(Table, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -65,7 +66,8 @@ def open_engine(
 def _assemble(
     folder: Path, draft_folder: Path | None, settings: Settings, device: backend.Device
 ) -> tuple[Engine, Traits]:
-    models = [Model(each, settings.model.dtype) for each in (folder, draft_folder) if each]
+    load = partial(Model, dtype=settings.model.dtype, trusted=settings.model.trust_remote_code)
+    models = [load(each) for each in (folder, draft_folder) if each]
     model, vocabulary = models[0], models[0].vocabulary
     composition, layers = _composition(models, settings, device)
     tower = None if why_blind(folder) else Tower(folder, model.dtype)
@@ -80,7 +82,7 @@ def _assemble(
                 )
                 continue
             except placement.Unpackable as reason:
-                each = Model(each.folder, settings.model.dtype)
+                each = load(each.folder)
                 each.obstacle = str(reason)
         why = f"this {each.kind} model keeps its own caches, since {each.obstacle}"
         log.info(why)

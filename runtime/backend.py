@@ -1,5 +1,6 @@
 """Starts MLX. Everything else that imports MLX is imported after `start`."""
 
+import ctypes
 import os
 import resource
 import sys
@@ -85,6 +86,16 @@ def free_memory(device: Device) -> int:
         if os.access(name, os.R_OK) and (limit := Path(name).read_text().strip()).isdecimal():
             free = min(free, int(limit) - psutil.Process().memory_info().rss)
     return free
+
+
+def give_back_memory() -> None:
+    """MLX and the C library both keep what was freed. Other programs need main memory too."""
+    import mlx.core as mx
+
+    if start().kind != "cuda":
+        mx.clear_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _has_cuda_build() -> bool:

@@ -35,6 +35,7 @@ from stepfuse.runtime.steps import (
     Outcome,
     Question,
     Report,
+    Share,
     Step,
 )
 
@@ -61,7 +62,7 @@ class Engine:
         self._twins: dict[int, Twin] = {}
         self._ahead: Graph | None = None
         self._totals: Counter[str] = Counter()
-        self._drafts_in_turn = 0
+        self._drafts_in_turn = self._queued = 0
         self._last_rows, self._spent_ahead = 1, 0.0
 
     def step(self, messages: Iterable[tuple[int, Question]]) -> Report:
@@ -73,10 +74,14 @@ class Engine:
         lane = self._next_lane()
         rows = list(lane.rows.values())
         involved = lane.scheduler.queue(rows)
+        shares: list[Share] = []
         try:
             lesser = [twin.row for twin in self._twins.values() if lane is self._target]
             if work := lane.scheduler.plan(rows, lesser):
                 involved = [item.row for item in work]
+                if lane is self._target:
+                    shares = [item.share for item in work]
+                    self._queued = sum(bool(row.step) for row in rows) - len(work)
                 answers |= self._answer(lane, self._timed(lane, work))
             elif involved:
                 answers |= self._give_up(lane, involved[:1], "it doesn't fit in memory.kv_budget")
@@ -89,7 +94,8 @@ class Engine:
                     self._twins[row.id].failed = True
             answers |= self._give_up(lane, involved, str(error))
         busy = any(lane.waiting for lane in self.lanes)
-        return Report(answers, busy, self.load(), self._costs())
+        self._queued *= busy
+        return Report(answers, busy, self.load(), self._costs(), shares)
 
     def run_ahead(self) -> None:
         """Finish launching the next forward. Called while the last report is being delivered."""
@@ -104,6 +110,7 @@ class Engine:
     def load(self) -> Load:
         return Load(
             rows=len(self._target.rows),
+            queued_rows=self._queued,
             kv_bytes=self.memory.budget.used,
             cached_prefixes=len(self.memory.prefixes),
             preemptions=self._target.scheduler.preemptions,

@@ -1,12 +1,14 @@
 """Decides which rows share the next forward, and how many tokens each brings. No MLX here."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.kv.memory import Memory, Sequence
-from stepfuse.runtime.steps import Block, Logprob, Open, Step
+from stepfuse.runtime.steps import Block, Logprob, Open, Share, Step
 
 # A row this close to caught up, past its prompt, counts as decoding.
 _DECODE_SPAN = 64
@@ -61,6 +63,12 @@ class Work(NamedTuple):
     completes: bool
     """These are the step's last known tokens, so its riders come along and it is sampled."""
 
+    @property
+    def share(self) -> Share:
+        row = self.row
+        known = self.known + bool(row.ahead)  # that one went into the forward that ran ahead
+        return Share(row.id, known, len(row.riders) * self.completes, row.prefilling)
+
 
 class Scheduler:
     def __init__(
@@ -80,14 +88,11 @@ class Scheduler:
         return self._cut(self._admit(rows, lesser))
 
     def queue(self, rows: list[Row]) -> list[Row]:
-        """Rows with a place: oldest first, and each request's first choice before any second."""
-        seen: Counter[int] = Counter()
-        ranked = []
-        for row in rows:
-            if row.step:
-                seen[row.open.request] += 1
-                ranked.append((seen[row.open.request], row.open.request, row.id, row))
-        waiting = [row for *_, row in sorted(ranked)]
+        """Rows with a place. Each caller's first goes before any second, and among a caller's, each
+        request's first choice does. Otherwise the oldest goes first."""
+        waiting = sorted((row for row in rows if row.step), key=lambda row: row.open.request)
+        if len(waiting) > 1:
+            waiting = _in_turns(_in_turns(waiting, "request"), "caller")
         suspects = [row for row in waiting if row.suspect]
         return suspects[:1] or waiting[: self._composition.max_rows]
 
@@ -153,3 +158,8 @@ class Scheduler:
     def _work(self, row: Row, known: int) -> Work:
         known = self.before_border(row.sequence, known)
         return Work(row, known, known == row.sequence.behind)
+
+
+def _in_turns(rows: list[Row], owner: str) -> list[Row]:
+    turns: defaultdict[Any, Iterator[int]] = defaultdict(count)
+    return sorted(rows, key=lambda row: next(turns[getattr(row.open, owner)]))

@@ -48,6 +48,8 @@ class Open(Message, frozen=True, kw_only=True):
     prompt_length: int
     request: int
     """The same for all choices of a request, and larger for a later request."""
+    caller: str = ""
+    """Callers get places in turn."""
     scope: str = ""
     """Rows share KV only within a scope. It names all that shapes KV beside the tokens."""
     adapter: str = ""
@@ -156,6 +158,7 @@ class Load(Struct, frozen=True, kw_only=True):
     """What the engine holds now, and its totals so far."""
 
     rows: int = 0
+    queued_rows: int = 0
     kv_bytes: int = 0
     cached_prefixes: int = 0
     forwards: int = 0
@@ -167,12 +170,23 @@ class Load(Struct, frozen=True, kw_only=True):
     preemptions: int = 0
 
 
+class Share(NamedTuple):
+    """A row's part in a forward of the model."""
+
+    row: int
+    known: int
+    riders: int
+    """Proposals, or a block's tokens."""
+    prefilling: bool
+
+
 class Report(Struct, frozen=True):
     answers: dict[int, Answer]
     busy: bool
     """Steps are still waiting, so the engine should be called again without new ones."""
     load: Load
     costs: Costs
+    shares: list[Share]
 
 
 class Traits(Struct, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,7 +19,13 @@ class DeviceThread:
     def __init__(self) -> None:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._ended: Future[None] = Future()
+        self._began: float | None = None
         threading.Thread(target=self._serve, name="stepfuse-device", daemon=True).start()
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the call that it is in has taken."""
+        return time.monotonic() - began if (began := self._began) else 0.0
 
     async def call(self, function: Callable[[], T], then: Callable[[], None] | None = None) -> T:
         """`then` runs right after `function`, while its result is on the way. It must not raise."""
@@ -48,7 +55,9 @@ class DeviceThread:
     def _serve(self) -> None:
         try:
             while job := self._calls.get():
+                self._began = time.monotonic()
                 job()
+                self._began = None
                 del job
         finally:
             if mx := sys.modules.get("mlx.core"):

@@ -38,6 +38,8 @@ class Rules(NamedTuple):
     reasoning: tuple[Marker, Marker] | None = None
     """Its start and its end, if the model may reason."""
     reasoning_is_open: bool = False
+    reasoning_budget: int | None = None
+    """After this many tokens of reasoning, its end is due."""
     content: Compiled | None = None
     call_start: Marker | None = None
     calls: Compiled | None = None
@@ -54,6 +56,7 @@ class _Place(NamedTuple):
     due: tuple[int, ...] = ()
     """Tokens that must come next."""
     recent: bytes = b""
+    reasoned: int = 0
 
 
 class Guide:
@@ -64,7 +67,7 @@ class Guide:
         self._recent = max((len(rule.after) for rule in rules.fills), default=0)
         self._place = _Place(Part.OPENING, may_reason=rules.reasoning is not None)
         if rules.reasoning_is_open:
-            self._place = _Place(Part.REASONING)
+            self._place = self._budgeted(_Place(Part.REASONING), 0)
         self._mask: tuple[Mask] | None = None
 
     @property
@@ -109,6 +112,8 @@ class Guide:
             seen = marker.after(place.seen, token)
             following = Part.OPENING if part is Part.REASONING else Part.CALLS
             place = _Place(following) if seen is None else place._replace(seen=seen)
+        if place.part is Part.REASONING:
+            place = self._budgeted(place, 1)
         self._place, self._mask = place, None
         return part
 
@@ -129,6 +134,14 @@ class Guide:
         return (
             rules.reasoning[1] if part is Part.REASONING and rules.reasoning else rules.call_start
         )
+
+    def _budgeted(self, place: _Place, more: int) -> _Place:
+        rules, reasoned = self._rules, place.reasoned + more
+        if rules.reasoning_budget is None or not rules.reasoning or place.due:
+            return place
+        start, end = rules.reasoning
+        spent = reasoned - (0 if rules.reasoning_is_open else len(start.tokens))
+        return place._replace(reasoned=reasoned, due=end.tokens * (spent >= rules.reasoning_budget))
 
     def _opened(self, token: int) -> _Place:
         rules = self._rules

@@ -9,6 +9,8 @@ from stepfuse.config.errors import GenerationError
 
 
 class Custom:
+    name = "custom"
+
     def __init__(self, propose: Propose, vocabulary: int) -> None:
         self._propose, self._vocabulary = propose, vocabulary
 

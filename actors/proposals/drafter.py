@@ -10,6 +10,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 24, 256
 
 
 class Drafter:
+    name = "draft"
+
     def __init__(self, settings: Drafting, overall: Odds) -> None:
         """`overall` is shared by all rows, so that a new one begins with what the others learnt."""
         self._settings, self._overall = settings, overall

@@ -19,6 +19,8 @@ def index_of(prompt: Sequence[int]) -> Index:
 
 
 class Echo:
+    name = "echo"
+
     """It scores its guesses against every token, proposed or not, so backing off needs no probe."""
 
     def __init__(self, prompt: Index, prompt_length: int) -> None:

@@ -48,6 +48,8 @@ class _Sketch:
 
 
 class Outline:
+    name = "grammar"
+
     def __init__(self, script: Script, vocabulary: Vocabulary, prompt_length: int) -> None:
         self._script, self._vocabulary, self._read = script, vocabulary, prompt_length
         self._place = 0

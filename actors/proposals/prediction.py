@@ -28,6 +28,8 @@ class Script:
 
 
 class Prediction:
+    name = "prediction"
+
     def __init__(self, script: Script, prompt_length: int) -> None:
         self._script, self._read = script, prompt_length
         self._place = 0

@@ -53,6 +53,8 @@ class Trial:
 
 
 class Source(Protocol):
+    name: str
+
     async def propose(self, trial: Trial) -> None:
         """Offer tokens, or none to let the next source try."""
 

@@ -52,7 +52,14 @@ class ChatTemplate:
             start, end = tokenizer.think_start, tokenizer.think_end
             self.reasoning = Marker(start, vocabulary), Marker(end, vocabulary)
 
-    def render(self, messages: Any, tools: list[dict[str, Any]], kwargs: Mapping[str, Any]) -> str:
+    def render(
+        self,
+        messages: Any,
+        tools: list[dict[str, Any]],
+        kwargs: Mapping[str, Any],
+        continues: bool = False,
+    ) -> str:
+        """With `continues`, the last message is the start of the reply."""
         if not self.present:
             problem = "the model has no chat template; send a prompt, or set model.chat_template"
             raise RequestError(problem, "messages")
@@ -65,9 +72,21 @@ class ChatTemplate:
             turns, tools, kwargs = self._vocabulary.as_plain_text([turns, tools, dict(kwargs)])
         except RecursionError:
             raise RequestError("the request is nested too deeply", "messages") from None
+        begun = turns.pop() if continues else {"role": "assistant", "content": ""}
+        if (
+            not turns
+            or begun["role"] != "assistant"
+            or "tool_calls" in begun
+            or IMAGE in begun["content"]
+        ):
+            problem = "a reply can go on only from an assistant's text, after another message"
+            raise RequestError(f"continue_final_message: {problem}", "continue_final_message")
         if self.syntax is builtin.SYNTAX:
             turns, tools = builtin.as_plain_turns(turns, tools, self._has_system_role), []
-        return self._apply(turns, add_generation_prompt=True, tools=tools or None, **kwargs)
+        prompt = self._apply(turns, add_generation_prompt=True, tools=tools or None, **kwargs)
+        if begun["content"] and self.reasoning and self.reasoning_after(prompt) == "open":
+            prompt += self.reasoning[1].text
+        return prompt + str(begun["content"])
 
     def reasoning_after(self, prompt: str) -> Reasoning:
         if not self.reasoning or prompt.rstrip().endswith(self.reasoning[1].text):

@@ -5,10 +5,10 @@ import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from stepfuse.actors.checks import checked
 from stepfuse.config.errors import RequestError
@@ -63,7 +63,7 @@ def images_in(messages: Any) -> list[tuple[str, Any]]:
 
 
 def turns_of(messages: Any) -> list[dict[str, Any]]:
-    parsed = checked(messages, list[_Message], "messages")
+    parsed = checked(messages, Annotated[list[_Message], Meta(max_length=16384)], "messages")
     if not parsed:
         raise RequestError("messages: needs at least one message", "messages")
     called = {c.id: c.function.name for message in parsed for c in message.tool_calls or () if c.id}

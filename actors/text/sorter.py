@@ -24,8 +24,9 @@ class Sorter:
         self._begin(Part.OPENING)
 
     @property
-    def stopped(self) -> bool:
-        return self._stops.matched is not None
+    def stopped(self) -> str | None:
+        """The stop string that has come."""
+        return self._stops.matched
 
     def feed(self, part: Part, token: int) -> Sorted:
         if part is not self._part:

@@ -112,6 +112,10 @@ class Vocabulary:
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(self.bytes[token] for token in tokens).decode(errors="replace")
 
+    def text_of(self, tokens: list[int]) -> str:
+        """The tokenizer's own inverse of `encode`, with control tokens by their names."""
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
     def as_plain_text(self, value: Any) -> Any:
         """Mark the control tokens typed in a JSON value, so that `encode` spells them out."""
         if isinstance(value, str):

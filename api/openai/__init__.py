@@ -1,1 +1,1 @@
-"""OpenAI's chat and text completion protocols."""
+"""OpenAI's protocols: chat and text completions, and responses."""

@@ -7,8 +7,9 @@ from msgspec import Meta
 
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Choice, Delta, Done, Request, Result, TokenLogprob, ToolCall
-from stepfuse.api.openai.envelope import Envelope
+from stepfuse.actors.types import Choice, Delta, Done, Request, Result, ToolCall
+from stepfuse.api.bodies import reasoning_budget
+from stepfuse.api.openai.envelope import Envelope, scored
 from stepfuse.api.openai.fields import Body, decode
 from stepfuse.config.errors import RequestError
 
@@ -21,6 +22,8 @@ class _ChatBody(Body, kw_only=True):
     tools: list[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    token_sources: bool = False
 
 
 class ChatExchange(Envelope):
@@ -30,7 +33,9 @@ class ChatExchange(Envelope):
         super().__init__(body, f"chatcmpl-{request_id}", runtime, kinds)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        self._with_logprobs = body.logprobs
+        if body.token_sources and not (body.stream and body.logprobs):
+            raise RequestError("token_sources needs stream and logprobs", "token_sources")
+        self._with_logprobs, self._with_sources = body.logprobs, body.token_sources
         self.requests: Sequence[Request] = [
             Request(
                 messages=body.messages,
@@ -39,6 +44,7 @@ class ChatExchange(Envelope):
                 tool_choice=body.tool_choice,
                 parallel_tool_calls=body.parallel_tool_calls,
                 logprobs=body.top_logprobs if body.logprobs else None,
+                max_reasoning_tokens=reasoning_budget(body.reasoning_effort, "reasoning_effort"),
                 **shared,
             )
         ]
@@ -52,7 +58,10 @@ class ChatExchange(Envelope):
             yield from self.ending(event.usage)
             return
         if (said := _said(event)) or event.logprobs:
-            yield self._delta(event.choice, said or {"content": ""}, logprobs=self._logprobs(event))
+            sources = {"token_sources": event.sources} if self._with_sources else {}
+            yield self._delta(
+                event.choice, said or {"content": ""}, logprobs=self._logprobs(event), **sources
+            )
         if event.finish_reason:
             yield self._delta(event.choice, {}, finish_reason=event.finish_reason)
 
@@ -81,14 +90,7 @@ class ChatExchange(Envelope):
     def _logprobs(self, part: Delta | Choice) -> dict[str, Any] | None:
         if not self._with_logprobs:
             return None
-        content = [
-            _entry(own) | {"top_logprobs": list(map(_entry, own.top))} for own in part.logprobs
-        ]
-        return {"content": content, "refusal": None}
-
-
-def _entry(logprob: TokenLogprob) -> dict[str, Any]:
-    return {"token": logprob.text, "logprob": logprob.logprob, "bytes": list(logprob.bytes)}
+        return {"content": list(map(scored, part.logprobs)), "refusal": None}
 
 
 def _said(part: Delta | Choice) -> dict[str, Any]:

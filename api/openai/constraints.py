@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, choice_grammar, json_grammar, lark_grammar
+from stepfuse.api.bodies import unsupported
 from stepfuse.config.errors import RequestError
 
 _KINDS = ("json", "regex", "choice", "grammar")
@@ -63,4 +64,4 @@ def _vllm(kind: str, value: Any, field: str) -> Grammar:
             return choice_grammar(checked(value, list[str], field), field)
         case "grammar":
             return lark_grammar(checked(value, str, field), field)
-    raise RequestError(f"{field} is not supported", field, "unsupported_parameter")
+    raise unsupported(field)

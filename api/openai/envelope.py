@@ -5,17 +5,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Usage
-from stepfuse.api.errors import error_body, status_of
-from stepfuse.api.openai.fields import Body, check_model
+from stepfuse.actors.types import TokenLogprob, Usage
+from stepfuse.api.bodies import check_model
+from stepfuse.api.errors import openai_error
+from stepfuse.api.openai.fields import Body
 from stepfuse.api.replies import data
 from stepfuse.config.errors import StepfuseError
 
 
 class Envelope:
+    endings: tuple[bytes, ...] = (b"data: [DONE]",)
+
     def __init__(self, body: Body, reply_id: str, runtime: Runtime, kinds: tuple[str, str]) -> None:
         """`kinds` has the `object` of a whole reply and that of a chunk."""
         self.streamed = body.stream
+        self.names: dict[str, str] = {}
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self.kind, self._object = kinds[0], kinds[body.stream]
         self._model = check_model(body.model, runtime)
@@ -41,19 +45,31 @@ class Envelope:
         yield b"data: [DONE]\n\n"
 
     def failure(self, error: StepfuseError) -> bytes:
-        return data(error_body(status_of(error), error))
+        return data(openai_error(error))
 
     def reply(self, choices: list[dict[str, Any]], usage: Usage) -> dict[str, Any]:
-        execution = ("steps", "forced_tokens", "proposed_tokens", "accepted_tokens")
         counts = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {
+                "reasoning_tokens": usage.reasoning_tokens,
                 "accepted_prediction_tokens": usage.accepted_prediction_tokens,
                 "rejected_prediction_tokens": usage.rejected_prediction_tokens,
             },
-            "execution": {name: getattr(usage, name) for name in execution},
+            "execution": execution(usage),
         }
         return self._head | {"choices": choices, "usage": counts}
+
+
+def execution(usage: Usage) -> dict[str, int]:
+    names = ("steps", "forced_tokens", "proposed_tokens", "accepted_tokens")
+    return {name: getattr(usage, name) for name in names}
+
+
+def scored(logprob: TokenLogprob) -> dict[str, Any]:
+    def entry(own: TokenLogprob) -> dict[str, Any]:
+        return {"token": own.text, "logprob": own.logprob, "bytes": list(own.bytes)}
+
+    return entry(logprob) | {"top_logprobs": list(map(entry, logprob.top))}

@@ -2,16 +2,14 @@
 
 from typing import Any, Literal, TypeVar
 
-import msgspec
 from msgspec import Struct
 
 from stepfuse.actors.checks import checked
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.text.messages import joined_text
-from stepfuse.api.errors import NotFound
+from stepfuse.api.bodies import Idle, adapter_for, fields_in
 from stepfuse.api.openai import constraints
 from stepfuse.config.errors import RequestError
-from stepfuse.config.log import log
 
 INERT = {
     *("user", "metadata", "safety_identifier", "service_tier", "cache_control", "cache_prompt"),
@@ -19,14 +17,13 @@ INERT = {
 }
 """Fields that can't change a reply."""
 
-REFUSED: dict[str, tuple[Any, ...]] = {
+REFUSED: Idle = {
     # OpenAI's
     "audio": (),
     "best_of": (1,),
     "function_call": ("none",),
     "functions": ([],),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "store": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
@@ -43,17 +40,20 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "echo"), (False,)),
     **dict.fromkeys(("continue_final_message", "return_tokens_as_token_ids"), (False,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
+    # SGLang's, which vllm-router adds to every request
+    **dict.fromkeys(("no_stop_trim", "return_hidden_states"), (False,)),
+    **dict.fromkeys(("separate_reasoning", "stream_reasoning", "include_reasoning"), (True,)),
     # Each route's own, sent to the other
     **dict.fromkeys(("prompt", "messages", "top_logprobs", "chat_template_kwargs"), ()),
     "suffix": ("",),
+    "reasoning_effort": ("none",),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "parallel_tool_calls": (True, False),
 }
-"""Fields that mean something elsewhere and aren't served, with the values that ask for nothing."""
 
 # The runtime checks these, and they have the same names there.
-_PASSED = (
+PASSED = (
     *("n", "seed", "temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "fill", "denoising"),
 )
@@ -84,64 +84,22 @@ B = TypeVar("B", bound=Body)
 
 def decode(raw: bytes, kind: type[B], runtime: Runtime) -> tuple[B, dict[str, Any]]:
     """A route's body, and the arguments for `Request` that both routes share."""
-    try:
-        fields = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise RequestError("the body must be a JSON object")
-    fields = {name: value for name, value in fields.items() if value is not None}
-    others = sorted(
-        fields.keys() - {*kind.__struct_fields__, *_PASSED, *INERT, *constraints.FIELDS}
+    fields = fields_in(
+        raw, {*kind.__struct_fields__, *PASSED, *INERT, *constraints.FIELDS}, REFUSED
     )
-    for name in others:
-        idle = (
-            ()
-            if name == "reasoning_effort" and runtime.served.template.reasoning
-            else REFUSED.get(name)
-        )
-        if idle is not None and fields[name] not in idle:
-            raise RequestError(
-                f"{name} is not supported on this route", name, "unsupported_parameter"
-            )
-    if unknown := [name[:40] for name in others if name not in REFUSED]:
-        log.warning("ignoring unknown fields", fields=unknown[:20])
     body = checked(fields, kind)
     cap = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     if fields.get(cap, 0) < 0:
         raise RequestError(f"{cap}: expected int >= 0", cap)
-    shared = {name: fields[name] for name in _PASSED if name in fields}
+    shared = {name: fields[name] for name in PASSED if name in fields}
     return body, shared | {
         "max_tokens": fields.get(cap),
-        "adapter": _adapter(body, runtime),
+        "adapter": adapter_for(body.model, body.adapter, runtime),
         "logit_bias": _bias(body),
         "grammar": constraints.grammar_in(fields),
         "prediction": body.prediction
         and joined_text(body.prediction.content, "prediction.content", ""),
     }
-
-
-def served_names(runtime: Runtime) -> list[str]:
-    model = runtime.config.model
-    return list(
-        dict.fromkeys(name for name in (model.id, *model.aliases, *runtime.adapters) if name != "*")
-    )
-
-
-def check_model(name: str | None, runtime: Runtime) -> str:
-    names = served_names(runtime)
-    if name and name not in names and "*" not in runtime.config.model.aliases:
-        problem = f"model {name!r} is not served; the served names are {', '.join(names)}"
-        raise NotFound(problem, "model", "model_not_found")
-    return name or names[0]
-
-
-def _adapter(body: Body, runtime: Runtime) -> str | None:
-    if body.model not in runtime.adapters:
-        return body.adapter
-    if body.adapter not in (None, body.model):
-        raise RequestError(f"adapter: model already names the adapter {body.model}", "adapter")
-    return body.model
 
 
 def _bias(body: Body) -> dict[int, float] | None:

@@ -14,12 +14,12 @@ from stepfuse.config.log import log
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 
 
-def locate(model_id: str) -> Path:
+def locate(model_id: str, with_code: bool = False) -> Path:
     folder = Path(model_id).expanduser()
     if not folder.exists():
         if model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1:
             raise ModelError(f"model folder {model_id} doesn't exist")
-        folder = _download(model_id)
+        folder = _download(model_id, with_code)
     if not (folder / "config.json").is_file():
         raise ModelError(f"{model_id} is not a model folder: it has no config.json")
     if not any(folder.glob("model*.safetensors")):
@@ -38,16 +38,25 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def _download(model_id: str) -> Path:
+def load_failure(what: str, error: Exception) -> ModelError:
+    reason = " ".join(str(error).split())
+    if "trust_remote_code" in reason:
+        reason = "it has code of its own, which runs only with model.trust_remote_code"
+    return ModelError(f"{what}: {reason[:300] or type(error).__name__}")
+
+
+def _download(model_id: str, with_code: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    fetch = partial(snapshot_download, model_id, allow_patterns=_FILES, ignore_patterns=["*/*"])
+    files = [*_FILES, *["*.py"] * with_code]
+    fetch = partial(snapshot_download, model_id, allow_patterns=files, ignore_patterns=["*/*"])
     with suppress(Exception):
         # A whole copy in the cache is used as it is, so a restart needs no network.
         folder = Path(fetch(local_files_only=True))
         shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
         needed = {"tokenizer_config.json", *(shards or ["model.safetensors"])}
-        if all((folder / name).exists() for name in needed):
+        has_code = not with_code or any(folder.glob("*.py"))
+        if has_code and all((folder / name).exists() for name in needed):
             return folder
     log.info("downloading", model=model_id)
     try:

@@ -13,7 +13,7 @@ from stepfuse.runtime.cpu.linear import pack_layers
 from stepfuse.runtime.models import seam
 from stepfuse.runtime.models.adapters import Bank
 from stepfuse.runtime.models.denoisers import CONTEXTS, denoiser_classes
-from stepfuse.runtime.models.files import read_json
+from stepfuse.runtime.models.files import load_failure, read_json
 from stepfuse.runtime.models.fused import FusedNetwork, can_fuse
 from stepfuse.runtime.models.projections import Projector
 from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, text_classes
@@ -24,15 +24,16 @@ PROBE_TOKENS = (11, 23, 5, 42, 17, 8)
 class Model:
     """A model's shape and its stock logits for `PROBE_TOKENS`. Its weights are not loaded yet."""
 
-    def __init__(self, folder: Path, dtype: str) -> None:
+    def __init__(self, folder: Path, dtype: str, trusted: bool = False) -> None:
         try:
             kind = read_json(folder / "config.json").get("model_type", "")
             classes = denoiser_classes if kind in CONTEXTS else kind in TEXT_MODELS and text_classes
             options: Any = {"get_model_classes": classes} if classes else {}
-            self._model, config = load_model(folder, lazy=True, **options)
+            self._model, config = load_model(
+                folder, lazy=True, trust_remote_code=trusted, **options
+            )
         except Exception as error:
-            reason = " ".join(str(error).split())[:300] or type(error).__name__
-            raise ModelError(f"mlx-lm can't load {folder}: {reason}") from error
+            raise load_failure(f"mlx-lm can't load {folder}", error) from error
         self.folder, self.config = folder, config
         self.kind: str = config["model_type"]
         self.sees = CONTEXTS.get(self.kind, "causal")

@@ -311,7 +311,7 @@ def test_a_wildcard_alias_accepts_any_model(tiny):
 def test_a_disconnect_frees_the_row(server, stream):
     batch = server.runtime.batch
     wait_until(lambda: not batch.load.rows)
-    generated = server.runtime.totals["completion_tokens"]
+    generated = server.runtime.batch.meters.totals["completion_tokens"]
     body = json.dumps({"prompt": "a", "ignore_eos": True, "stream": stream}).encode()
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(
@@ -320,7 +320,7 @@ def test_a_disconnect_frees_the_row(server, stream):
         )
         wait_until(lambda: batch.load.rows)
     wait_until(lambda: not batch.load.rows)
-    assert server.runtime.totals["completion_tokens"] - generated < 1000
+    assert server.runtime.batch.meters.totals["completion_tokens"] - generated < 1000
 
 
 def test_keep_alives_flow_during_a_long_prefill(server, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from typing import Literal
 
 import jsonschema
@@ -101,7 +102,15 @@ def named_tool_holds(r):
     return opening and sound and arguments in ({"state": "on"}, {"state": "off"})
 
 
+def events_are_in_order(r):
+    kinds = [part["type"].removeprefix("response.") for part in r.parts]
+    before = set(kinds[: kinds.index("output_text.delta")])
+    ends = kinds[0] == "created" and kinds[-1] in ("completed", "incomplete")
+    return ends and {"output_item.added", "content_part.added"} <= before
+
+
 EXPECTED = {
+    "responses-event-order": events_are_in_order,
     "utf8-split-stream": lambda r: "\ufffd" not in r.text and json.loads(r.text) == {"s": "🦉鬱ř"},
     "leading-space-kept": lambda r: r.text == " river river",
     "stop-across-tokens": lambda r: (r.text, r.finish) == (" riv", "stop"),
@@ -139,7 +148,9 @@ EXPECTED = {
 
 @pytest.mark.parametrize("name", list(EXPECTED))
 def test_reported_faults(server, name):
-    case = next(case for case in outside_data("requests.jsonl") if case["id"] == name)
+    cases = {case["id"]: case for case in outside_data("requests.jsonl")}
+    assert cases.keys() == EXPECTED.keys()
+    case = cases[name]
     reply = Reply(server, case)
     assert EXPECTED[name](reply), (case["expect"], reply.parts)
 
@@ -178,3 +189,26 @@ def test_a_two_turn_tool_loop(server):
     )
     assert "fog" in second.choices[0].message.content
     assert second.usage.prompt_tokens_details.cached_tokens > 100
+
+
+def test_a_two_turn_tool_loop_in_the_other_protocols(server):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    asked = {"role": "user", "content": "What is the weather in Paris?"}
+    weather = "It is foggy and 7 degrees."
+
+    tools = [{"type": "function", "name": "get_weather", "parameters": city}]
+    create = partial(
+        server.openai.responses.create, tools=tools, temperature=0, max_output_tokens=40
+    )
+    (call,) = create(input=[asked], tool_choice="required", parallel_tool_calls=False).output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": weather}
+    said = create(input=[asked, call, result]).output_text
+    assert (json.loads(call.arguments), "fog" in said) == ({"city": "Paris"}, True)
+
+    tools = [{"name": "get_weather", "input_schema": city}]
+    options = {"model": "m", "tools": tools, "max_tokens": 40, "extra_body": {"temperature": 0}}
+    create = partial(server.anthropic().messages.create, **options)
+    (use,) = create(messages=[asked], tool_choice={"type": "tool", "name": "get_weather"}).content
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": weather}
+    turns = [asked, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    assert (use.input, create(messages=turns).content[0].text) == ({"city": "Paris"}, said)

@@ -64,7 +64,7 @@ def test_vllms_spellings(server, kind, value, pattern, nested):
             "prediction.content[0]",
         ),
         ({"fill": [{"after": "a"}]}, "fill[0].text"),
-        ({"reasoning_effort": "none"}, "reasoning_effort"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
         ({"guided_json": '{"const": ' + "1" * 5000 + "}"}, "guided_json"),
         (
             {"messages": [{"role": "user", "content": "", "tool_calls": [{}]}]},

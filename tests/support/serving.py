@@ -12,6 +12,7 @@ import httpx
 import openai
 import pytest
 from anyio.from_thread import BlockingPortal, start_blocking_portal
+from prometheus_client.parser import text_string_to_metric_families
 
 from stepfuse import Runtime
 from stepfuse.api import server
@@ -68,6 +69,21 @@ class Server(NamedTuple):
     http: httpx.Client
     openai: openai.OpenAI
     port: int
+
+    def anthropic(self, **options):
+        import anthropic
+
+        options = {"api_key": "none", "max_retries": 0} | options
+        return anthropic.Anthropic(base_url=str(self.http.base_url), **options)
+
+    def metric(self, name, **labels):
+        return metrics_of(self.http)[name, *labels.values()]
+
+
+def metrics_of(http):
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return {(s.name.removeprefix("stepfuse_"), *s.labels.values()): s.value for s in samples}
 
 
 @contextmanager

@@ -1,0 +1,236 @@
+"""Turns the body of `/v1/messages` into a request."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from stepfuse.actors.checks import checked
+from stepfuse.actors.grammar.sources import json_grammar
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.types import Request
+from stepfuse.api.bodies import (
+    Idle,
+    adapter_for,
+    check_model,
+    fields_in,
+    reasoning_budget,
+    unsupported,
+)
+from stepfuse.config.errors import RequestError
+
+_PASSED = ("temperature", "top_p", "top_k", "seed", "denoising")
+_INERT = ("metadata", "service_tier", "cache_control", "inference_geo", "speed")
+_IDLE: Idle = {"container": (), "mcp_servers": ([],)}
+
+
+class _Typed(Struct):
+    type: str
+
+
+class _Text(Struct):
+    text: str
+
+
+class _Source(Struct):
+    type: str
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+
+
+class _Attachment(Struct):
+    source: _Source
+    title: str | None = None
+    context: str | None = None
+    citations: dict[str, bool] | None = None
+
+
+class _Use(Struct):
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class _Result(Struct):
+    tool_use_id: str
+    content: str | list[Any] | None = None
+    is_error: bool | None = None
+
+
+class _Thought(Struct):
+    thinking: str
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Any]
+
+
+class _Tool(Struct):
+    name: str
+    type: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+
+
+class _ToolChoice(Struct, frozen=True):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+    display: Literal["summarized"] | None = None
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class _Output(Struct):
+    format: _Format | None = None
+    effort: str | None = None
+
+
+class _Management(Struct):
+    edits: list[dict[str, Any]] = []
+
+
+class _Body(Struct, kw_only=True):
+    messages: list[_Message]
+    model: str | None = None
+    adapter: str | None = None
+    max_tokens: int | None = None
+    system: str | list[Any] = ""
+    stream: bool = False
+    stop_sequences: list[str] | None = None
+    tools: list[_Tool] = []
+    tool_choice: _ToolChoice = _ToolChoice("auto")
+    thinking: _Thinking | None = None
+    output_config: _Output | None = None
+    output_format: _Format | None = None
+    context_management: _Management | None = None
+
+
+class Decoded(NamedTuple):
+    request: Request
+    model: str
+    streamed: bool
+    names: dict[str, str]
+    """The body's name for each of the request's fields."""
+
+
+def decode(raw: bytes, runtime: Runtime) -> Decoded:
+    fields = fields_in(raw, {*_Body.__struct_fields__, *_PASSED, *_INERT}, _IDLE)
+    body = checked(fields, _Body)
+    for at, edit in enumerate(body.context_management.edits if body.context_management else ()):
+        if not (str(edit.get("type")).startswith("clear_thinking") and edit.get("keep") == "all"):
+            raise unsupported(f"context_management.edits[{at}]")
+    turns = [("system", {"role": "system", "content": _parts(body.system, "system")})]
+    turns = turns if body.system else []
+    for at, message in enumerate(body.messages):
+        turns += [(f"messages[{at}]", turn) for turn in _turns(message, f"messages[{at}].content")]
+    if not body.messages:
+        raise RequestError("messages: needs at least one message", "messages")
+    names = {f"messages[{at}]": where for at, (where, _) in enumerate(turns)}
+    names |= {"stop": "stop_sequences", "continue_final_message": "messages"}
+    for at in range(len(body.tools)):
+        names[f"tools[{at}].function"] = f"tools[{at}]"
+        names[f"tools[{at}].function.parameters"] = f"tools[{at}].input_schema"
+    output, choice = body.output_config or _Output(), body.tool_choice
+    if output.format and body.output_format:
+        raise RequestError(
+            "output_format can't be combined with output_config.format", "output_format"
+        )
+    form = output.format or body.output_format
+    named = {"type": "function", "function": {"name": choice.name}}
+    request = Request(
+        messages=[turn for _, turn in turns],
+        continue_final_message=body.messages[-1].role == "assistant",
+        adapter=adapter_for(body.model, body.adapter, runtime),
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences,
+        tools=[_tool(tool, f"tools[{at}]") for at, tool in enumerate(body.tools)],
+        tool_choice=named if choice.type == "tool" else choice.type.replace("any", "required"),
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        grammar=form
+        and json_grammar(form.schema, "output_config.format" if output.format else "output_format"),
+        max_reasoning_tokens=_budget(body.thinking, output.effort),
+        **{name: fields[name] for name in _PASSED if name in fields},
+    )
+    return Decoded(request, check_model(body.model, runtime), body.stream, names)
+
+
+def _budget(thinking: _Thinking | None, effort: str | None) -> int | None:
+    limits = [reasoning_budget(effort, "output_config.effort")]
+    limits.append(thinking.budget_tokens if thinking and thinking.type != "disabled" else 0)
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def _tool(tool: _Tool, where: str) -> dict[str, Any]:
+    if tool.type not in (None, "custom"):
+        raise unsupported(f"{where}.type", f"can't be {tool.type}: only your own tools are served")
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    return {"type": "function", "function": function}
+
+
+def _turns(message: _Message, where: str) -> Iterator[dict[str, Any]]:
+    """Each tool result is a turn of its own, before whatever else its message has."""
+    if isinstance(message.content, str):
+        yield {"role": message.role, "content": message.content}
+        return
+    parts, thoughts, calls, answered = [], [], [], False
+    for at, block in enumerate(message.content):
+        field = f"{where}[{at}]"
+        match checked(block, _Typed, field).type, message.role:
+            case "tool_use", "assistant":
+                use = checked(block, _Use, field)
+                calls.append({"id": use.id, "function": {"name": use.name, "arguments": use.input}})
+            case "thinking", "assistant":
+                thoughts.append(checked(block, _Thought, field).thinking)
+            case "redacted_thinking", "assistant":
+                pass  # another model's, which only its maker can read
+            case "tool_result", "user":
+                result, answered = checked(block, _Result, field), True
+                said = _parts(result.content or "", f"{field}.content")
+                said = [*_parts("Error:", field), *said] if result.is_error else said
+                yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": said}
+            case _:
+                parts.append(_part(block, field))
+    if parts or not answered:
+        rest = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
+        yield {"role": message.role, "content": parts} | rest
+
+
+def _parts(content: str | list[Any], where: str) -> list[dict[str, Any]]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [_part(block, f"{where}[{at}]") for at, block in enumerate(content)]
+
+
+def _part(block: Any, field: str) -> dict[str, Any]:
+    kind = checked(block, _Typed, field).type
+    if kind == "text":
+        return {"type": "text", "text": checked(block, _Text, field).text}
+    if kind not in ("image", "document"):
+        raise unsupported(f"{field}.type", f"can't be {kind} here")
+    attached = checked(block, _Attachment, field)
+    source = attached.source
+    if (attached.citations or {}).get("enabled"):
+        raise unsupported(f"{field}.citations")
+    match kind, source.type:
+        case "image", "base64":
+            return {
+                "type": "image_url",
+                "image_url": f"data:{source.media_type};base64,{source.data}",
+            }
+        case "image", "url":
+            return {"type": "image_url", "image_url": source.url}
+        case "document", "text":
+            lines = (attached.title, attached.context, source.data)
+            return {"type": "text", "text": "\n".join(filter(None, lines))}
+    raise unsupported(f"{field}.source.type", f"can't be {source.type} for this {kind}")

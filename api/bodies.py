@@ -1,0 +1,93 @@
+"""What all protocols do with a body: bound it, parse it, and sort out its fields."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.api.errors import Refused
+from stepfuse.config.errors import RequestError
+from stepfuse.config.log import log
+
+MAX_DEPTH, MAX_VALUES = 128, 2**21
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_BYTES_A_VALUE = 100
+
+Idle = Mapping[str, tuple[Any, ...]]
+"""Fields that mean something elsewhere and aren't served, with the values that ask for nothing."""
+
+_EFFORTS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192}
+_EFFORTS_UNLIMITED = ("high", "xhigh", "max")
+
+
+def decoded_size(body: bytes) -> int:
+    """About the memory that a JSON text takes as objects. Refuses one that is too deep or has too
+    many values, without building them."""
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    codes = np.frombuffer(marks, np.uint8)
+    quotes = codes == ord('"')
+    codes = codes[~(np.logical_xor.accumulate(quotes) | quotes)]
+    opens, commas = (codes == ord("[")) | (codes == ord("{")), codes == ord(",")
+    if (values := int(np.count_nonzero(opens | commas))) > MAX_VALUES or len(
+        codes
+    ) > 2 * MAX_VALUES:
+        raise Refused(413, f"the body has more than {MAX_VALUES} JSON values")
+    if np.cumsum(2 * opens.astype(np.int32) + commas - 1).max(initial=0) > MAX_DEPTH:
+        raise RequestError(f"the body's JSON is nested more than {MAX_DEPTH} deep")
+    return len(body) + _BYTES_A_VALUE * values
+
+
+def fields_in(raw: bytes, served: Container[str], idle: Idle) -> dict[str, Any]:
+    """A body's fields that aren't null. Each other than those `served` must ask for nothing, or
+    else be one that no API defines."""
+    try:
+        fields = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise RequestError("the body must be a JSON object")
+    fields = {name: value for name, value in fields.items() if value is not None}
+    others = sorted(name for name in fields if name not in served)
+    for name in others:
+        if name in idle and fields[name] not in idle[name]:
+            raise unsupported(name, "is not supported on this route")
+    if unknown := [name[:40] for name in others if name not in idle]:
+        log.warning("ignoring unknown fields", fields=unknown[:20])
+    return fields
+
+
+def unsupported(field: str, problem: str = "is not supported") -> RequestError:
+    return RequestError(f"{field} {problem}", field, "unsupported_parameter")
+
+
+def reasoning_budget(effort: Any, field: str) -> int | None:
+    if effort is None or effort in _EFFORTS_UNLIMITED:
+        return None
+    if not isinstance(effort, str) or effort not in _EFFORTS:
+        names = ", ".join([*_EFFORTS, *_EFFORTS_UNLIMITED])
+        raise RequestError(f"{field}: expected one of {names}", field)
+    return _EFFORTS[effort]
+
+
+def served_names(runtime: Runtime) -> list[str]:
+    model = runtime.config.model
+    names = (model.id, *model.aliases, *runtime.adapters)
+    return list(dict.fromkeys(name for name in names if name != "*"))
+
+
+def check_model(name: str | None, runtime: Runtime) -> str:
+    names = served_names(runtime)
+    if name and name not in names and "*" not in runtime.config.model.aliases:
+        problem = f"model {name[:200]!r} is not served; the served names are {', '.join(names)}"
+        raise Refused(404, problem, "model_not_found", "model")
+    return name or names[0]
+
+
+def adapter_for(model: str | None, adapter: str | None, runtime: Runtime) -> str | None:
+    if model not in runtime.adapters:
+        return adapter
+    if adapter not in (None, model):
+        raise RequestError(f"adapter: model already names the adapter {model}", "adapter")
+    return model

@@ -1,0 +1,223 @@
+"""Turns the body of `/v1/responses` into a request."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from stepfuse.actors.checks import checked
+from stepfuse.actors.grammar.sources import Grammar, json_grammar
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.types import Request
+from stepfuse.api.bodies import (
+    Idle,
+    adapter_for,
+    check_model,
+    fields_in,
+    reasoning_budget,
+    unsupported,
+)
+from stepfuse.api.openai.fields import INERT, PASSED
+from stepfuse.config.errors import RequestError
+
+_PASSED = [name for name in PASSED if name != "n"]
+# max_tool_calls limits built-in tools alone.
+_INERT = {*INERT, "stream_options", "max_tool_calls", "client_metadata"}
+_IDLE: Idle = {
+    **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
+    **dict.fromkeys(("store", "background"), (False,)),
+    "truncation": ("disabled",),
+    "context_management": ([],),
+    # Chat's spellings
+    **dict.fromkeys(("messages", "max_tokens", "max_completion_tokens", "response_format"), ()),
+    **dict.fromkeys(("reasoning_effort", "logit_bias", "logprobs", "prediction"), ()),
+    "n": (1,),
+}
+_LOGPROBS = "message.output_text.logprobs"
+# A reasoning item carries its text, and is taken back so. There is nothing to encrypt.
+_INCLUDES = (_LOGPROBS, "reasoning.encrypted_content")
+_ECHOED = ("instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "metadata")
+
+
+class _Typed(Struct):
+    type: str = "message"
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[Any]
+
+
+class _Text(Struct):
+    text: str
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
+
+
+class _Call(Struct):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _Output(Struct):
+    call_id: str
+    output: str | list[Any]
+
+
+class _Thought(Struct):
+    content: list[_Text] | None = None
+    summary: list[_Text] | None = None
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    schema: dict[str, Any] | None = None
+
+
+class _TextOptions(Struct):
+    format: _Format | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+
+
+class _Body(Struct, kw_only=True):
+    input: str | list[Any]
+    model: str | None = None
+    adapter: str | None = None
+    instructions: str = ""
+    stream: bool = False
+    max_output_tokens: int | None = None
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    text: _TextOptions | None = None
+    reasoning: _Reasoning | None = None
+    include: list[str] = []
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Decoded(NamedTuple):
+    request: Request
+    streamed: bool
+    names: dict[str, str]
+    """The body's name for each of the request's fields."""
+    echoed: dict[str, Any]
+    """What a response repeats of its request."""
+
+
+def decode(raw: bytes, runtime: Runtime) -> Decoded:
+    fields = fields_in(raw, {*_Body.__struct_fields__, *_PASSED, *_INERT}, _IDLE)
+    body = checked(fields, _Body)
+    for at, name in enumerate(body.include):
+        if name not in _INCLUDES:
+            raise unsupported(f"include[{at}]", f"can't be {name}")
+    turns = _turns(body)
+    names = {f"messages[{at}]": where for at, (where, _) in enumerate(turns)}
+    names |= {f"tools[{at}].function": f"tools[{at}]" for at in range(len(body.tools))}
+    names |= {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "tool_choice.function": "tool_choice",
+    }
+    choice = body.tool_choice
+    request = Request(
+        messages=[turn for _, turn in turns],
+        chat_template_kwargs=body.chat_template_kwargs,
+        adapter=adapter_for(body.model, body.adapter, runtime),
+        max_tokens=body.max_output_tokens,
+        tools=[_function(tool, f"tools[{at}]") for at, tool in enumerate(body.tools)],
+        tool_choice=choice if isinstance(choice, str) else _function(choice, "tool_choice"),
+        parallel_tool_calls=body.parallel_tool_calls,
+        grammar=_grammar(body.text.format if body.text else None),
+        max_reasoning_tokens=reasoning_budget(
+            body.reasoning.effort if body.reasoning else None, "reasoning.effort"
+        ),
+        logprobs=body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None,
+        **{name: fields[name] for name in _PASSED if name in fields},
+    )
+    echoed = {name: fields.get(name) for name in _ECHOED} | {
+        "model": check_model(body.model, runtime),
+        "tools": body.tools,
+        "tool_choice": choice,
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "text": fields.get("text", {"format": {"type": "text"}}),
+    }
+    return Decoded(request, body.stream, names, echoed)
+
+
+def _function(tool: dict[str, Any], where: str) -> dict[str, Any]:
+    if (kind := checked(tool, _Typed, where).type) != "function":
+        raise unsupported(f"{where}.type", f"can't be {kind}: only functions are served")
+    return {"type": "function", "function": tool}
+
+
+def _grammar(form: _Format | None) -> Grammar | None:
+    if form and (form.type == "json_schema") != (form.schema is not None):
+        raise RequestError('text.format: a schema goes with "type": "json_schema"', "text.format")
+    if not form or form.type == "text":
+        return None
+    return json_grammar({"type": "object"} if form.schema is None else form.schema, "text.format")
+
+
+def _turns(body: _Body) -> list[tuple[str, dict[str, Any]]]:
+    """Each with where it began. The items of one reply make one turn again."""
+    turns: list[tuple[str, dict[str, Any]]] = []
+    if body.instructions:
+        turns.append(("instructions", {"role": "system", "content": body.instructions}))
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    for at, item in enumerate(items):
+        turn, last = _turn(item, f"input[{at}]"), turns[-1][1] if turns else {}
+        joins = turn["role"] == last.get("role") == "assistant"
+        if joins and "tool_calls" in turn:
+            last.setdefault("tool_calls", []).extend(turn["tool_calls"])
+        elif joins and not turn.keys() & last.keys() - {"role"}:
+            last |= turn
+        else:
+            turns.append((f"input[{at}]", turn))
+    return turns
+
+
+def _turn(item: Any, where: str) -> dict[str, Any]:
+    match kind := checked(item, _Typed, where).type:
+        case "message":
+            message = checked(item, _Message, where)
+            return {"role": message.role, "content": _content(message.content, f"{where}.content")}
+        case "function_call":
+            call = checked(item, _Call, where)
+            function = {"name": call.name, "arguments": call.arguments}
+            return {"role": "assistant", "tool_calls": [{"id": call.call_id, "function": function}]}
+        case "function_call_output":
+            result = checked(item, _Output, where)
+            content = _content(result.output, f"{where}.output")
+            return {"role": "tool", "tool_call_id": result.call_id, "content": content}
+        case "reasoning":
+            thought = checked(item, _Thought, where)
+            texts = (part.text for part in thought.content or thought.summary or ())
+            return {"role": "assistant", "reasoning_content": "\n".join(texts)}
+    raise unsupported(f"{where}.type", f"can't be {kind}")
+
+
+def _content(content: str | list[Any], where: str) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return content
+    parts: list[dict[str, Any]] = []
+    for at, part in enumerate(checked(content, list[_Part], where)):
+        if part.type in ("input_text", "output_text", "text", "refusal"):
+            parts.append({"type": "text", "text": part.refusal or part.text})
+        elif part.type == "input_image" and part.image_url:
+            image = {"url": part.image_url, "detail": part.detail}
+            parts.append({"type": "image_url", "image_url": image})
+        else:
+            problem = f"can't be {part.type}: a part is text, or an image with an image_url"
+            raise unsupported(f"{where}[{at}].type", problem)
+    return parts

@@ -1,0 +1,145 @@
+"""`/v1/responses`, which keeps no state."""
+
+import time
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+from stepfuse.actors.stream import Stream
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.types import Choice, Delta, Done, Request, Result, Usage
+from stepfuse.api.errors import openai_error
+from stepfuse.api.openai.envelope import execution, scored
+from stepfuse.api.openai.items import decode
+from stepfuse.api.replies import named
+from stepfuse.api.sections import Section, Sections
+from stepfuse.config.errors import StepfuseError
+
+# The start of a section's id, the stem of its events' names, and the key of its whole text.
+_WORDS = {
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "text": ("msg", "output_text", "text"),
+    "call": ("fc", "function_call_arguments", "arguments"),
+}
+
+
+class ResponseExchange:
+    kind = "response"
+    endings: tuple[bytes, ...] = (b"event: response.completed", b"event: response.incomplete")
+
+    def __init__(self, raw: bytes, request_id: str, runtime: Runtime) -> None:
+        request, self.streamed, self.names, self._echoed = decode(raw, runtime)
+        self.requests: Sequence[Request] = [request]
+        self._sections, self._numbers = Sections(), count()
+        self._logprobs: list[dict[str, Any]] = []
+        self._logprobs_sent = 0
+        self.rename(f"resp_{request_id}", int(time.time()))
+
+    def rename(self, reply_id: str, created: int) -> None:
+        self.reply_id, self.created = reply_id, created
+
+    def begin(self, stream: Stream) -> Iterator[bytes]:
+        for name in ("created", "in_progress"):
+            yield self._event(name, response=self._response(None))
+
+    def events(self, event: Delta | Done) -> Iterator[bytes]:
+        if isinstance(event, Done):
+            response = self._response(event.usage)
+            yield self._event(response["status"], response=response)
+            return
+        for change, section in self._fed(event):
+            _, stem, key = _WORDS[section.kind]
+            in_parts = section.kind != "call"
+            place = {"item_id": self._id(section), "output_index": section.index}
+            place |= {"content_index": 0} if in_parts else {}
+            if change == "open":
+                item = self._item(section, "in_progress")
+                item |= {"content": []} if in_parts else {}
+                yield self._event("output_item.added", output_index=section.index, item=item)
+                if in_parts:
+                    yield self._event("content_part.added", **place, part=self._part(section, []))
+            elif change == "more":
+                fresh = self._scores(section, self._logprobs_sent)
+                self._logprobs_sent += len(fresh.get("logprobs", ()))
+                yield self._event(f"{stem}.delta", **place, delta=section.parts[-1], **fresh)
+            else:
+                extras = self._scores(section, 0) if in_parts else {"name": section.call.name}
+                yield self._event(f"{stem}.done", **place, **{key: section.text}, **extras)
+                if in_parts:
+                    part = self._part(section, self._logprobs)
+                    yield self._event("content_part.done", **place, part=part)
+                item = self._item(section, self._status(section))
+                yield self._event("output_item.done", output_index=section.index, item=item)
+
+    def failure(self, error: StepfuseError) -> bytes:
+        """Some clients look for a failed response, and the official ones for an `error` key."""
+        body = openai_error(error)
+        problem = {"code": "server_error", "message": body["error"]["message"]}
+        response = self._response(None) | {"status": "failed", "error": problem}
+        return self._event("failed", response=response) + named(
+            "error", sequence_number=next(self._numbers), param=None, **problem, **body
+        )
+
+    def whole(self, result: Result) -> Any:
+        list(self._fed(result))
+        return self._response(result.usage)
+
+    def _fed(self, part: Delta | Choice) -> Iterator[tuple[str, Section]]:
+        self._logprobs += map(scored, part.logprobs)
+        return self._sections.feed(part)
+
+    def _event(self, name: str, /, **fields: Any) -> bytes:
+        return named(f"response.{name}", sequence_number=next(self._numbers), **fields)
+
+    def _response(self, usage: Usage | None) -> dict[str, Any]:
+        sections = self._sections.all
+        status = self._status(sections[-1]) if usage else "in_progress"
+        return self._echoed | {
+            "id": self.reply_id,
+            "object": "response",
+            "created_at": self.created,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "store": False,
+            "output": [self._item(section, self._status(section)) for section in sections],
+            "usage": usage and _usage(usage),
+        }
+
+    def _status(self, section: Section) -> str:
+        last = self._sections.last
+        cut = section is self._sections.all[-1] and last and last.finish_reason == "length"
+        return "incomplete" if cut else "completed"
+
+    def _id(self, section: Section) -> str:
+        return f"{_WORDS[section.kind][0]}_{self.reply_id.removeprefix('resp_')}{section.index:02}"
+
+    def _item(self, section: Section, status: str) -> dict[str, Any]:
+        item: dict[str, Any] = {"id": self._id(section), "status": status}
+        if section.kind == "call":
+            call = {"call_id": section.call.id, "name": section.call.name}
+            return item | {"type": "function_call", **call, "arguments": section.text}
+        item["content"] = [self._part(section, self._logprobs)]
+        if section.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": []}
+        return item | {"type": "message", "role": "assistant"}
+
+    def _part(self, section: Section, logprobs: list[dict[str, Any]]) -> dict[str, Any]:
+        part: dict[str, Any] = {"type": _WORDS[section.kind][1], "text": section.text}
+        return part | ({"annotations": [], "logprobs": logprobs} if section.kind == "text" else {})
+
+    def _scores(self, section: Section, start: int) -> dict[str, Any]:
+        return {"logprobs": self._logprobs[start:]} if section.kind == "text" else {}
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "execution": execution(usage),
+    }

@@ -1,0 +1,88 @@
+"""Routes that count, encode and decode text without generating any."""
+
+from typing import Any
+
+import anyio
+from msgspec import Struct
+
+from stepfuse.actors.checks import checked
+from stepfuse.actors.prompts import check_ids
+from stepfuse.actors.supervisor import Runtime
+from stepfuse.actors.types import Request
+from stepfuse.api.anthropic import decoding
+from stepfuse.api.bodies import Idle, check_model, fields_in
+from stepfuse.api.renaming import renamed
+from stepfuse.api.replies import Decode
+from stepfuse.config.errors import RequestError
+
+_IDLE: Idle = {
+    "add_generation_prompt": (True,),
+    "chat_template": (),
+    **dict.fromkeys(("with_pieces", "add_special"), (False,)),
+}
+
+
+class _Text(Struct):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    return_token_strs: bool = False
+
+
+class _Tokens(Struct):
+    tokens: list[int]
+    model: str | None = None
+
+
+async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
+    body = checked(fields_in(raw, _Text.__struct_fields__, _IDLE), _Text)
+    check_model(body.model, runtime)
+    if body.add_special_tokens and body.messages is not None:
+        problem = "add_special_tokens: a chat template writes its own"
+        raise RequestError(problem, "add_special_tokens")
+    request = Request(
+        prompt=body.prompt,
+        messages=body.messages,
+        tools=body.tools,
+        chat_template_kwargs=body.chat_template_kwargs,
+        continue_final_message=body.continue_final_message,
+    )
+    tokens, served = (
+        await runtime.tokenize(request, body.add_special_tokens is not False),
+        runtime.served,
+    )
+    spellings = (served.vocabulary.spellings[token] for token in tokens)
+    names = (
+        [each.decode(errors="backslashreplace") for each in spellings]
+        if body.return_token_strs
+        else None
+    )
+    context = served.traits.max_context
+    return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
+
+
+async def detokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
+    body = checked(fields_in(raw, _Tokens.__struct_fields__, {}), _Tokens)
+    check_model(body.model, runtime)
+    check_ids(tuple(body.tokens), runtime.served, "tokens")
+    return {
+        "prompt": await anyio.to_thread.run_sync(runtime.served.vocabulary.text_of, body.tokens)
+    }
+
+
+async def count_tokens(raw: bytes, runtime: Runtime) -> dict[str, Any]:
+    decoded = decoding.decode(raw, runtime)
+    with renamed(decoded.names):
+        return {"input_tokens": len(await runtime.tokenize(decoded.request, True))}
+
+
+async def render(decode: Decode, raw: bytes, runtime: Runtime) -> Any:
+    """vllm-router routes a request by its prompt's tokens, which it asks a worker for."""
+    exchange = decode(raw, "", runtime)
+    with renamed(exchange.names):
+        prompts = [{"token_ids": await runtime.tokenize(each, True)} for each in exchange.requests]
+    return prompts if exchange.kind == "text_completion" else prompts[0]
