@@ -50,6 +50,16 @@ cluster *arguments:
 soak seconds="600":
     cd tests && python -m support.soak {{ seconds }}
 
+# For a new kind of machine, such as a Mac: parity with mlx-lm, the matrix, and then the benchmark.
+verify:
+    pytest tests/runtime/test_parity.py tests/runtime/test_readers.py tests/runtime/test_sampling.py \
+        tests/api/test_real_model.py tests/test_matrix.py
+    just bench --target batch-generator
+
+# Runs every feature with every other, and rewrites the table in docs/composition.md.
+matrix:
+    STEPFUSE_REWRITE_DOCS=1 pytest tests/test_matrix.py
+
 # Checks a tiny model of each of mlx-lm's architectures, and rewrites the table in docs/models.md.
 architectures *names:
     cd tests && python -m support.architectures {{ names }}

@@ -132,21 +132,23 @@ def _composition(
     models: list[Model], settings: Settings, device: backend.Device
 ) -> tuple[Composition, list[list[Geometry]]]:
     """With each model's layers, which are none if it can't be packed."""
+    (target, *drafters), chosen = models, settings.composition
+    denoises = target.sees != "causal"
+    if denoises:
+        composition = denoising(settings, device.kind, keeps_kv=target.sees == "blocks")
+    elif settings.denoising != DenoisingSettings():
+        raise ConfigError(f"denoising can't be set: a {target.kind} model is autoregressive")
+    elif any(drafter.sees != "causal" for drafter in drafters):
+        raise ConfigError("composition.draft.model: a model that denoises can't draft")
+    else:
+        composition = resolve(chosen, device.kind)
     layers = [each.survey.layers if each.survey else [] for each in models]
-    if (drafter := models[-1]) is not models[0] and drafter.sees != "causal":
-        raise ConfigError(
-            f"composition.draft.model: a {drafter.kind} model can't draft: it denoises"
-        )
     if layers[0]:  # a drafter's KV stays plain: it is small, and can't change the output
-        scheme = resolve(settings.composition, device.kind).kv
-        layers[0] = with_codecs(layers[0], scheme, models[0].folder)
-    if (sees := models[0].sees) != "causal":
-        return denoising(settings, device.kind, keeps_kv=sees == "blocks"), layers
-    if settings.denoising != DenoisingSettings():
-        raise ConfigError(f"denoising can't be set: a {models[0].kind} model is autoregressive")
-    has_sinks = any(each.survey and each.survey.has_sinks for each in models)
-    obstacle = direct.obstacle(list(chain(*layers)), has_sinks) if device.kind == "cuda" else None
-    return resolve(settings.composition, device.kind, obstacle), layers
+        layers[0] = with_codecs(layers[0], composition.kv, target.folder)
+    if device.kind == "cuda" and not denoises:
+        has_sinks = any(each.survey and each.survey.has_sinks for each in models)
+        composition = resolve(chosen, "cuda", direct.obstacle(list(chain(*layers)), has_sinks))
+    return composition, layers
 
 
 def _without_pools(

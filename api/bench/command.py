@@ -52,7 +52,9 @@ async def _run(
 ) -> None:
     rows = max(load.clients + bool(load.arrival) for load in loads.values())
     context = 768 + max(
-        max(load.arrival, load.prefix + int(load.prompt.split("-")[-1])) + load.out
+        max(load.arrival, load.prefix + int(load.prompt.split("-")[-1]))
+        + load.out
+        + 2048 * (load.task == "agents")
         for load in loads.values()
     )
     key = os.environ.get("STEPFUSE_BENCH_API_KEY")

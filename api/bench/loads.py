@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from stepfuse.api.bench.tasks import endless_records, gaps, tasks
+from stepfuse.api.bench.tasks import agent, any_call, endless_records, gaps, tasks
 from stepfuse.config.errors import ConfigError, explain
 from stepfuse.config.settings import Count
 
@@ -43,10 +43,18 @@ class Load(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     propose: Annotated[int, Meta(ge=0, le=64)] = 0
     """Each step verifies this many wrong tokens. Only for embedded targets."""
     task: Literal[
-        "words", "chat", "record", "schemas", "quote", "edit", "predicted-edit", "infill"
+        "words", "chat", "record", "schemas", "quote", "edit", "predicted-edit", "infill", "agents"
     ] = "words"
     """Random words, or real chat requests whose replies end when the model ends them."""
     file: str | None = None
+
+
+_NEEDS = {
+    "prompt": ["words"],
+    "prefix": ["words"],
+    "masked": ["words", "agents"],
+    "file": ["schemas"],
+}
 
 
 class Job(NamedTuple):
@@ -55,6 +63,8 @@ class Job(NamedTuple):
     fields: dict[str, Any]
     prompt_tokens: int
     may_be_refused: bool = False
+    answers: Sequence[str] = ()
+    """Each follows a reply, in one more request with the conversation so far."""
 
 
 def parse_load(text: str) -> Load:
@@ -65,14 +75,9 @@ def parse_load(text: str) -> Load:
         name, complaint = explain(error)
         keys = ", ".join(Load.__struct_fields__)
         raise ConfigError(f"--load {text}: {name} {complaint}; the keys are {keys}") from None
-    for key, task in {
-        "prompt": "words",
-        "prefix": "words",
-        "masked": "words",
-        "file": "schemas",
-    }.items():
-        if key in pairs and load.task != task:
-            raise ConfigError(f"--load {text}: {key} needs task={task}")
+    for key, kinds in _NEEDS.items():
+        if key in pairs and load.task not in kinds:
+            raise ConfigError(f"--load {text}: {key} needs task={' or '.join(kinds)}")
     return load
 
 
@@ -81,7 +86,7 @@ def jobs_for(load: Load, seed: str, adapters: Sequence[str] = ()) -> list[Job]:
     lengths, words = random.Random(1), random.Random(seed)
     bounds = [int(bound) for bound in load.prompt.split("-")]
     prefix = _text(random.Random(0), load.prefix)
-    chats = tasks(load.task, load.file) if load.task not in ("words", "infill") else []
+    chats = tasks(load.task, load.file) if load.task not in ("words", "infill", "agents") else []
     infills = gaps() if load.task == "infill" else []
     if load.adapters > len(adapters):
         raise ConfigError(
@@ -96,7 +101,11 @@ def jobs_for(load: Load, seed: str, adapters: Sequence[str] = ()) -> list[Job]:
     jobs = []
     for at in range(load.requests or max(load.clients, len(chats), len(infills))):
         shared |= {"adapter": adapters[at % load.adapters]} if load.adapters else {}
-        if infills:
+        if load.task == "agents":
+            turns, answers = agent(words, at)
+            fields = any_call() if load.masked else {}
+            jobs.append(Job(shared | fields | {"messages": turns}, 0, answers=answers))
+        elif infills:
             jobs.append(Job(shared | infills[at % len(infills)], 0))
         elif chats:
             message, fields = chats[at % len(chats)]

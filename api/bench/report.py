@@ -19,6 +19,7 @@ class Figures(Struct):
     target: str
     tokens_per_second: float
     """Generated tokens over the time from first request to last token: the median round's."""
+    requests_per_second: float
     decode_tokens_per_second: float | None
     """One request's, after its first token: the median request's."""
     prompt_tokens_per_second: float | None
@@ -36,6 +37,7 @@ class Figures(Struct):
 
 _HEADINGS = {
     "tokens_per_second": "tokens/s",
+    "requests_per_second": "requests/s",
     "decode_tokens_per_second": "decode/s",
     "prompt_tokens_per_second": "prompt/s",
     "first_token_ms": "first ms",
@@ -63,6 +65,7 @@ def figures(
         load,
         target,
         median(count / time for count, time in zip(tokens, seconds, strict=True)),
+        len(rounds[0]) / median(seconds),
         median(decoding) if decoding else None,
         sum(job.prompt_tokens for job in jobs) / median(seconds) or None,
         1e3 * median((t.pieces or [t.ended])[0] - t.sent for t in timings if t.ended),

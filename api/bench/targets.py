@@ -29,29 +29,43 @@ class Target(Protocol):
 
 
 class _Clients:
-    def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[None]:
-        """Yield for each piece of the reply, and fill in the counts."""
+    def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[str]:
+        """Yield each piece of the reply, and fill in the counts."""
         raise NotImplementedError
 
     async def run(self, jobs: list[Job], clients: int, arrival: Job | None) -> list[Timing]:
         timings: list[Timing] = []
         queue, streaming = iter(jobs), anyio.Event()
 
-        async def complete(job: Job, timing: Timing, on_piece: Callable[[], None]) -> None:
-            async for _ in self._pieces(job, timing):
+        async def complete(job: Job, timing: Timing, on_piece: Callable[[], None]) -> str:
+            text = ""
+            async for piece in self._pieces(job, timing):
+                text += piece
                 timing.pieces.append(time.perf_counter())
                 on_piece()
             timing.ended = time.perf_counter()
+            return text
 
         def check_streaming() -> None:
             if arrival and all(len(timing.pieces) > 1 for timing in timings):
                 streaming.set()
 
+        async def converse(job: Job) -> None:
+            for answer in (*job.answers, None):
+                timings.append(Timing(time.perf_counter(), []))
+                said = await complete(job, timings[-1], check_streaming)
+                turns = [
+                    {"role": "assistant", "content": said},
+                    {"role": "user", "content": answer},
+                ]
+                job = job._replace(
+                    fields=job.fields | {"messages": job.fields.get("messages", []) + turns}
+                )
+
         async def client() -> None:
             for job in queue:
-                timings.append(Timing(time.perf_counter(), []))
                 try:
-                    await complete(job, timings[-1], check_streaming)
+                    await converse(job)
                 except RequestError:
                     if not job.may_be_refused:
                         raise
@@ -73,7 +87,7 @@ class Embedded(_Clients):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    async def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[None]:
+    async def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[str]:
         fields = dict(job.fields)
         if form := fields.pop("response_format", None):
             fields["grammar"] = form["json_schema"]["schema"]
@@ -84,7 +98,7 @@ class Embedded(_Clients):
         async with self._runtime.stream(Request(**fields)) as events:
             async for event in events:
                 if isinstance(event, Delta):
-                    yield
+                    yield event.text
                 else:
                     timing.tokens, timing.steps = event.usage.completion_tokens, event.usage.steps
 
@@ -96,7 +110,7 @@ class Remote(_Clients):
         self._http, self._url = http, url.rstrip("/").removesuffix("/v1") + "/v1"
         self._model, self._keyed = model, keyed
 
-    async def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[None]:
+    async def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[str]:
         if "propose" in job.fields:
             raise ConfigError("a load with propose needs embedded targets")
         url = f"{self._url}{'/chat' * ('messages' in job.fields)}/completions"
@@ -113,12 +127,9 @@ class Remote(_Clients):
                     )
                     raise (RequestError if response.status_code == 400 else StepfuseError)(problem)
                 async for line in response.aiter_lines():
-                    if (
-                        line.startswith("data:")
-                        and not line.endswith("[DONE]")
-                        and _note(line, timing)
-                    ):
-                        yield
+                    is_event = line.startswith("data:") and not line.endswith("[DONE]")
+                    if is_event and (text := _note(line, timing)):
+                        yield text
         except RequestError:
             raise
         except (httpx.HTTPError, ValueError, LookupError) as error:
@@ -126,8 +137,8 @@ class Remote(_Clients):
         timing.tokens = timing.tokens or len(timing.pieces)
 
 
-def _note(line: str, timing: Timing) -> bool:
-    """Take the counts from an event, and say whether it has text."""
+def _note(line: str, timing: Timing) -> str:
+    """Take the counts from an event, and return its text."""
     event: dict[str, Any] = msgspec.json.decode(line[5:])
     if "error" in event:
         raise ValueError(event["error"])
@@ -135,4 +146,4 @@ def _note(line: str, timing: Timing) -> bool:
         timing.tokens = usage["completion_tokens"]
         timing.steps = usage.get("execution", {}).get("steps", 0)
     choices = event.get("choices") or ()
-    return any(c.get("text") or c.get("delta", {}).get("content") for c in choices)
+    return "".join(c.get("text") or c.get("delta", {}).get("content") or "" for c in choices)

@@ -1,6 +1,7 @@
 """The chat requests of a benchmark's realistic loads. They are fixed, so figures compare."""
 
 import json
+import random
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ _PEOPLE = (
     "Mary Major, 70, retired to Porto and still subscribes.",
     "Richard Miles is 45, employed in Oslo, and has cancelled.",
 )
+_TOOLS = ["read", "edit", "search", "test", "format"]
 _QUESTIONS = (
     "Explain how a bicycle's gears work.",
     "Write a Python function that merges two sorted lists.",
@@ -82,6 +84,28 @@ def tasks(kind: str, file: str | None) -> list[Task]:
         case "edit":
             return [(edit, {})]
     return [(edit, {"prediction": {"type": "content", "content": _FILE}})]
+
+
+def agent(draw: random.Random, number: int) -> tuple[list[dict[str, str]], list[str]]:
+    """An agent's first messages, and the tool results that answer its next replies."""
+    tools = "\n".join(f"- {name}(path): {name}s the file at a path." for name in _TOOLS)
+    system = (
+        f"You are a coding agent. Reply with one call, as JSON. The tools are:\n{tools}\n\n"
+        + "".join(f"House rule {at}: {_PASSAGE}\n\nIts code:\n{_FILE}\n" for at in range(1, 6))
+    )
+    task = f"Ticket {draw.randrange(10**4)}. {_QUESTIONS[number % len(_QUESTIONS)]}"
+    lines = _FILE.splitlines()
+    results = ("\n".join(lines[at : at + 6]) for at in draw.sample(range(len(lines) - 6), 3))
+    turns = [{"role": "system", "content": system}, {"role": "user", "content": task}]
+    return turns, [f"The tool's result:\n{result}\nMake your next call." for result in results]
+
+
+def any_call() -> dict[str, Any]:
+    path = {"path": {"type": "string", "maxLength": 40}}
+    arguments = {"type": "object", "properties": path, "required": ["path"]}
+    parts = {"name": {"enum": _TOOLS}, "arguments": arguments | {"additionalProperties": False}}
+    closed = {"required": list(parts), "additionalProperties": False}
+    return constrained({"type": "object", "properties": parts} | closed)
 
 
 def gaps() -> list[dict[str, Any]]:

@@ -129,7 +129,7 @@ def survey(model: Any) -> Survey:
     caches = make_prompt_cache(model)
     for cache in caches:
         if type(cache) not in (KVCache, RotatingKVCache) or vars(cache).get("keep"):
-            raise ModelError(f"its layers keep state in a {type(cache).__name__}")
+            raise ModelError(f"its layers keep state in {type(cache).__name__}")
     for name in {type(module).__module__ for module in model.modules()}:
         if hasattr(sys.modules[name], "scaled_dot_product_attention"):
             vars(sys.modules[name])["scaled_dot_product_attention"] = _attention

@@ -138,7 +138,7 @@ async def storm(port, clients, seconds, seed, timeout):
 
 
 def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4)):
-    """The first share of the time fills caches and the allocator. Memory must not grow much after it."""
+    """The first share of the time fills the caches. Memory must not grow much after it."""
     for name in ("model", "drafter"):
         (folder / name).mkdir()
     model, drafter = (
