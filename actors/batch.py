@@ -1,5 +1,6 @@
 """The batch actor: takes steps from every row, has them fused into a forward, and answers each."""
 
+import asyncio
 from collections import Counter
 from functools import partial
 from itertools import count
@@ -35,6 +36,7 @@ Envelope = tuple[int, Question]
 # How long the rows that were just answered get to send their next steps and stay together.
 _PATIENCE = 0.003
 _IDLE_SECONDS = 2
+_CLOSED = Failure("the row is closed")
 
 
 class RowChannel:
@@ -46,7 +48,8 @@ class RowChannel:
         self.sent = 0
         """How many of the row's tokens the engine has."""
         self.caller, self.costs = caller, costs
-        self._answers, self._received = anyio.create_memory_object_stream[Answer](1)
+        # A row has one question out at a time. A future answers it at less cost than a stream.
+        self._answer: asyncio.Future[Answer] | None = None
         self._id, self._inbox, self._open = row_id, inbox, True
 
     async def ask(self, step: Step) -> Outcome:
@@ -61,22 +64,25 @@ class RowChannel:
         return (await self._exchange(Draft(known=known, count=count, mask=mask))).tokens
 
     def answer(self, answer: Answer, costs: Costs) -> bool:
-        if self._open:
-            self.costs = costs
-            self._answers.send_nowait(answer)
-        return self._open
+        """Whether anyone still waited for it."""
+        if not self._answer or self._answer.done():
+            return False
+        self.costs = costs
+        self._answer.set_result(answer)
+        return True
 
     def close(self) -> None:
         if self._open:
             self._open = False
             self._inbox.send_nowait((self._id, Close()))
-            self._answers.close()
-            self._received.close()
+            self.answer(_CLOSED, self.costs)
 
     async def _exchange(self, question: Step | Draft) -> Outcome | Drafted:
-        if self._open:  # if not, receiving raises
+        answer: Answer = _CLOSED
+        if self._open:
+            self._answer = asyncio.get_running_loop().create_future()
             self._inbox.send_nowait((self._id, question))
-        answer = await self._received.receive()
+            answer = await self._answer
         if isinstance(answer, Failure):
             raise GenerationError(answer.reason)
         return answer

@@ -1,7 +1,8 @@
 """What the event loop knows of the loaded model, and how it is loaded."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,29 +46,38 @@ def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
     from stepfuse.runtime.assembly import open_engine
     from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, why_blind
 
-    generation = read_json(folder / "generation_config.json")
-    defaults = _defaults(generation, settings.sampling)
-    tokenizer = _tokenizer(folder, trusted)
-    config = read_json(folder / "config.json")
-    eos = set(tokenizer.eos_token_ids)
-    for source in (generation, config, config.get("text_config") or {}):
-        declared = source.get("eos_token_id")
-        eos.update(declared if isinstance(declared, list) else [declared])
-    draft_folder = _draft_folder(settings, tokenizer)
-    with open_engine(folder, settings, draft_folder) as (engine, traits):
-        eos = {token for token in eos if token in range(traits.vocabulary)}
-        vocabulary = Vocabulary(tokenizer.backend_tokenizer, traits.vocabulary, eos)
-        sighted = config.get("model_type") in TEXT_MODELS
+    config, generation = (
+        read_json(folder / f"{name}.json") for name in ("config", "generation_config")
+    )
+    defaults, sighted = (
+        _defaults(generation, settings.sampling),
+        config.get("model_type") in TEXT_MODELS,
+    )
+    # The text side needs no MLX, and takes about as long as a small model's weights.
+    with ThreadPoolExecutor(1) as aside, ExitStack() as stack:
+        tokenizing = aside.submit(_tokenizer, folder, trusted)
+        sources = (generation, config, config.get("text_config") or {})
+        size = sources[-1].get("vocab_size") or config.get("vocab_size")
+        early = aside.submit(lambda: _vocabulary(tokenizing.result(), size, sources))
+        draft_folder = _draft_folder(settings, tokenizing)
+        engine, traits = stack.enter_context(open_engine(folder, settings, draft_folder))
+        tokenizer = tokenizing.result()
+        right = size == traits.vocabulary
+        vocabulary = early.result() if right else _vocabulary(tokenizer, traits.vocabulary, sources)
+        aside.shutdown()
         if sighted and (own := read_json(folder / "chat_template.json").get("chat_template")):
             tokenizer.chat_template, tokenizer.has_chat_template = own, True
-        template = ChatTemplate(tokenizer, vocabulary, settings.model.chat_template, sighted)
-        eyes = why_blind(folder) or Eyes(folder, rope_axes(config) is None, settings.media)
-        mask = None if traits.context == "causal" else _mask_token(config, tokenizer, traits)
-        whitespace = settings.grammar.whitespace
         yield (
             engine,
             Served(
-                traits, vocabulary, template, defaults, whitespace, eyes, mask, settings.denoising
+                traits,
+                vocabulary,
+                ChatTemplate(tokenizer, vocabulary, settings.model.chat_template, sighted),
+                defaults,
+                settings.grammar.whitespace,
+                why_blind(folder) or Eyes(folder, rope_axes(config) is None, settings.media),
+                None if traits.context == "causal" else _mask_token(config, tokenizer, traits),
+                settings.denoising,
             ),
         )
 
@@ -83,17 +93,17 @@ def composition_for(settings: Settings) -> Composition:
     return resolve(settings.composition, backend.start().kind)
 
 
-def _draft_folder(settings: Settings, target: Any) -> Path | None:
+def _draft_folder(settings: Settings, target: Future[Any]) -> Path | None:
     chosen = settings.composition.draft
     if not (name := getattr(chosen, "model", None)):
         return None
     folder = locate(name, trusted := settings.model.trust_remote_code)
     ours, theirs = (
         {id: text for text, id in t.get_vocab().items()}
-        for t in (target, _tokenizer(folder, trusted))
+        for t in (target.result(), _tokenizer(folder, trusted))
     )
     # One may have control tokens that the other lacks. The ordinary tokens must all agree.
-    for token in sorted((ours.keys() & theirs.keys()) | set(range(target.vocab_size))):
+    for token in sorted((ours.keys() & theirs.keys()) | set(range(target.result().vocab_size))):
         if ours.get(token) != theirs.get(token):
             raise ConfigError(
                 f"composition.draft.model: {name} has another vocabulary: token {token} is "
@@ -121,6 +131,16 @@ def _tokenizer(folder: Path, trusted: bool) -> Any:
     except Exception as error:
         raise load_failure(f"can't load the tokenizer in {folder}", error) from error
     return tokenizer
+
+
+def _vocabulary(tokenizer: Any, size: Any, configs: Iterable[dict[str, Any]]) -> Vocabulary:
+    eos = set(tokenizer.eos_token_ids)
+    for config in configs:
+        declared = config.get("eos_token_id")
+        eos.update(declared if isinstance(declared, list) else [declared])
+    return Vocabulary(
+        tokenizer.backend_tokenizer, size, {each for each in eos if each in range(size)}
+    )
 
 
 def _defaults(generation: dict[str, Any], chosen: SamplingDefaults) -> dict[str, Any]:

@@ -11,7 +11,6 @@ import typer
 from typer import Argument, Option
 
 from stepfuse.actors.served import composition_for
-from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Delta, Request
 from stepfuse.api import server
 from stepfuse.api.bench.command import bench
@@ -50,7 +49,7 @@ def generate(
     text = sys.stdin.read() if prompt == "-" else prompt
 
     async def run() -> None:
-        async with Runtime.open(config) as runtime:
+        async with server.opened(config) as runtime:
             chat = runtime.served.template.present and not raw
             request = Request(
                 prompt=None if chat else text,

@@ -1,10 +1,12 @@
 """Runs the application on hypercorn until a signal comes."""
 
+import gc
 import logging
 import signal
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -47,12 +49,26 @@ class _Options(hypercorn.Config):
         return Sockets(own, [], []) if self._tls else Sockets([], own, [])
 
 
+@asynccontextmanager
+async def opened(config: Config) -> AsyncIterator[Runtime]:
+    """For a process of our own. Loading makes a million objects that last, and the collector
+    would walk them again and again, then and later."""
+    gc.disable()
+    try:
+        async with Runtime.open(config) as runtime:
+            gc.freeze()
+            gc.enable()
+            yield runtime
+    finally:
+        gc.enable()
+
+
 async def serve(config: Config) -> None:
     # What can be wrong here is known before the model loads.
     api_keys(config.server)
     tls_context(config.server)
     with bind(config.server.host, config.server.port) as listener:
-        async with Runtime.open(config) as runtime:
+        async with opened(config) as runtime:
             await run(runtime, listener, partial(_until_signal, runtime))
 
 

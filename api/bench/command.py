@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from typer import Argument, Option
 
 from stepfuse.api.bench.fidelity import divergence, measured
-from stepfuse.api.bench.launch import KINDS, Launched, Site, launch, parse_target, settings_file
+from stepfuse.api.bench.launch import KINDS, Site, launch, parse_target, settings_file
 from stepfuse.api.bench.loads import Load, arrival_for, jobs_for, parse_load
 from stepfuse.api.bench.report import Figures, figures, show
 from stepfuse.api.bench.targets import Timing
@@ -69,21 +69,28 @@ async def _run(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         site = Site(config, await stack.enter_async_context(http), scratch, rows, context)
         schemes = await anyio.to_thread.run_sync(_schemes, specs, site) if fidelity else {}
-        running = await stack.enter_async_context(AsyncExitStack())
-        targets = await _started(specs, site, running)
+        running = {spec: await stack.enter_async_context(AsyncExitStack()) for spec in specs}
+        targets = {
+            spec: await own.enter_async_context(launch(spec, site)) for spec, own in running.items()
+        }
+        for launched in targets.values():
+            await launched.ready()
         for name, load in loads.items():
             timings: dict[str, list[list[Timing]]] = {spec: [] for spec in targets}
             # Targets take turns, so that a noisy minute costs all of them alike.
             for turn in range(rounds + 1):
-                if turn and load.restart:
-                    await running.aclose()
-                    targets = await _started(specs, site, running)
                 seed = f"{name} {turn} {os.getpid()}"
                 jobs = jobs_for(load, seed, list(config.adapters))[: None if turn else load.clients]
-                for spec, (target, *_) in targets.items():
-                    timings[spec].append(
-                        await target.run(jobs, load.clients, arrival_for(load, seed))
+                for spec, own in running.items():
+                    if restarts := bool(turn and load.restart):
+                        await own.aclose()
+                        targets[spec] = await own.enter_async_context(launch(spec, site))
+                        await targets[spec].ready()
+                    timed = await targets[spec].target.run(
+                        jobs, load.clients, arrival_for(load, seed)
                     )
+                    timed[0].launched = targets[spec].launched if restarts else None
+                    timings[spec].append(timed)
                     await anyio.sleep(0.1)  # until its threads stop spinning
             results += [
                 replace(
@@ -94,13 +101,6 @@ async def _run(
             show(results[-len(targets) :])
             if file:
                 file.write_bytes(msgspec.json.format(msgspec.json.encode(results)))
-
-
-async def _started(specs: list[str], site: Site, stack: AsyncExitStack) -> dict[str, Launched]:
-    targets = {spec: await stack.enter_async_context(launch(spec, site)) for spec in specs}
-    for launched in targets.values():
-        await launched.ready()
-    return targets
 
 
 def _schemes(specs: list[str], site: Site) -> dict[str, dict[str, float]]:

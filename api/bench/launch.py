@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -45,6 +46,7 @@ class Launched(NamedTuple):
     pid: int | None = None
     ready: Callable[[], Awaitable[None]] = checkpoint
     """Waits until it has loaded. Until this is called, several can load side by side."""
+    launched: float | None = None
 
 
 def parse_target(spec: str, site: Site) -> tuple[str, Config]:
@@ -86,6 +88,7 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
     with log.open("wb") as output:
         piped = kind == "batch-generator"
         command = _command(kind, config, port, site)
+        began = time.perf_counter()
         process = await anyio.open_process(
             command, stdout=subprocess.PIPE if piped else output, stderr=output
         )
@@ -97,7 +100,7 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
             model = "default_model" if kind.startswith("mlx-lm") else config.model.id
             ready = partial(_until_healthy, url, process, log, site.http)
             yield Launched(
-                Remote(site.http, url, model, keyed=kind == "resumable"), process.pid, ready
+                Remote(site.http, url, model, keyed=kind == "resumable"), process.pid, ready, began
             )
     finally:
         with anyio.CancelScope(shield=True):
@@ -134,7 +137,7 @@ async def _until_healthy(url: str, process: Process, log: Path, http: httpx.Asyn
         with suppress(httpx.TransportError):
             if (await http.get(f"{url}/health")).is_success:
                 return
-        await anyio.sleep(0.25)
+        await anyio.sleep(0.05)
     raise _died(log)
 
 

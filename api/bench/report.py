@@ -29,6 +29,8 @@ class Figures(Struct):
     gap_max_ms: float | None
     tokens_per_step: float | None
     peak_memory_mb: float | None
+    start_seconds: float | None
+    """From starting the server to its first token."""
     requests: list[tuple[int, int, float]]
     """Each one's tokens, steps and seconds."""
     kl: float | None = None
@@ -46,6 +48,7 @@ _HEADINGS = {
     "gap_max_ms": "gap max",
     "tokens_per_step": "per step",
     "peak_memory_mb": "peak MB",
+    "start_seconds": "start s",
     "kl": "KL",
     "kv_bytes_per_token": "KV bytes",
 }
@@ -61,6 +64,7 @@ def figures(
     p50, p99, most = np.percentile(gaps, [50, 99, 100]).tolist() if gaps else (None,) * 3
     steps = sum(t.steps for t in timings)
     decoding = [(t.tokens - 1) / (t.ended - t.pieces[0]) for t in timings if len(t.pieces) > 1]
+    starts = [(t.pieces or [t.ended])[0] - t.launched for t in timings if t.launched]
     return Figures(
         load,
         target,
@@ -74,6 +78,7 @@ def figures(
         most,
         sum(tokens) / steps if steps else None,
         _peak_memory(pid),
+        median(starts) if starts else None,
         [(t.tokens, t.steps, t.ended - t.sent) for t in timings],
     )
 

@@ -22,6 +22,8 @@ class Timing(Struct):
     ended: float = 0.0
     tokens: int = 0
     steps: int = 0
+    launched: float | None = None
+    """When its server was started, if it is the first request since then."""
 
 
 class Target(Protocol):

@@ -91,7 +91,7 @@ async def runtime(tiny):
         (types.Regex("[a-c]{3}") + "!", lambda value: len(value) == 4 and value[3] == "!"),
         (types.CFG('start: "(" start ")" | "x"'), lambda value: value.strip("()") == "x"),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", None) or str(value),
 )
 async def test_each_kind_of_grammar_gives_its_value(runtime, grammar, check):
     result = await runtime.generate(Request(prompt="a", grammar=grammar, n=4, seed=0))

@@ -175,5 +175,14 @@ def test_bench_compares_kv_schemes_and_restarts(tiny, tmp_path):
     assert done.returncode == 0, done.stderr
     plain, coded = json.loads((tmp_path / "out").read_text())
     assert (plain["kl"], plain["kv_bytes_per_token"], coded["kv_bytes_per_token"]) == (0, 2048, 320)
+    assert plain["start_seconds"] * 1e3 > plain["first_token_ms"]
     assert 0.001 < coded["kl"] < 1
     assert len(list(tmp_path.glob("kv/*.kv"))) == 2
+
+
+def test_each_of_a_bench_s_agents_takes_four_turns(tiny, tmp_path):
+    load = "task=agents,clients=2,out=4,masked=true"
+    done = run("bench", tiny(), "--load", load, "--rounds", 1, "--json", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads((tmp_path / "out").read_text())
+    assert [tokens for tokens, *_ in row["requests"]] == [4] * 8
