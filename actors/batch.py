@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 Envelope = tuple[int, Question]
 
-# How long the rows that were just answered get to send their next steps and stay together.
+# The rows that were just answered stay together, unless none of them is heard from for this long.
 _PATIENCE = 0.003
 _IDLE_SECONDS = 2
 _CLOSED = Failure("the row is closed")
@@ -158,10 +158,12 @@ class BatchActor:
             for _ in range(self._received.statistics().current_buffer_used):
                 take(self._received.receive_nowait())
 
-        with anyio.move_on_after(_PATIENCE):
-            while awaited:
+        with anyio.move_on_after(_PATIENCE) as patience:
+            while missing := len(awaited):
                 take(await self._received.receive())
                 take_waiting()
+                if len(awaited) < missing:
+                    patience.deadline = anyio.current_time() + _PATIENCE
         take_waiting()
         if not messages and not busy:
             with anyio.move_on_after(None if self._rows else _IDLE_SECONDS):

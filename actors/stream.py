@@ -1,5 +1,6 @@
 """One admitted request: runs its choices' actors, and carries their events to the one reader."""
 
+import asyncio
 import time
 from collections import Counter
 from typing import Any, Self
@@ -35,7 +36,8 @@ class Stream:
         self.read = read
         """Each choice's deltas that the reader has had, from this stream or before a checkpoint."""
         self._start, self._choices, self._parse = start, choices, parse
-        self._deltas, self._unread = anyio.create_memory_object_stream[Delta](BUFFER)
+        # anyio's stream costs each token one more task switch. None wakes a reader for the ending.
+        self._unread = asyncio.Queue[Delta | None](BUFFER)
         self._scope = anyio.CancelScope()
         self._ending: Done | StepfuseError | None = None
         self._over = False
@@ -46,20 +48,17 @@ class Stream:
     async def __anext__(self) -> Delta | Done:
         if self._over:
             raise StopAsyncIteration
-        try:
-            return self._noted(await self._unread.receive())
-        except (anyio.EndOfStream, anyio.ClosedResourceError):
-            self._over = True
+        more = self._ending is None or not self._unread.empty()
+        if more and (delta := await self._unread.get()):
+            return self._noted(delta)
+        self._over = True
         if isinstance(self._ending, Done):
             return self._ending
         raise self._ending or GenerationError("the stream ended early")
 
     def waiting(self) -> list[Delta]:
         """The deltas that can be had without waiting."""
-        return [
-            self._noted(self._unread.receive_nowait())
-            for _ in range(self._unread.statistics().current_buffer_used)
-        ]
+        return [self._noted(delta) for delta in self._drained() if delta]
 
     def checkpoint(self) -> dict[str, Any]:
         """JSON data from which `Runtime.resume` gives the deltas that haven't been read yet."""
@@ -109,7 +108,8 @@ class Stream:
             return
         self._ending = ending
         self._scope.cancel()
-        self._deltas.close()
+        if self._unread.empty():
+            self._unread.put_nowait(None)
         for _, row in self._choices:
             row.close()
         ended = "done" if isinstance(ending, Done) else type(ending).__name__
@@ -118,7 +118,8 @@ class Stream:
     def close(self) -> None:
         """The reader has left."""
         self.end(Abandoned("the stream was closed"))
-        self._unread.close()
+        self._drained()
+        self._unread.put_nowait(None)
 
     async def _run_choice(
         self, actor: RequestActor, row: RowChannel, meters: Meters, last: float
@@ -130,7 +131,9 @@ class Stream:
             if deltas and deltas[0].tokens:
                 meter.observe((now := time.monotonic()) - last)
                 meter, last = meters.inter_token, now
-            await self._emit(deltas)
+            for delta in deltas:
+                if self._ending is None:
+                    await self._unread.put(delta)
 
         try:
             await actor.run(row, emit)
@@ -143,12 +146,8 @@ class Stream:
                 failure.__cause__ = error
                 self.end(failure)
 
-    async def _emit(self, deltas: list[Delta]) -> None:
-        for delta in deltas:
-            try:
-                self._deltas.send_nowait(delta)
-            except anyio.WouldBlock:
-                await self._deltas.send(delta)
+    def _drained(self) -> list[Delta | None]:
+        return [self._unread.get_nowait() for _ in range(self._unread.qsize())]
 
     def _noted(self, delta: Delta) -> Delta:
         self.read[delta.choice].append(delta)

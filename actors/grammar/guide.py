@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from stepfuse.actors.grammar.compiler import Compiled
@@ -12,7 +12,7 @@ from stepfuse.actors.grammar.masks import Mask, allows, also_allowing, mask_of, 
 from stepfuse.actors.text.vocabulary import Vocabulary
 
 
-class Part(Enum):
+class Part(IntEnum):
     """A reply passes through some of these, in this order."""
 
     OPENING = auto()

@@ -11,14 +11,15 @@ from contextlib import AsyncExitStack
 import anyio
 import httpx
 import mlx.core as mx
-import msgspec
 import pytest
+from msgspec.structs import replace
 from starlette.applications import Starlette
 
 import stepfuse
 from stepfuse import Delta, Done, Request, Runtime
 from stepfuse.actors.grammar.cursor import Cursor
 from stepfuse.runtime.engine import Engine
+from stepfuse.runtime.steps import Open, Sampling, Step
 from support.engines import PAGED
 from support.models import EOS, stock_greedy, tokens_for
 from support.serving import assert_same, opened, until
@@ -88,7 +89,7 @@ async def test_random_traffic_gives_solo_outputs_and_leaks_nothing(tiny, kind, s
     async with opened(tiny(kind), settings) as runtime:
         tasks_before = len(asyncio.all_tasks())
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(runtime.generate, msgspec.structs.replace(ENDLESS, max_tokens=60))
+            tasks.start_soon(runtime.generate, replace(ENDLESS, max_tokens=60))
             await until(lambda: runtime.batch.load.rows)
             for request, want in zip(requests, solo, strict=True):
                 tasks.start_soon(
@@ -119,11 +120,11 @@ async def test_greedy_equals_the_stock_model_and_streams_as_it_joins(tiny):
 async def test_unread_streams_and_many_choices_block_nobody(tiny):
     async with opened(tiny(), {"composition.max_rows": 2}) as runtime, AsyncExitStack() as stack:
         unread = [await stack.enter_async_context(runtime.stream(ENDLESS)) for _ in range(5)]
-        result = await runtime.generate(msgspec.structs.replace(SHORT, n=7))
+        result = await runtime.generate(replace(SHORT, n=7))
         assert len({choice.tokens for choice in result.choices}) == 7
         assert all(stream.usage.completion_tokens < 40 for stream in unread)
         resumed = [(await anext(unread[0])).tokens[0] for _ in range(60)]
-        alone = await runtime.generate(msgspec.structs.replace(ENDLESS, max_tokens=60))
+        alone = await runtime.generate(replace(ENDLESS, max_tokens=60))
         assert tuple(resumed) == alone.tokens
 
 
@@ -155,6 +156,22 @@ async def test_a_slow_or_failing_grammar_affects_only_its_request(tiny, monkeypa
             await slow.result()
         assert await anext(slow, None) is None
         assert len((await runtime.generate(SHORT)).tokens) == 8
+
+
+async def test_rows_whose_steps_trickle_in_stay_in_one_forward(tiny, monkeypatch):
+    monkeypatch.setattr("stepfuse.actors.batch._PATIENCE", 1)
+
+    async def dawdle(row, seconds):
+        await row.ask(Step(known=(5,)))
+        await anyio.sleep(seconds)
+        await row.ask(Step(known=(6,)))
+        row.close()
+
+    async with opened(tiny()) as runtime:
+        opening = Open(sampling=Sampling(), seed=0, choice=0, prompt_length=1, request=0)
+        rows = runtime.batch.open([replace(opening, scope=str(at)) for at in range(5)], None)
+        await asyncio.gather(*(dawdle(row, 0.3 * at) for at, row in enumerate(rows)))
+        assert runtime.batch.load.forwards == 2
 
 
 async def test_the_loop_runs_during_a_forward_and_mlx_stays_on_one_thread(tiny, monkeypatch):
