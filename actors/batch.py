@@ -133,7 +133,8 @@ class BatchActor:
             answered = {
                 row
                 for row, answer in report.answers.items()
-                if self._rows[row].answer(answer, report.costs)
+                # One that closed in the same breath as it asked is gone.
+                if row in self._rows and self._rows[row].answer(answer, report.costs)
             }
 
     def close(self) -> None:

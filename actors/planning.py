@@ -18,6 +18,8 @@ from stepfuse.config.errors import RequestError
 from stepfuse.config.settings import DenoisingSettings, Whitespace
 from stepfuse.runtime.steps import Sampling
 
+# A block can't be cut into chunks, so a long one holds up every row beside it.
+_LONGEST_BLOCK = 128
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
@@ -154,7 +156,11 @@ def _denoising(request: Request, options: _Options, served: Served) -> Denoising
         return None
     chosen = {name: value for name, value in options.denoising.items() if value is not None}
     values = msgspec.structs.asdict(served.denoising) | chosen
-    return checked(values, DenoisingSettings, "denoising")
+    settings = checked(values, DenoisingSettings, "denoising")
+    if settings.block_length > (limit := max(_LONGEST_BLOCK, served.denoising.block_length)):
+        field = "denoising.block_length"
+        raise RequestError(f"{field}: can be {limit} at most, unless the setting is larger", field)
+    return settings
 
 
 def _fill(rules: tuple[FillRule, ...], served: Served) -> tuple[FillRule, ...]:

@@ -49,10 +49,9 @@ def prompt_tokens(
         if len(rest) != len(images):
             raise RequestError("messages: the chat template leaves an image out", "messages")
         text = first + "".join(image.text + part for image, part in zip(images, rest, strict=True))
-    # A chat template writes its own BOS.
-    return encoded(
-        text, "messages", served
-    ), "no" if continues and reasoning == "may" else reasoning
+    if continues and reasoning == "may":
+        reasoning = "no"
+    return encoded(text, "messages", served), reasoning  # a chat template writes its own BOS
 
 
 def encoded(text: str, field: str, served: Served, framed: bool = False) -> tuple[int, ...]:
@@ -70,7 +69,8 @@ def fitted(
     after = encoded(suffix, "suffix", served) if suffix else ()
     if served.traits.context == "whole":
         closing = served.vocabulary.closing
-        prompt = prompt[: len(prompt) - len(closing) * isinstance(request.prompt, str)]
+        if isinstance(request.prompt, str):
+            prompt = prompt[: len(prompt) - len(closing)]
         after += closing
     if not prompt:
         raise RequestError(f"{field}: is empty", field)

@@ -1,50 +1,41 @@
 """`Runtime`: loads a model, supervises the actors, and admits requests."""
 
 import os
-import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 from itertools import count
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import anyio
 import msgspec
 import structlog
 from anyio.abc import TaskGroup
-from msgspec.structs import replace
 
+from stepfuse.actors.admission import Admission, check_choices, planned
 from stepfuse.actors.batch import BatchActor
 from stepfuse.actors.capabilities import capabilities
-from stepfuse.actors.checkpoint import Checkpoint, Progress, check, restored
-from stepfuse.actors.grammar.sources import Parse, normalise
+from stepfuse.actors.checkpoint import Checkpoint, check, restored
+from stepfuse.actors.grammar.sources import normalise
 from stepfuse.actors.journal import Journal
 from stepfuse.actors.kit import Outfitter
+from stepfuse.actors.loading import load
 from stepfuse.actors.media.eyes import Prepared
 from stepfuse.actors.mounts import Mounts
 from stepfuse.actors.openings import openings
-from stepfuse.actors.planning import plan
 from stepfuse.actors.prompts import prompt_tokens
-from stepfuse.actors.request import DenoisingActor, RequestActor
-from stepfuse.actors.served import Served, load
+from stepfuse.actors.served import Served
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.text.messages import images_in
 from stepfuse.actors.tools.declarations import declared
-from stepfuse.actors.types import Caller, Delta, Propose, Request, Result
-from stepfuse.config.errors import GenerationError, RequestError, UnavailableError
+from stepfuse.actors.types import Caller, Delta, Request, Result
+from stepfuse.config.errors import RequestError, UnavailableError
 from stepfuse.config.loading import Config, as_tables
 from stepfuse.config.log import log
 from stepfuse.runtime.thread import DeviceThread
 
 T = TypeVar("T")
 _ANYONE = Caller()
-
-
-class _Arrival(NamedTuple):
-    caller: Caller
-    singly: bool
-    """Each delta has one token."""
-    time: float
 
 
 class Runtime:
@@ -135,11 +126,12 @@ class Runtime:
         self, requests: Sequence[Request], singly: bool = False, caller: Caller = _ANYONE
     ) -> AsyncIterator[Stream]:
         """One stream for several requests, with their choices numbered one after the other."""
-        arrival = _Arrival(caller, singly, time.monotonic())
+        arrived = time.monotonic()
         images = [await self._prepared(images_in(request.messages)) for request in requests]
-        start, parse = await self._off_loop(lambda: self._plan(requests, images, caller))
-        extras = list(zip(images, (request.propose for request in requests), strict=True))
-        with closing(await self._admit(start, extras, parse, arrival)) as stream:
+        admission = await self._off_loop(
+            lambda: planned(requests, images, self.served, self._mounts.names)
+        )
+        with closing(await self._admit(admission, caller, singly, arrived)) as stream:
             yield stream
 
     @asynccontextmanager
@@ -160,13 +152,12 @@ class Runtime:
         singly: bool,
         caller: Caller = _ANYONE,
     ) -> AsyncIterator[Stream]:
-        arrival = _Arrival(caller, singly, time.monotonic())
+        arrived, plans = time.monotonic(), len(start.plans)
         await self._off_loop(lambda: check(start, self.served, self._mounts.names.values()))
         grammar, prepared = start.plans[0].grammar, await self._prepared(images)
         parse = normalise(grammar)[1] if grammar else None
-        with closing(
-            await self._admit(start, [(prepared, None)] * len(start.plans), parse, arrival)
-        ) as stream:
+        admission = Admission(start, [prepared] * plans, [None] * plans, parse)
+        with closing(await self._admit(admission, caller, singly, arrived)) as stream:
             yield stream
 
     async def tokenize(self, request: Request, framed: bool) -> tuple[int, ...]:
@@ -192,60 +183,27 @@ class Runtime:
         self._batching.cancel()
 
     async def _admit(
-        self,
-        start: Checkpoint,
-        extras: Sequence[tuple[list[Prepared], Propose | None]],
-        parse: Parse | None,
-        arrival: _Arrival,
+        self, admission: Admission, caller: Caller, singly: bool, arrived: float
     ) -> Stream:
-        """`extras` has, for each plan, what no checkpoint holds."""
-        (caller, singly, arrived), number, rows = arrival, next(self._numbers), []
-        actors: list[RequestActor] = []
-        for each, (images, propose) in zip(start.plans, extras, strict=True):
-            room = each.room(self.served.traits.max_context)  # it may have begun with more
-            kit = await self._outfitter.kit(
-                replace(each, max_tokens=min(each.max_tokens, room)), propose
-            )
-            rows += openings(
-                each, images, self.served, number, caller, self.config.memory.prefix_cache
-            )
-            kind = DenoisingActor if each.denoising else RequestActor
-            actors += [kind(kit, at, len(actors) + at, singly) for at in range(each.n)]
+        start, number, config = admission.start, next(self._numbers), self.config
+        check_choices(len(start.choices), config.server.limits.queue, caller)
+        actors = await admission.actors(self._outfitter, self.served.traits.max_context, singly)
+        rows = [
+            row
+            for each, own in zip(start.plans, admission.images, strict=True)
+            for row in openings(each, own, self.served, number, caller, config.memory.prefix_cache)
+        ]
         read: list[list[Delta]] = [[] for _ in actors]
-        if any(progress != Progress() for progress in start.choices):
-            read = await self._off_loop(lambda: _replayed(actors, start))
+        if admission.begun:
+            read = await self._off_loop(lambda: admission.replay(actors))
         self._check_running()
         self._mounts.check(each.adapter for each in start.plans)
-        stream = Stream(
-            start, read, list(zip(actors, self.batch.open(rows, caller.share), strict=True)), parse
-        )
+        choices = list(zip(actors, self.batch.open(rows, caller.share), strict=True))
+        stream = Stream(start, read, choices, admission.parse)
         self._streams.add(stream)
         self._mounts.count((each.adapter for each in start.plans), 1)
         self._tasks.start_soon(self._run_stream, stream, number, arrived)
         return stream
-
-    def _plan(
-        self, requests: Sequence[Request], images: list[list[Prepared]], caller: Caller
-    ) -> tuple[Checkpoint, Parse | None]:
-        """A new generation is a checkpoint with no output."""
-        plans, parsers = zip(
-            *(
-                plan(request, self.served, secrets.randbits(63), self._mounts.names, own)
-                for request, own in zip(requests, images, strict=True)
-            ),
-            strict=True,
-        )
-        choices, limit = sum(each.n for each in plans), self.config.server.limits.queue
-        if choices > (limit := min(limit, caller.share or limit)):
-            raise RequestError(f"n: a request can have {limit} choices (server.limits.queue)", "n")
-        traits = self.served.traits
-        return Checkpoint(
-            version=1,
-            model=traits.model,
-            kv_scheme=traits.kv_scheme,
-            plans=list(plans),
-            choices=[Progress() for _ in range(choices)],
-        ), parsers[0]
 
     async def _prepared(self, images: list[tuple[str, Any]]) -> list[Prepared]:
         if not images:
@@ -291,13 +249,6 @@ class Runtime:
         except Exception as error:
             log.error("the batch actor stopped", exc_info=error)
             self.stop(f"the batch actor stopped: {error!r}")
-
-
-def _replayed(actors: list[RequestActor], start: Checkpoint) -> list[list[Delta]]:
-    try:
-        return [actor.replay(done) for actor, done in zip(actors, start.choices, strict=True)]
-    except (GenerationError, ValueError) as error:
-        raise RequestError(f"checkpoint: can't be replayed: {error}", "checkpoint") from None
 
 
 def _config(source: Config | str | os.PathLike[str]) -> Config:

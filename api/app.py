@@ -27,8 +27,8 @@ from stepfuse.api.metrics import RuntimeCollector
 from stepfuse.api.openai.chat import ChatExchange
 from stepfuse.api.openai.completions import CompletionExchange
 from stepfuse.api.openai.responses import ResponseExchange
-from stepfuse.api.replies import Decode, Reply
-from stepfuse.api.resumption import Resumptions
+from stepfuse.api.replies import Decode, Reply, plainly
+from stepfuse.api.resumption import Resumptions, resumable
 from stepfuse.config.errors import StepfuseError
 
 _OPENAI: dict[str, Decode] = {
@@ -59,17 +59,20 @@ def application(runtime: Runtime, local: bool) -> Starlette:
             else keys.caller(scope)
         )
 
-    cors = Middleware(
-        CORSMiddleware,
-        allow_origins=settings.cors_origins,
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        expose_headers=["x-request-id", "retry-after"],
-    )
+    middleware = [Middleware(Connection, settings, admit)]
+    if settings.cors_origins:
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+        middleware.insert(0, cors)
     return Starlette(
         routes=[*_posted(runtime), *_described(runtime), *playground.routes(runtime)],
-        middleware=[*[cors] * bool(settings.cors_origins), Middleware(Connection, settings, admit)],
-        exception_handlers=dict.fromkeys((StepfuseError, HTTPException, Exception), errors.handle),
+        middleware=middleware,
+        exception_handlers=dict.fromkeys((StepfuseError, HTTPException), errors.handle),
     )
 
 
@@ -79,7 +82,8 @@ def _posted(runtime: Runtime) -> list[Route]:
     def generating(path: str, decode: Decode) -> Route:
         async def endpoint(request: Request) -> Response:
             exchange = decode(request.scope["body"], request.scope["request_id"], runtime)
-            return Reply(exchange, resumptions.delivery, runtime.config.server.keep_alive_seconds)
+            deliver = resumptions.delivery if resumable(request) else partial(plainly, runtime)
+            return Reply(exchange, deliver, runtime.config.server.keep_alive_seconds)
 
         return Route(path, endpoint, methods=["POST"])
 

@@ -1,6 +1,6 @@
 """What all protocols do with a body: bound it, parse it, and sort out its fields."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from typing import Any
 
 import msgspec
@@ -8,15 +8,13 @@ import numpy as np
 
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.errors import Refused
+from stepfuse.api.known import IDLE, INERT
 from stepfuse.config.errors import RequestError
 from stepfuse.config.log import log
 
 MAX_DEPTH, MAX_VALUES = 128, 2**21
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _BYTES_A_VALUE = 100
-
-Idle = Mapping[str, tuple[Any, ...]]
-"""Fields that mean something elsewhere and aren't served, with the values that ask for nothing."""
 
 _EFFORTS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192}
 _EFFORTS_UNLIMITED = ("high", "xhigh", "max")
@@ -39,7 +37,7 @@ def decoded_size(body: bytes) -> int:
     return len(body) + _BYTES_A_VALUE * values
 
 
-def fields_in(raw: bytes, served: Container[str], idle: Idle) -> dict[str, Any]:
+def fields_in(raw: bytes, served: Container[str]) -> dict[str, Any]:
     """A body's fields that aren't null. Each other than those `served` must ask for nothing, or
     else be one that no API defines."""
     try:
@@ -49,11 +47,11 @@ def fields_in(raw: bytes, served: Container[str], idle: Idle) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
     fields = {name: value for name, value in fields.items() if value is not None}
-    others = sorted(name for name in fields if name not in served)
+    others = sorted(name for name in fields if name not in served and name not in INERT)
     for name in others:
-        if name in idle and fields[name] not in idle[name]:
+        if name in IDLE and fields[name] not in IDLE[name]:
             raise unsupported(name, "is not supported on this route")
-    if unknown := [name[:40] for name in others if name not in idle]:
+    if unknown := [name[:40] for name in others if name not in IDLE]:
         log.warning("ignoring unknown fields", fields=unknown[:20])
     return fields
 

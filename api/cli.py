@@ -10,7 +10,7 @@ import tomli_w
 import typer
 from typer import Argument, Option
 
-from stepfuse.actors.served import composition_for
+from stepfuse.actors.loading import composition_for
 from stepfuse.actors.types import Delta, Request
 from stepfuse.api import server
 from stepfuse.api.bench.command import bench

@@ -87,6 +87,7 @@ class _Client:
     def __init__(self, scope: Scope, receive: Receive, send: Send, timeout: float) -> None:
         self.scope = {**scope, "request_id": secrets.token_hex(12)}
         self.sending, self.received, self.held = True, 0, 0
+        self._answered = False
         self._receive, self._send, self._timeout = receive, send, timeout
         self._began, self._blocked_since = anyio.current_time(), inf
 
@@ -125,7 +126,13 @@ class _Client:
                 tasks.cancel_scope.cancel()
 
             tasks.start_soon(watch)
-            await app({**self.scope, **extras}, self._receive, self._sent)
+            try:
+                await app({**self.scope, **extras}, self._receive, self._sent)
+            except Exception as error:
+                if self._answered:
+                    raise
+                log.error("a route failed", exc_info=error)
+                await self.refuse(StepfuseError("internal error"))
             tasks.cancel_scope.cancel()
 
     async def _until_gone(self) -> None:
@@ -137,7 +144,7 @@ class _Client:
 
     async def _sent(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            name = self.scope["request_id"].encode()
+            self._answered, name = True, self.scope["request_id"].encode()
             message["headers"] = [
                 *message["headers"],
                 (b"x-request-id", name),

@@ -92,8 +92,8 @@ async def handle(request: Request, error: Exception) -> Response:
         response = error_response(request.scope, Refused(error.status_code, problem))
         response.headers.update(error.headers or {})
         return response
-    known = error if isinstance(error, StepfuseError) else StepfuseError("internal error")
-    return error_response(request.scope, known)
+    assert isinstance(error, StepfuseError)
+    return error_response(request.scope, error)
 
 
 def _sendable(text: str) -> str:

@@ -1,7 +1,7 @@
 """Runs a generation for an HTTP request, and sends it whole or as server-sent events."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Protocol
 
 import anyio
@@ -83,6 +83,12 @@ class Delivery:
 Deliver = Callable[[Exchange, Scope], AbstractAsyncContextManager[Delivery]]
 
 
+@asynccontextmanager
+async def plainly(runtime: Runtime, exchange: Exchange, scope: Scope) -> AsyncIterator[Delivery]:
+    async with runtime.stream_together(exchange.requests, caller=scope["caller"]) as stream:
+        yield Delivery(stream)
+
+
 class Reply(Response):
     """Holds the generation around the sending, so that a cancelled send frees its rows."""
 
@@ -104,7 +110,8 @@ class Reply(Response):
                 await JSON(exchange.whole(await stream.result()))(scope, receive, send)
                 return
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            chunk, more = opening + self._worded(delivery, delivery.earlier()) or _KEEP_ALIVE, True
+            opening += self._worded(delivery, delivery.earlier())
+            chunk, more = opening or _KEEP_ALIVE, True
             while more:
                 if chunk:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})

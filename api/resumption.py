@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import anyio
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import Scope
 
 from stepfuse.actors.checkpoint import Mismatch
@@ -33,6 +34,12 @@ class _Holder:
     stream: Stream | None = None
 
 
+def resumable(request: Request) -> bool:
+    if _LAST in request.headers and _KEY not in request.headers:
+        raise RequestError(f"{_LAST} needs an {_KEY}", _LAST)
+    return _KEY in request.headers
+
+
 class Resumptions:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._journal = runtime, runtime.journal
@@ -41,12 +48,6 @@ class Resumptions:
     @asynccontextmanager
     async def delivery(self, exchange: Exchange, scope: Scope) -> AsyncIterator[Delivery]:
         headers, caller = Headers(scope=scope), scope["caller"]
-        if _KEY not in headers:
-            if _LAST in headers:
-                raise RequestError(f"{_LAST} needs an {_KEY}", _LAST)
-            async with self._runtime.stream_together(exchange.requests, caller=caller) as stream:
-                yield Delivery(stream)
-            return
         key, request = _key(headers, caller), _hash_of(exchange, scope["body"])
         if _LAST in headers and not exchange.streamed:
             raise RequestError(f"{_LAST} needs stream to be true", _LAST)

@@ -4,30 +4,32 @@ from typing import Any
 
 import anyio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stepfuse.actors.checks import checked
 from stepfuse.actors.prompts import check_ids
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.anthropic import decoding
-from stepfuse.api.bodies import Idle, check_model, fields_in
+from stepfuse.api.bodies import check_model, fields_in
+from stepfuse.api.known import SAMPLING
 from stepfuse.api.renaming import renamed
 from stepfuse.api.replies import Decode
 from stepfuse.config.errors import RequestError
 
-_IDLE: Idle = {
-    "add_generation_prompt": (True,),
-    "chat_template": (),
-    **dict.fromkeys(("with_pieces", "add_special"), (False,)),
-}
+# So that a chat's body can be counted as it is.
+_AFTER_THE_PROMPT = (*SAMPLING, "n", "stop", "stream", "max_tokens", "max_completion_tokens")
 
 
 class _Text(Struct):
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool | None = None
+    add_special: bool | None = None
+    """llama.cpp's name for the same."""
     messages: list[Any] | None = None
     tools: list[Any] | None = None
+    tool_choice: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool = False
     return_token_strs: bool = False
@@ -39,22 +41,23 @@ class _Tokens(Struct):
 
 
 async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
-    body = checked(fields_in(raw, _Text.__struct_fields__, _IDLE), _Text)
+    body = checked(fields_in(raw, {*_Text.__struct_fields__, *_AFTER_THE_PROMPT}), _Text)
     check_model(body.model, runtime)
-    if body.add_special_tokens and body.messages is not None:
-        problem = "add_special_tokens: a chat template writes its own"
-        raise RequestError(problem, "add_special_tokens")
+    name = "add_special" if body.add_special_tokens is None else "add_special_tokens"
+    framed = getattr(body, name)
+    if body.add_special not in (None, framed):
+        raise RequestError("add_special contradicts add_special_tokens", "add_special")
+    if framed and body.messages is not None:
+        raise RequestError(f"{name}: a chat template writes its own", name)
     request = Request(
         prompt=body.prompt,
         messages=body.messages,
         tools=body.tools,
+        tool_choice=body.tool_choice,
         chat_template_kwargs=body.chat_template_kwargs,
         continue_final_message=body.continue_final_message,
     )
-    tokens, served = (
-        await runtime.tokenize(request, body.add_special_tokens is not False),
-        runtime.served,
-    )
+    tokens, served = await runtime.tokenize(request, framed is not False), runtime.served
     spellings = (served.vocabulary.spellings[token] for token in tokens)
     names = (
         [each.decode(errors="backslashreplace") for each in spellings]
@@ -66,7 +69,7 @@ async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
 
 
 async def detokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
-    body = checked(fields_in(raw, _Tokens.__struct_fields__, {}), _Tokens)
+    body = checked(fields_in(raw, _Tokens.__struct_fields__), _Tokens)
     check_model(body.model, runtime)
     check_ids(tuple(body.tokens), runtime.served, "tokens")
     return {
@@ -75,9 +78,13 @@ async def detokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
 
 
 async def count_tokens(raw: bytes, runtime: Runtime) -> dict[str, Any]:
-    decoded = decoding.decode(raw, runtime)
-    with renamed(decoded.names):
-        return {"input_tokens": len(await runtime.tokenize(decoded.request, True))}
+    request, _, _, names = decoding.decode(raw, runtime)
+    assert request.messages
+    # Agents count histories that end in a whole reply, from which no other could go on.
+    if any(map(request.messages[-1].get, ("tool_calls", "reasoning_content"))):
+        request = replace(request, continue_final_message=False)
+    with renamed(names):
+        return {"input_tokens": len(await runtime.tokenize(request, True))}
 
 
 async def render(decode: Decode, raw: bytes, runtime: Runtime) -> Any:

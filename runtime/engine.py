@@ -94,7 +94,8 @@ class Engine:
                     self._twins[row.id].failed = True
             answers |= self._give_up(lane, involved, str(error))
         busy = any(lane.waiting for lane in self.lanes)
-        self._queued *= busy
+        if not busy:
+            self._queued = 0
         return Report(answers, busy, self.load(), self._costs(), shares)
 
     def run_ahead(self) -> None:
@@ -196,10 +197,11 @@ class Engine:
         answers: dict[int, Answer] = {}
         for row, outcome in outcomes.items():
             twin = self._twins.get(row.id)
-            if not twin or lane is self._target:
-                answers[row.id] = (
-                    replace(outcome, draft_length=twin.roll_back()) if twin else outcome
-                )
+            if not twin:
+                answers[row.id] = outcome
+            elif lane is self._target:
+                kept = twin.roll_back()
+                answers[row.id] = replace(outcome, draft_length=kept)
             elif isinstance(following := twin.after(outcome.tokens[0]), Drafted):
                 answers[row.id] = following
             else:
@@ -311,7 +313,7 @@ class Engine:
 
     def _forget(self, drafter_only: bool = False) -> None:
         self._ahead = None
-        for lane in self.lanes[drafter_only:]:
+        for lane in [self._drafter] if drafter_only else self.lanes:
             for row in lane.rows.values():
                 lane.scheduler.preempt(row)
         self.memory.clear(SCOPE if drafter_only else "")

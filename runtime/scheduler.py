@@ -128,7 +128,7 @@ class Scheduler:
         end = len(sequence.tokens) + len(row.riders)
         while not self._memory.reserve(sequence, end, row.first_wanted):
             # Rows without a place go first. Only a row that has begun displaces later running ones.
-            victims = [*placed[at + 1 :] * started, *(r for r in rows if r not in placed)]
+            victims = (placed[at + 1 :] if started else []) + [r for r in rows if r not in placed]
             victim = next((r for r in reversed(victims) if r.sequence.holdings), None)
             if victim is None:
                 return False

@@ -7,8 +7,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-import jinja2
-
 from stepfuse.actors.grammar.markers import Marker
 from stepfuse.actors.text.messages import IMAGE, turns_of
 from stepfuse.actors.text.vocabulary import Vocabulary
@@ -76,7 +74,7 @@ class ChatTemplate:
         if (
             not turns
             or begun["role"] != "assistant"
-            or "tool_calls" in begun
+            or begun.keys() & {"tool_calls", "reasoning_content"}
             or IMAGE in begun["content"]
         ):
             problem = "a reply can go on only from an assistant's text, after another message"
@@ -98,7 +96,7 @@ class ChatTemplate:
             turns = [turn | {"content": _parts(turn["content"])} for turn in turns]
         try:
             text: str = self._tokenizer.apply_chat_template(turns, tokenize=False, **kwargs)
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(
                 f"the chat template refused the messages: {error}", "messages"
             ) from None

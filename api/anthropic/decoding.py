@@ -10,18 +10,14 @@ from stepfuse.actors.grammar.sources import json_grammar
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.bodies import (
-    Idle,
     adapter_for,
     check_model,
     fields_in,
     reasoning_budget,
     unsupported,
 )
+from stepfuse.api.known import SAMPLING
 from stepfuse.config.errors import RequestError
-
-_PASSED = ("temperature", "top_p", "top_k", "seed", "denoising")
-_INERT = ("metadata", "service_tier", "cache_control", "inference_geo", "speed")
-_IDLE: Idle = {"container": (), "mcp_servers": ([],)}
 
 
 class _Typed(Struct):
@@ -125,7 +121,7 @@ class Decoded(NamedTuple):
 
 
 def decode(raw: bytes, runtime: Runtime) -> Decoded:
-    fields = fields_in(raw, {*_Body.__struct_fields__, *_PASSED, *_INERT}, _IDLE)
+    fields = fields_in(raw, {*_Body.__struct_fields__, *SAMPLING})
     body = checked(fields, _Body)
     for at, edit in enumerate(body.context_management.edits if body.context_management else ()):
         if not (str(edit.get("type")).startswith("clear_thinking") and edit.get("keep") == "all"):
@@ -136,8 +132,12 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
         turns += [(f"messages[{at}]", turn) for turn in _turns(message, f"messages[{at}].content")]
     if not body.messages:
         raise RequestError("messages: needs at least one message", "messages")
-    names = {f"messages[{at}]": where for at, (where, _) in enumerate(turns)}
-    names |= {"stop": "stop_sequences", "continue_final_message": "messages"}
+    names = {"stop": "stop_sequences", "continue_final_message": "messages"}
+    names["tool_choice.function"] = "tool_choice"
+    for at, (where, turn) in enumerate(turns):
+        names[f"messages[{at}]"] = where
+        for number, part in enumerate(turn["content"] if isinstance(turn["content"], list) else ()):
+            names[f"messages[{at}].content[{number}]"] = part.pop("field", where)
     for at in range(len(body.tools)):
         names[f"tools[{at}].function"] = f"tools[{at}]"
         names[f"tools[{at}].function.parameters"] = f"tools[{at}].input_schema"
@@ -160,7 +160,7 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
         grammar=form
         and json_grammar(form.schema, "output_config.format" if output.format else "output_format"),
         max_reasoning_tokens=_budget(body.thinking, output.effort),
-        **{name: fields[name] for name in _PASSED if name in fields},
+        **{name: fields[name] for name in SAMPLING if name in fields},
     )
     return Decoded(request, check_model(body.model, runtime), body.stream, names)
 
@@ -200,7 +200,7 @@ def _turns(message: _Message, where: str) -> Iterator[dict[str, Any]]:
                 said = [*_parts("Error:", field), *said] if result.is_error else said
                 yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": said}
             case _:
-                parts.append(_part(block, field))
+                parts.append(_part(block, field) | {"field": field})
     if parts or not answered:
         rest = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
         yield {"role": message.role, "content": parts} | rest
@@ -209,7 +209,8 @@ def _turns(message: _Message, where: str) -> Iterator[dict[str, Any]]:
 def _parts(content: str | list[Any], where: str) -> list[dict[str, Any]]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
-    return [_part(block, f"{where}[{at}]") for at, block in enumerate(content)]
+    fields = (f"{where}[{at}]" for at in range(len(content)))
+    return [_part(block, at) | {"field": at} for block, at in zip(content, fields, strict=True)]
 
 
 def _part(block: Any, field: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from stepfuse.actors.served import load
+from stepfuse.actors.loading import load
 from stepfuse.config.errors import StepfuseError
 from stepfuse.config.loading import Config
 

@@ -20,7 +20,7 @@ from anyio.abc import Process
 from anyio.lowlevel import checkpoint
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from stepfuse.actors.served import composition_for, locate_model
+from stepfuse.actors.loading import composition_for, locate_model
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.bench.loads import Job
 from stepfuse.api.bench.targets import Embedded, Remote, Target, Timing

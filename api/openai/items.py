@@ -9,29 +9,16 @@ from stepfuse.actors.grammar.sources import Grammar, json_grammar
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.bodies import (
-    Idle,
     adapter_for,
     check_model,
     fields_in,
     reasoning_budget,
     unsupported,
 )
-from stepfuse.api.openai.fields import INERT, PASSED
+from stepfuse.api.known import SAMPLING
 from stepfuse.config.errors import RequestError
 
-_PASSED = [name for name in PASSED if name != "n"]
-# max_tool_calls limits built-in tools alone.
-_INERT = {*INERT, "stream_options", "max_tool_calls", "client_metadata"}
-_IDLE: Idle = {
-    **dict.fromkeys(("previous_response_id", "conversation", "prompt"), ()),
-    **dict.fromkeys(("store", "background"), (False,)),
-    "truncation": ("disabled",),
-    "context_management": ([],),
-    # Chat's spellings
-    **dict.fromkeys(("messages", "max_tokens", "max_completion_tokens", "response_format"), ()),
-    **dict.fromkeys(("reasoning_effort", "logit_bias", "logprobs", "prediction"), ()),
-    "n": (1,),
-}
+_PASSED = (*SAMPLING, "stop")
 _LOGPROBS = "message.output_text.logprobs"
 # A reasoning item carries its text, and is taken back so. There is nothing to encrypt.
 _INCLUDES = (_LOGPROBS, "reasoning.encrypted_content")
@@ -39,6 +26,10 @@ _ECHOED = ("instructions", "max_output_tokens", "temperature", "top_p", "reasoni
 
 
 class _Typed(Struct):
+    type: str
+
+
+class _Item(Struct):
     type: str = "message"
 
 
@@ -116,7 +107,7 @@ class Decoded(NamedTuple):
 
 
 def decode(raw: bytes, runtime: Runtime) -> Decoded:
-    fields = fields_in(raw, {*_Body.__struct_fields__, *_PASSED, *_INERT}, _IDLE)
+    fields = fields_in(raw, {*_Body.__struct_fields__, *_PASSED})
     body = checked(fields, _Body)
     for at, name in enumerate(body.include):
         if name not in _INCLUDES:
@@ -182,13 +173,23 @@ def _turns(body: _Body) -> list[tuple[str, dict[str, Any]]]:
             last.setdefault("tool_calls", []).extend(turn["tool_calls"])
         elif joins and not turn.keys() & last.keys() - {"role"}:
             last |= turn
+        elif joins and "tool_calls" in last:  # their results must come next
+            for key in turn.keys() - {"role"}:
+                last[key] = _joined(last[key], turn[key])
         else:
             turns.append((f"input[{at}]", turn))
     return turns
 
 
+def _joined(first: str | list[Any], second: str | list[Any]) -> str | list[Any]:
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n{second}"
+    lists = ([{"type": "text", "text": x}] if isinstance(x, str) else x for x in (first, second))
+    return [part for own in lists for part in own]
+
+
 def _turn(item: Any, where: str) -> dict[str, Any]:
-    match kind := checked(item, _Typed, where).type:
+    match kind := checked(item, _Item, where).type:
         case "message":
             message = checked(item, _Message, where)
             return {"role": message.role, "content": _content(message.content, f"{where}.content")}

@@ -8,10 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stepfuse.config.errors import ModelError
+import msgspec
+
+from stepfuse.config.errors import ModelError, explain
 from stepfuse.config.log import log
 
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+
+
+class _Outline(msgspec.Struct):
+    """What is read of a config.json before mlx-lm sees it."""
+
+    model_type: str = ""
+    text_config: dict[str, Any] | None = None
+    vision_config: dict[str, Any] | None = None
 
 
 def locate(model_id: str, with_code: bool = False) -> Path:
@@ -24,6 +34,10 @@ def locate(model_id: str, with_code: bool = False) -> Path:
         raise ModelError(f"{model_id} is not a model folder: it has no config.json")
     if not any(folder.glob("model*.safetensors")):
         raise ModelError(f"{model_id} has no model*.safetensors; convert it with mlx_lm.convert")
+    try:
+        msgspec.convert(read_json(folder / "config.json"), _Outline)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"{folder / 'config.json'}: {': '.join(explain(error))}") from None
     return folder
 
 

@@ -253,6 +253,7 @@ async def test_a_checkpoint_after_any_token_resumes_to_the_same_reply(tiny, kind
         ("llada", "propose", lambda *_: [], "propose"),
         ("modernbert", "prompt_logprobs", True, "prompt_logprobs"),
         ("llada", "denoising", {"threshold": 2}, "denoising.threshold"),
+        ("llada", "denoising", {"block_length": 129}, "denoising.block_length"),
         ("llada", "denoising", {"steps": 2}, "denoising"),
         ("modernbert", "suffix", "a b " * 40, "suffix"),
         ("llama", "suffix", ".", "suffix"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import random
 import subprocess
 import sys
@@ -172,6 +173,26 @@ async def test_rows_whose_steps_trickle_in_stay_in_one_forward(tiny, monkeypatch
         rows = runtime.batch.open([replace(opening, scope=str(at)) for at in range(5)], None)
         await asyncio.gather(*(dawdle(row, 0.3 * at) for at, row in enumerate(rows)))
         assert runtime.batch.load.forwards == 2
+
+
+async def test_a_row_may_close_before_an_immediate_answer(tiny):
+    async with opened(tiny()) as runtime:
+        opening = Open(sampling=Sampling(), seed=0, choice=0, prompt_length=1, request=0)
+        (row,) = runtime.batch.open([opening], None)
+        asking = row.ask(Step(known=()))
+        asking.send(None)  # it has asked, and the batch actor has yet to hear it
+        row.close()
+        asking.close()
+        assert len((await runtime.generate(SHORT)).tokens) == 8
+
+
+@pytest.mark.parametrize("change", [{"text_config": "x"}, {"model_type": ["a"]}], ids=str)
+async def test_a_malformed_config_json_is_named(tmp_path, change):
+    (tmp_path / "config.json").write_text(json.dumps(change))
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(stepfuse.ModelError, match=f"config.json: {next(iter(change))}"):
+        async with opened(tmp_path):
+            pass
 
 
 async def test_the_loop_runs_during_a_forward_and_mlx_stays_on_one_thread(tiny, monkeypatch):

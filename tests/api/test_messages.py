@@ -9,6 +9,9 @@ from support.serving import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CACHED = {"cache_control": {"type": "ephemeral"}}
+THOUGHT = {"type": "thinking", "thinking": "Let me see.", "signature": ""}
+IMAGE = {"type": "image", "source": {"type": "base64"}}
+RESULT = {"type": "tool_result", "tool_use_id": "a", "is_error": True}
 TOOLS = [
     {"name": "read", "description": "Reads", "input_schema": READ},
     {"name": "fetch", "input_schema": FETCH} | CACHED,
@@ -139,6 +142,17 @@ def test_structured_output(server):
         ({"messages": [{"role": "assistant", "content": "a"}]}, "messages"),
         ({"tools": [{"type": "web_search_20250305", "name": "web"}]}, "tools[0].type"),
         ({"tools": [{"name": "a", "input_schema": {"not": {}}}]}, "tools[0].input_schema"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": [THOUGHT]}]}, "messages"),
+        ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice.name"),
+        ({"system": [IMAGE]}, "system[0]: an image"),
+        (
+            {"messages": [{"role": "user", "content": [RESULT | {"content": [IMAGE]}]}]},
+            "messages[0].content[0].content[0]: an image",
+        ),
+        (
+            {"messages": [{"role": "user", "content": [RESULT, IMAGE]}]},
+            "messages[0].content[1]: an image",
+        ),
         ({"stop_sequences": [""]}, "stop_sequences[0]"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
         ({"context_management": {"edits": [{"type": "clear_tool_uses"}]}}, "context_management"),
@@ -173,6 +187,15 @@ def test_a_prompt_past_the_context_is_still_counted(server):
     )
 
 
+def test_a_history_that_ends_in_a_whole_reply_is_counted_with_its_thinking(server):
+    def count(*blocks):
+        messages = [*HELLO, {"role": "assistant", "content": list(blocks)}]
+        return server.anthropic().messages.count_tokens(model="m", messages=messages).input_tokens
+
+    call = {"type": "tool_use", "id": "a", "name": "read", "input": {}}
+    assert count(THOUGHT, call) > count(call)
+
+
 @pytest.mark.parametrize("spm", [False, True])
 def test_tokenize_and_detokenize_are_inverses(tiny, spm):
     text = "The 🦉 waits<|im_end|>"
@@ -190,6 +213,12 @@ def test_tokenize_and_detokenize_are_inverses(tiny, spm):
         assert framed["count"] == used["prompt_tokens"]
         used = post("/v1/chat/completions", messages=HELLO, max_tokens=1)["usage"]
         assert post("/tokenize", messages=HELLO)["count"] == used["prompt_tokens"]
+        assert post("/tokenize", prompt=text, add_special=False)["tokens"] == bare["tokens"]
+        assert post("/tokenize", prompt=text, add_special=True) == framed
+        chat = {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}]}
+        chat |= {"tool_choice": "none", "max_tokens": 1}
+        used = post("/v1/chat/completions", **chat)["usage"]
+        assert post("/tokenize", **chat)["count"] == used["prompt_tokens"]
         assert post("/tokenize", prompt="", add_special_tokens=False)["tokens"] == []
         assert post("/detokenize", tokens=[500])["error"]["param"] == "tokens"
         assert post("/tokenize")["error"]["param"] == "prompt"

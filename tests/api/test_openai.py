@@ -10,6 +10,12 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from stepfuse.api import tokens
+from stepfuse.api.anthropic import decoding
+from stepfuse.api.known import IDLE, INERT
+from stepfuse.api.openai import constraints, items
+from stepfuse.api.openai.chat import _ChatBody
+from stepfuse.api.openai.completions import _CompletionBody
 from stepfuse.runtime.engine import Engine
 from support.models import stock_logprobs, tokens_for
 from support.serving import serving, wait_until
@@ -249,6 +255,30 @@ def test_max_tokens_is_cut_to_the_room_that_is_left(tiny):
                 model="m", prompt=[5] * 25, max_tokens=cap, **NO_EOS
             )
             assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (5, "length")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 1}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}),
+    ],
+)
+def test_no_route_ignores_a_field_that_another_serves(server, path, body):
+    bodies = (_ChatBody, _CompletionBody, items._Body, decoding._Body, tokens._Text, tokens._Tokens)
+    served = {name for kind in bodies for name in kind.__struct_fields__} | {*constraints.FIELDS}
+    assert served <= IDLE.keys() | INERT
+    statuses = {name: server.http.post(path, json=body | {name: [[None]]}) for name in IDLE}
+    assert [name for name, reply in statuses.items() if reply.status_code != 400] == []
+
+
+def test_an_unforeseen_failure_is_a_500_with_an_id(server, monkeypatch):
+    monkeypatch.setattr(server.runtime, "tokenize", lambda *_: 1 / 0)
+    response = server.http.post("/tokenize", json={"prompt": "a"})
+    assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+    assert len(response.headers["x-request-id"]) == 24
 
 
 def test_nulls_inert_and_unknown_fields(server, caplog):

@@ -117,6 +117,19 @@ def test_an_agent_s_turn_is_replayed_and_ends_in_a_call(server, monkeypatch):
     assert whole.output[0].content[0].text[-8:] in prompt()
 
 
+def test_text_after_a_call_leaves_the_call_beside_its_result(server, monkeypatch):
+    prompt = prompt_of(server, monkeypatch)
+    items = [
+        {"role": "user", "content": "Go"},
+        {"role": "assistant", "content": "one"},
+        {"type": "function_call", "call_id": "a", "name": "read", "arguments": "{}"},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "two"}]},
+        {"type": "function_call_output", "call_id": "a", "output": "done"},
+    ]
+    server.openai.responses.create(model="m", input=items, max_output_tokens=1)
+    assert "one\ntwo" in prompt()
+
+
 def test_structured_output_is_parsed_by_the_stream_helper(server):
     class Lamp(pydantic.BaseModel):
         lit: bool

@@ -1,0 +1,144 @@
+"""Loads a model: its engine, and what the event loop knows of it."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from stepfuse.actors.media.eyes import Eyes
+from stepfuse.actors.served import Served
+from stepfuse.actors.text.chat import ChatTemplate
+from stepfuse.actors.text.vocabulary import Vocabulary
+from stepfuse.config.errors import ConfigError, ModelError, explain
+from stepfuse.config.log import log
+from stepfuse.config.presets import Composition, resolve
+from stepfuse.config.settings import SamplingDefaults, Settings
+from stepfuse.runtime import backend
+from stepfuse.runtime.models.files import load_failure, locate, read_json
+from stepfuse.runtime.steps import Traits
+
+if TYPE_CHECKING:
+    from stepfuse.runtime.engine import Engine
+
+
+@contextmanager
+def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
+    """Enter and leave this on the device thread."""
+    folder = locate_model(settings.model.id, trusted := settings.model.trust_remote_code)
+    log.info("loading", model=settings.model.id)
+    backend.import_mlx_lm()
+    from stepfuse.runtime.assembly import open_engine
+    from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, why_blind
+
+    config = read_json(folder / "config.json")
+    generation = read_json(folder / "generation_config.json")
+    defaults = _defaults(generation, settings.sampling)
+    sighted = config.get("model_type") in TEXT_MODELS
+    sources = (generation, config, config.get("text_config") or {})
+    declared = sources[-1].get("vocab_size") or config.get("vocab_size")
+    # The text side needs no MLX, and takes about as long as a small model's weights.
+    with ThreadPoolExecutor(1) as aside, ExitStack() as stack:
+        tokenizing = aside.submit(_tokenizer, folder, trusted)
+        early = aside.submit(lambda: _vocabulary(tokenizing.result(), declared, sources))
+        draft_folder = _draft_folder(settings, tokenizing)
+        engine, traits = stack.enter_context(open_engine(folder, settings, draft_folder))
+        aside.shutdown()
+        tokenizer = tokenizing.result()
+        if declared == traits.vocabulary:
+            vocabulary = early.result()
+        else:  # a few architectures pad their heads, or name the size otherwise
+            vocabulary = _vocabulary(tokenizer, traits.vocabulary, sources)
+        if sighted and (own := read_json(folder / "chat_template.json").get("chat_template")):
+            tokenizer.chat_template, tokenizer.has_chat_template = own, True
+        denoises = traits.context != "causal"
+        served = Served(
+            traits=traits,
+            vocabulary=vocabulary,
+            template=ChatTemplate(tokenizer, vocabulary, settings.model.chat_template, sighted),
+            defaults=defaults,
+            whitespace=settings.grammar.whitespace,
+            eyes=why_blind(folder) or Eyes(folder, rope_axes(config) is None, settings.media),
+            mask_token=_mask_token(config, tokenizer, traits) if denoises else None,
+            denoising=settings.denoising,
+        )
+        yield engine, served
+
+
+def locate_model(name: str, with_code: bool = False) -> Path:
+    if not name:
+        raise ConfigError("model.id is not set: name a model on the hub, or a folder")
+    return locate(name, with_code)
+
+
+def composition_for(settings: Settings) -> Composition:
+    """As it resolves on this device, for a model that the device's kernels can serve."""
+    return resolve(settings.composition, backend.start().kind)
+
+
+def _draft_folder(settings: Settings, target: Future[Any]) -> Path | None:
+    chosen = settings.composition.draft
+    if not (name := getattr(chosen, "model", None)):
+        return None
+    folder = locate(name, trusted := settings.model.trust_remote_code)
+    ours, theirs = (
+        {id: text for text, id in t.get_vocab().items()}
+        for t in (target.result(), _tokenizer(folder, trusted))
+    )
+    # One may have control tokens that the other lacks. The ordinary tokens must all agree.
+    for token in sorted((ours.keys() & theirs.keys()) | set(range(target.result().vocab_size))):
+        if ours.get(token) != theirs.get(token):
+            raise ConfigError(
+                f"composition.draft.model: {name} has another vocabulary: token {token} is "
+                f"{theirs.get(token)!r} there, and {ours.get(token)!r} in {settings.model.id}"
+            )
+    return folder
+
+
+def _mask_token(config: dict[str, Any], tokenizer: Any, traits: Traits) -> int:
+    from stepfuse.runtime.models.denoisers import LLADA_MASK_TOKEN
+
+    for token in (config.get("mask_token_id"), tokenizer.mask_token_id, LLADA_MASK_TOKEN):
+        if token is not None and token in range(traits.vocabulary):
+            return int(token)
+    raise ModelError("the model has no mask token: set mask_token_id in its config.json")
+
+
+def _tokenizer(folder: Path, trusted: bool) -> Any:
+    from mlx_lm.utils import load_tokenizer
+
+    try:
+        tokenizer = load_tokenizer(folder, {"trust_remote_code": trusted})
+        if tokenizer.backend_tokenizer.get_vocab_size(with_added_tokens=False) < 16:
+            raise ValueError("its vocabulary file is missing")
+    except Exception as error:
+        raise load_failure(f"can't load the tokenizer in {folder}", error) from error
+    return tokenizer
+
+
+def _vocabulary(tokenizer: Any, size: Any, configs: Iterable[dict[str, Any]]) -> Vocabulary:
+    eos = set(tokenizer.eos_token_ids)
+    for config in configs:
+        declared = config.get("eos_token_id")
+        eos.update(declared if isinstance(declared, list) else [declared])
+    return Vocabulary(
+        tokenizer.backend_tokenizer, size, {each for each in eos if each in range(size)}
+    )
+
+
+def _defaults(generation: dict[str, Any], chosen: SamplingDefaults) -> dict[str, Any]:
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    values = {name: generation[name] for name in names if generation.get(name) is not None}
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0.0
+    values |= {k: v for k, v in msgspec.structs.asdict(chosen).items() if v is not None}
+    try:
+        msgspec.convert(values, SamplingDefaults)
+    except msgspec.ValidationError as error:
+        name, complaint = explain(error)
+        raise ModelError(
+            f"generation_config.json: {name}: {complaint}; set sampling.{name}"
+        ) from None
+    return values
