@@ -8,7 +8,7 @@ import numpy as np
 
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.errors import Refused
-from stepfuse.api.known import IDLE, INERT
+from stepfuse.api.known import IDLE, INERT, SYNONYMS
 from stepfuse.config.errors import RequestError
 from stepfuse.config.log import log
 
@@ -50,7 +50,9 @@ def fields_in(raw: bytes, served: Container[str]) -> dict[str, Any]:
     others = sorted(name for name in fields if name not in served and name not in INERT)
     for name in others:
         if name in IDLE and fields[name] not in IDLE[name]:
-            raise unsupported(name, "is not supported on this route")
+            kin = (other for group in SYNONYMS if name in group for other in group)
+            hint = next((f"; see {other}" for other in kin if other in served), "")
+            raise unsupported(name, f"is not supported on this route{hint}")
     if unknown := [name[:40] for name in others if name not in IDLE]:
         log.warning("ignoring unknown fields", fields=unknown[:20])
     return fields

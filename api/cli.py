@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from importlib import metadata
 from typing import Annotated
 
 import anyio
@@ -24,7 +25,22 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-_MODEL = Argument(help="A model's name on the hub, or its folder.")
+_MODEL = Argument(help="A model's name on the hub, its folder, or a .toml file of settings.")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("stepfuse"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -41,8 +57,8 @@ def generate(
     model: Annotated[str, _MODEL],
     prompt: Annotated[str, Argument(help="A chat message, or - to read standard input.")],
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
-    max_tokens: Annotated[int | None, Option(help="Most tokens to generate.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
+    max_tokens: Annotated[int | None, Option(min=0, help="Most tokens to generate.")] = None,
+    temperature: Annotated[float | None, Option(min=0, help="0 is greedy.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Print one reply as it is generated."""

@@ -64,3 +64,15 @@ IDLE = {
     **_idle(True, names="separate_reasoning stream_reasoning include_reasoning"),
 }
 """All the others, each with the values that ask for nothing."""
+
+SYNONYMS = [
+    ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"),
+    ("response_format", "text", "output_config", "json_schema", "guided_json"),
+    ("guided_grammar", "grammar"),
+    ("stop", "stop_sequences"),
+    ("messages", "input", "prompt"),
+    ("reasoning_effort", "reasoning", "thinking"),
+    ("repetition_penalty", "repeat_penalty"),
+    ("tools", "functions"),
+]
+"""A refusal points to the first name in its group that the route serves."""

@@ -1,5 +1,6 @@
 """The listening socket, and TLS on it."""
 
+import resource
 import socket
 import ssl
 import struct
@@ -18,9 +19,18 @@ class Listener(socket.socket):
     def __init__(self, family: int, kind: int, protocol: int) -> None:
         super().__init__(family, kind, protocol)
         self._accepted: WeakValueDictionary[Any, socket.socket] = WeakValueDictionary()
+        self._failed = False
 
     def accept(self) -> tuple[socket.socket, Any]:
-        connection, address = super().accept()
+        # Out of files, asyncio means to pause, but first fails and logs a backlog's worth of times.
+        if self._failed:
+            self._failed = False
+            raise BlockingIOError
+        try:
+            connection, address = super().accept()
+        except OSError as error:
+            self._failed = not isinstance(error, BlockingIOError)
+            raise
         self._accepted[address[:2]] = connection
         return connection, address
 
@@ -30,6 +40,16 @@ class Listener(socket.socket):
             # With no lingering, closing it discards what is unsent.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             connection.shutdown(socket.SHUT_RDWR)
+
+
+def allow_many_sockets() -> None:
+    """Shells start with as few as 256 open files. macOS may refuse more than 10,240."""
+    for wanted in (10240, 65536):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if 0 <= soft < limit:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
 
 
 def bind(host: str, port: int) -> Listener:

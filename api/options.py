@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from stepfuse.config.errors import ConfigError
 from stepfuse.config.loading import Config, parse_assignments
 
 _FLAGS: dict[str, tuple[str, Any, str]] = {
@@ -42,7 +43,11 @@ def configured(*, listens: bool) -> Callable[[Callable[..., None]], Callable[...
         @wraps(command)
         def wrapper(config: Path | None, assignments: list[str] | None, **arguments: Any) -> None:
             overrides = {key: arguments.pop(name) for name, (key, *_) in flags.items()}
-            overrides["model.id"] = arguments["model"]
+            if (model := arguments["model"]) and model.lower().endswith(".toml"):
+                if config:
+                    raise ConfigError(f"{model} and --config {config} both name a file of settings")
+                config, model = Path(model), None
+            overrides["model.id"] = model
             overrides = {key: value for key, value in overrides.items() if value is not None}
             if "composition.kv" in overrides:
                 overrides["composition.kv"] = _kv_table(overrides["composition.kv"])
@@ -67,4 +72,6 @@ def _kv_table(flag: str) -> dict[str, Any]:
     kind, _, bits = flag.partition(":")
     if kind == "turbo":
         return {"override": "off", "turbo_quant": bits or "k8v3"}
+    if flag not in ("off", "config", "4", "8"):
+        raise ConfigError(f"--kv-quant can't be {flag!r}; it takes {_FLAGS['kv_quant'][2]}")
     return {"override": int(flag) if flag in ("4", "8") else flag, "turbo_quant": None}

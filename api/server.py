@@ -6,19 +6,21 @@ import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 import anyio
 import hypercorn.asyncio
+from hypercorn.asyncio import run as hypercorn_run
+from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.config import Sockets
 
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.access import api_keys, is_loopback
 from stepfuse.api.app import application
 from stepfuse.api.connection import DROP
-from stepfuse.api.listener import Listener, bind, cannot_listen, tls_context
+from stepfuse.api.listener import Listener, allow_many_sockets, bind, cannot_listen, tls_context
 from stepfuse.config.loading import Config
 from stepfuse.config.log import log
 from stepfuse.config.settings import ServerSettings
@@ -49,6 +51,25 @@ class _Options(hypercorn.Config):
         return Sockets(own, [], []) if self._tls else Sockets([], own, [])
 
 
+class _Connection(TCPServer):
+    """hypercorn's own keeps the socket of a client that has left until it has idled out."""
+
+    _left = False
+
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        self._left = True
+        await self.idle_task.stop()
+
+    async def _idle_timeout(self) -> None:
+        if not self._left:
+            await super()._idle_timeout()
+
+    async def _close(self) -> None:
+        with suppress(TimeoutError):  # the kernel has cut it
+            await super()._close()
+
+
 @asynccontextmanager
 async def opened(config: Config) -> AsyncIterator[Runtime]:
     """For a process of our own. Loading makes a million objects that last, and the collector
@@ -67,6 +88,7 @@ async def serve(config: Config) -> None:
     # What can be wrong here is known before the model loads.
     api_keys(config.server)
     tls_context(config.server)
+    allow_many_sockets()
     with bind(config.server.host, config.server.port) as listener:
         async with opened(config) as runtime:
             await run(runtime, listener, partial(_until_signal, runtime))
@@ -98,6 +120,7 @@ async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitabl
     traits = runtime.served.traits
     url = f"http{'s' * options.ssl_enabled}://{f'[{host}]' if ':' in host else host}:{port}"
     log.info("ready", url=url, device=traits.device, dtype=traits.dtype, context=traits.max_context)
+    vars(hypercorn_run)["TCPServer"] = _Connection
     # A task of its own: hypercorn's shutdown leaves the task that ran it marked as cancelled.
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(partial(hypercorn.asyncio.serve, app, options, shutdown_trigger=shut_down))

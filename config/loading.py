@@ -12,7 +12,7 @@ import msgspec
 from msgspec import inspect
 
 from stepfuse.config.errors import ConfigError, explain
-from stepfuse.config.settings import Settings
+from stepfuse.config.settings import Settings, byte_count
 
 # Settings that name a file or folder. In a TOML file they are relative to that file.
 _PATHS = (
@@ -56,6 +56,12 @@ class Config(Settings, frozen=True, kw_only=True):
         for key, value in (*tables.items(), *(overrides or {}).items()):
             _put(merged, key, value)
         _check_names(merged)
+        for key in setting_types():
+            if key.endswith("_bytes") and isinstance(size := _get(merged, key), str):
+                try:
+                    _put(merged, key, byte_count(size))
+                except ValueError as error:
+                    raise ConfigError(f"{key}: {error}") from None
         try:
             return msgspec.convert(merged, cls)
         except msgspec.ValidationError as error:

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 import stepfuse
 
 
-class Verdict(msgspec.Struct, forbid_unknown_fields=True):
+class Verdict(msgspec.Struct):
     sentiment: Literal["positive", "negative"]
 
 

@@ -108,12 +108,14 @@ def test_links_and_named_files_exist(path):
         assert (ROOT / name).exists(), name
 
 
-def test_every_metric_and_route_is_documented(tiny):
+def test_every_metric_route_and_capability_is_documented(tiny):
     with serving(tiny()) as server:
         names = {
             re.sub("_(bucket|count|sum|created)$", "", key[0]) for key in metrics_of(server.http)
         }
         paths = [route.path for route in stepfuse.create_app(server.runtime).routes]
+        keys = server.runtime.capabilities
+    assert [key for key in keys if f"`{key}`" not in PAGES[ROOT / "docs/http.md"]] == []
     page = PAGES[ROOT / "docs/operations.md"]
     assert [
         name for name in names if f"`{name}`" not in page and not name.startswith("process")

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from stepfuse.actors.grammar.formats import DATE
+from stepfuse.actors.grammar.shapes import subschemas
 from stepfuse.config.errors import RequestError
 
 Parse = Callable[[str], Any]
@@ -78,7 +79,7 @@ def _from_members(given: Any) -> tuple[Grammar, Parse]:
 
 def _from_type(given: Any) -> tuple[Grammar, Parse]:
     if _has_struct(given):
-        return json_grammar(msgspec.json.schema(given)), partial(msgspec.json.decode, type=given)
+        return _closed(msgspec.json.schema(given)), partial(msgspec.json.decode, type=given)
     # These take a second to import, and most requests never need them.
     from outlines.types import dsl
     from pydantic import PydanticUserError, TypeAdapter
@@ -86,7 +87,7 @@ def _from_type(given: Any) -> tuple[Grammar, Parse]:
     if get_origin(given) is not None or given in (dict, list):  # such as list[Model]
         try:
             adapter = TypeAdapter(given)
-            return json_grammar(adapter.json_schema()), adapter.validate_json
+            return _closed(adapter.json_schema()), adapter.validate_json
         except PydanticUserError as error:
             raise TypeError(str(error).splitlines()[0]) from None
     moments = {date: DATE, datetime: f"({DATE}) ([01][0-9]|2[0-3])(:[0-5][0-9]){{2}}"}
@@ -97,7 +98,8 @@ def _from_type(given: Any) -> tuple[Grammar, Parse]:
         raise ValueError("whitespace_pattern is not supported; see the setting grammar.whitespace")
     own = TypeAdapter(given) if isinstance(given, type) else None
     if isinstance(term, dsl.JsonSchema):
-        return json_grammar(json.loads(term.schema)), own.validate_json if own else json.loads
+        schema = json.loads(term.schema)
+        return (_closed(schema), own.validate_json) if own else (json_grammar(schema), json.loads)
     if isinstance(term, dsl.CFG):
         return lark_grammar(term.definition), own.validate_json if own else str
     if own:  # Rust's \d takes the digits of every script
@@ -106,6 +108,14 @@ def _from_type(given: Any) -> tuple[Grammar, Parse]:
 
 
 _from_class = lru_cache(maxsize=256)(_from_type)
+
+
+def _closed(schema: dict[str, Any]) -> Grammar:
+    """Unless a class asks for unknown keys, it drops them, so the model must not write any."""
+    for _, node in subschemas(schema):
+        if "properties" in node:
+            node.setdefault("additionalProperties", False)
+    return json_grammar(schema)
 
 
 def _has_struct(given: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from stepfuse.actors.checks import checked
@@ -30,6 +29,8 @@ class _Function(Struct):
     name: Annotated[str, Meta(pattern=r"^[\w.:/-]{1,128}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    input_schema: Any = None
+    """Anthropic's name for them, which is refused lest the schema be lost."""
 
 
 class _Tool(Struct):
@@ -51,6 +52,9 @@ def declared(request: Request) -> tuple[list[dict[str, Any]], Tools | None]:
         name, where = tool.function.name, f"tools[{at}].function"
         if name in functions:
             raise RequestError(f"{where}.name: {name} is declared twice", f"{where}.name")
+        if tool.function.input_schema is not None:
+            field = f"{where}.input_schema"
+            raise RequestError(f"{field}: in this protocol it is named parameters", field)
         schema = json_grammar(tool.function.parameters or {}, f"{where}.parameters")
         functions[name] = Function(name, schema.text, schema.field)
     if isinstance(choice, _Tool):
@@ -70,5 +74,8 @@ def declared(request: Request) -> tuple[list[dict[str, Any]], Tools | None]:
 
 
 def _shown(function: _Function) -> dict[str, Any]:
-    blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return {key: value or blank[key] for key, value in msgspec.structs.asdict(function).items()}
+    return {
+        "name": function.name,
+        "description": function.description or "",
+        "parameters": function.parameters or {"type": "object", "properties": {}},
+    }

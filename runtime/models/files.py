@@ -78,7 +78,8 @@ def _download(model_id: str, with_code: bool) -> Path:
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ModelError(
-            f"{model_id} is not a folder, and the hub doesn't give it: {reason}"
+            f"{model_id} is not a folder, and the hub doesn't give it; check the name, and "
+            f"HF_TOKEN if it is gated: {reason}"
         ) from None
 
 

@@ -54,6 +54,8 @@ def read_lora(name: str, folder: Path, shapes: dict[str, tuple[int, int]]) -> Lo
 def _sites(
     folder: Path, shapes: dict[str, tuple[int, int]]
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is not a folder")
     if not (file := next((folder / name for name in _FILES if (folder / name).is_file()), None)):
         if pickled := next(
             (p for p in folder.glob("adapter*") if p.suffix in (".bin", ".pt", ".npz")), None

@@ -40,27 +40,26 @@ class Colour(enum.Enum):
     GREEN = "a (green)"
 
 
-class Cat(msgspec.Struct, tag=True, forbid_unknown_fields=True):
+class Cat(msgspec.Struct, tag=True):
     purrs: bool
 
 
-class Dog(msgspec.Struct, tag=True, forbid_unknown_fields=True):
+class Dog(msgspec.Struct, tag=True):
     colour: Colour
 
 
-class Yes(pydantic.BaseModel, extra="forbid"):
+class Yes(pydantic.BaseModel):
     kind: Literal["yes"]
 
 
-class No(pydantic.BaseModel, extra="forbid"):
+class No(pydantic.BaseModel):
     kind: Literal["no"]
 
 
-class Vote(pydantic.BaseModel, extra="forbid"):
+class Vote(pydantic.BaseModel):
     answer: Annotated[Yes | No, pydantic.Field(discriminator="kind")]
 
 
-@pydantic.with_config(extra="forbid")
 @dataclasses.dataclass
 class Flag:
     on: bool
@@ -97,6 +96,21 @@ async def test_each_kind_of_grammar_gives_its_value(runtime, grammar, check):
     result = await runtime.generate(Request(prompt="a", grammar=grammar, n=4, seed=0))
     assert all(check(choice.parsed) for choice in (result, *result.choices))
     assert msgspec.json.decode(msgspec.json.encode(result))["text"] == result.text
+
+
+class Open(pydantic.BaseModel, extra="allow"):
+    on: bool
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"), [(Flag, {"on"}), (Yes, {"kind"}), (Cat, {"type", "purrs"}), (Open, None)]
+)
+async def test_a_class_gets_only_its_own_keys_unless_it_asks_for_more(runtime, kind, keys):
+    result = await runtime.generate(Request(prompt="a", grammar=kind, n=16, seed=0, max_tokens=40))
+    if keys:
+        assert all(json.loads(choice.text).keys() == keys for choice in result.choices)
+    else:
+        assert any(", " in choice.text for choice in result.choices)
 
 
 async def test_a_reply_that_was_cut_short_has_no_value(runtime):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,12 @@ def run(*arguments):
     return subprocess.run(
         [*STEPFUSE, *map(str, arguments)], capture_output=True, text=True, check=False
     )
+
+
+def test_a_file_of_settings_can_stand_for_the_model(tmp_path):
+    (file := tmp_path / "a.toml").write_text("model.id = 'org/model'")
+    assert tomllib.loads(run("config", file).stdout)["model"]["id"] == "org/model"
+    assert run("--version").stdout.strip() == metadata.version("stepfuse")
 
 
 def test_flags_and_set_override_the_file_and_the_output_loads(tmp_path):
@@ -61,6 +68,7 @@ def test_flags_and_set_override_the_file_and_the_output_loads(tmp_path):
         (["generate", Path(__file__).parent, "Hi"], "has no config.json"),
         (["config", "-c", "absent.toml"], "can't read absent.toml"),
         (["config", "--set", "composition.max_row=2"], "did you mean max_rows?"),
+        (["config", "--kv-quant", 3], "turbo"),
         (["bench", "--load", "client=2"], "the keys are clients"),
     ],
 )

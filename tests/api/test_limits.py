@@ -1,5 +1,6 @@
 """Limits, clients that stall, fairness between callers, and what a server tells of itself."""
 
+import errno
 import json
 import socket
 import threading
@@ -19,7 +20,7 @@ from support.serving import serving, wait_until
 CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
 SHORT = {"messages": HELLO, "max_tokens": 2, "ignore_eos": True}
 ENDLESS = {"messages": HELLO, "ignore_eos": True, "stream": True}
-LIMITS = {"body_bytes": 2**23, "buffered_bytes": 2**20, "queue": 16}
+LIMITS = {"body_bytes": "8MiB", "buffered_bytes": 2**20, "queue": 16}
 
 
 @pytest.fixture(scope="module")
@@ -119,13 +120,35 @@ def test_a_client_that_stops_sending_is_dropped(server):
         wait_until(lambda: not is_held(server, client) and not is_held(server, silent))
 
 
-def test_a_client_that_stops_reading_is_dropped(server, caplog):
+def test_a_client_that_stops_reading_is_dropped(tiny, caplog, monkeypatch):
     caplog.set_level("INFO", "stepfuse")
-    body = ENDLESS | {"logprobs": True, "top_logprobs": 20, "n": 8}
-    with raw(server, json.dumps(body).encode()) as client:
+    monkeypatch.delattr(socket, "TCP_USER_TIMEOUT", False)  # or the kernel might be first
+    body = json.dumps(ENDLESS | {"logprobs": True, "top_logprobs": 20, "n": 8}).encode()
+    with serving(tiny(), {"server.timeout_seconds": 1}) as server, raw(server, body) as client:
         wait_until(lambda: server.runtime.batch.load.rows)
         wait_until(lambda: not server.runtime.batch.load.rows and not is_held(server, client))
     assert "dropping a client" in caplog.text
+
+
+def test_a_client_that_leaves_between_requests_frees_its_socket_at_once(tiny):
+    with serving(tiny(), {"server.timeout_seconds": 3600}) as server:
+        for _ in range(20):
+            with raw(server, json.dumps(SHORT).encode()) as client:
+                assert client.recv(12) == b"HTTP/1.1 200"
+                client.shutdown(socket.SHUT_WR)
+                wait_until(lambda: not is_held(server, client))
+
+
+def test_running_out_of_files_is_logged_once_and_passes(server, caplog, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(socket.socket, "accept", refuse)
+    with raw(server, json.dumps(SHORT).encode()) as client:
+        wait_until(lambda: caplog.records)
+        monkeypatch.undo()
+        assert client.recv(12) == b"HTTP/1.1 200"
+    assert 1 <= caplog.text.count("out of system resource") < 10
 
 
 def test_a_burst_neither_fills_the_queue_nor_the_batch_for_another_caller(tiny):

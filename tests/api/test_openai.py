@@ -274,6 +274,24 @@ def test_no_route_ignores_a_field_that_another_serves(server, path, body):
     assert [name for name, reply in statuses.items() if reply.status_code != 400] == []
 
 
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ({"grammar": "x"}, "see guided_grammar"),
+        ({"max_output_tokens": 1}, "see max_tokens"),
+        ({"messages": [{"role": "usr"}]}, "it takes assistant, developer, system, tool, user"),
+        ({"tool_choice": "any"}, "it takes auto, none, required"),
+        (
+            {"tools": [{"type": "function", "function": {"name": "a", "input_schema": {}}}]},
+            "named parameters",
+        ),
+    ],
+)
+def test_a_refusal_says_what_would_do(server, fields, advice):
+    reply = server.http.post(CHAT, json={"messages": [{"role": "user", "content": "a"}]} | fields)
+    assert reply.json()["error"]["message"].endswith(advice)
+
+
 def test_an_unforeseen_failure_is_a_500_with_an_id(server, monkeypatch):
     monkeypatch.setattr(server.runtime, "tokenize", lambda *_: 1 / 0)
     response = server.http.post("/tokenize", json={"prompt": "a"})

@@ -36,6 +36,7 @@ def test_toml_as_people_save_it(tmp_path, encoding, newline):
         ("[server]\nport = '80'", "server.port: expected int, got str"),
         ("[sampling]\ntemperature = nan", "sampling.temperature"),
         ("model = 'org/name'", "model: expected object"),
+        ("[media]\nmax_bytes = 'lots'", "media.max_bytes: 'lots' is not a size"),
         ("[memory]\nkv_budget = 'lots'", "kv_budget: 'lots' is not a size"),
         ("version = 2", "version can't be 2"),
         ("[model\n", "line 1"),
