@@ -35,7 +35,8 @@ Envelope = tuple[int, Question]
 
 # The rows that were just answered stay together, unless none of them is heard from for this long.
 _PATIENCE = 0.003
-_IDLE_SECONDS = 2
+# Taking memory back from the system is slow, so a pause between two turns of a chat keeps it.
+IDLE_SECONDS = 30
 _CLOSED = Failure("the row is closed")
 
 
@@ -167,7 +168,7 @@ class BatchActor:
                     patience.deadline = anyio.current_time() + _PATIENCE
         take_waiting()
         if not messages and not busy:
-            with anyio.move_on_after(None if self._rows else _IDLE_SECONDS):
+            with anyio.move_on_after(None if self._rows else IDLE_SECONDS):
                 take(await self._received.receive())
             if not messages:
                 await self.device.call(backend.give_back_memory)

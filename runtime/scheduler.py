@@ -108,6 +108,8 @@ class Scheduler:
 
     def _admit(self, rows: list[Row], lesser: list[Row]) -> list[Row]:
         placed, rows = self.queue(rows), rows + lesser
+        if starting := [row.sequence for row in placed if not row.sequence.holdings]:
+            self._memory.expect(starting)
         admitted: list[Row] = []
         full = False
         for at, row in enumerate(placed):

@@ -8,6 +8,7 @@ from typing import Protocol, cast
 
 from stepfuse.runtime.kv.prefixes import Prefix, PrefixIndex, Tokens, common_length
 from stepfuse.runtime.kv.shelf import Budget, NoRoom, Shelf
+from stepfuse.runtime.kv.slabs import SlabStore
 from stepfuse.runtime.kv.store import Extract, Holding, Saved, Shelved, Store
 from stepfuse.runtime.steps import Picture
 
@@ -104,6 +105,13 @@ class Memory:
                     coming = max(coming, shared)
         worth = max(_WORTH_WAITING, self._min_hit)
         return coming >= worth and coming - self._best_source(sequence, tokens)[1] >= worth
+
+    def expect(self, starting: list[Sequence]) -> None:
+        """Growing a slab row by row would fill and copy it once for every size on the way."""
+        for store in self._stores:
+            if isinstance(store, SlabStore):
+                own = (each for each in starting if any(store is its for its in each.stores))
+                store.expect(len(each.tokens) for each in own)
 
     def reserve(self, sequence: Sequence, end: int, reusable: int = 0) -> bool:
         """Make room up to `end`, evicting as needed. False if only preemption would help.

@@ -64,6 +64,8 @@ class Shelf:
     def __init__(self, medium: Medium, budget: Budget, growth: int = 1) -> None:
         self.pool = medium.new_pool()
         self.width = 0
+        self.expected = 0
+        """Cells that will soon be taken in all. It grows to that at once, when it must grow."""
         self._cells: list[Cell | None] = []
         self._taken = 0
         self._token_bytes = medium.token_bytes
@@ -125,7 +127,9 @@ class Shelf:
         affordable = (self._budget.free + self.bytes) // (width * self._token_bytes)
         if count > affordable:
             raise NoRoom(self)
-        wanted = len(self._cells) if count <= len(self._cells) else round_up(count * self._growth)
+        wanted = len(self._cells)
+        if count > wanted:
+            wanted, self.expected = round_up(max(count * self._growth, self.expected)), 0
         self._resize(count if self._budget.frugal else min(wanted, affordable), width)
 
     def _resize(self, count: int, width: int) -> None:

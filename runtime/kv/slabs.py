@@ -1,5 +1,6 @@
 """Unpaged KV: a row has one slot in the slab for its length class, where attention reads it."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -46,6 +47,13 @@ class SlabStore:
 
     def class_for(self, length: int) -> int:
         return 0 if self.ring else length_class(length, self.short)
+
+    def expect(self, lengths: Iterable[int]) -> None:
+        """Rows of these lengths are about to start."""
+        coming = Counter(map(self.class_for, lengths))
+        for kind in {*coming, *self.slabs}:
+            slab = self.slab(kind)
+            slab.expected = len(slab) + coming[kind] if coming[kind] else 0
 
     def slab(self, kind: int) -> Shelf:
         if kind not in self.slabs:

@@ -19,6 +19,7 @@ from starlette.applications import Starlette
 import stepfuse
 from stepfuse import Delta, Done, Request, Runtime
 from stepfuse.actors.grammar.cursor import Cursor
+from stepfuse.runtime import backend
 from stepfuse.runtime.engine import Engine
 from stepfuse.runtime.steps import Open, Sampling, Step
 from support.engines import PAGED
@@ -193,6 +194,16 @@ async def test_a_malformed_config_json_is_named(tmp_path, change):
     with pytest.raises(stepfuse.ModelError, match=f"config.json: {next(iter(change))}"):
         async with opened(tmp_path):
             pass
+
+
+@pytest.mark.skipif(backend.start().kind == "cuda", reason="a GPU's memory is kept")
+async def test_an_idle_runtime_gives_its_spare_buffers_back(tiny, monkeypatch):
+    async with opened(tiny()) as runtime:
+        async with runtime.stream(ENDLESS) as stream:
+            await anext(stream)
+            assert mx.get_cache_memory() > 0
+            monkeypatch.setattr("stepfuse.actors.batch.IDLE_SECONDS", 0.5)
+        await until(lambda: mx.get_cache_memory() == 0)
 
 
 async def test_the_loop_runs_during_a_forward_and_mlx_stays_on_one_thread(tiny, monkeypatch):

@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 from stepfuse import ConfigError
+from stepfuse.runtime.kv.pool import TensorPool
 from support.engines import LAYOUTS, ON_CUDA, PAGED, driving
 from support.models import stock_greedy, tokens_for
 
@@ -173,3 +174,18 @@ def test_the_budget_limits_the_context(tiny):
         driving(tiny(), {"memory.kv_budget": "1kB"}),
     ):
         pass
+
+
+def test_rows_that_start_together_grow_their_slab_once(tiny, monkeypatch):
+    resize, sizes = TensorPool.resize, []
+
+    def noted(pool, keep, cells, width):
+        sizes.append(cells)
+        resize(pool, keep, cells, width)
+
+    with driving(tiny()) as driver:
+        monkeypatch.setattr(TensorPool, "resize", noted)
+        for seed in range(8):
+            driver.start(tokens_for(seed, 12))
+        assert len(driver.settle()) == 8
+        assert sizes == [8]

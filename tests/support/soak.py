@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from stepfuse.actors.batch import IDLE_SECONDS
 from stepfuse.runtime import backend
 
 backend.import_mlx_lm()
@@ -158,7 +159,7 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4)):
     ]
     with served(model, *settings) as (process, http):
         http.headers.update({"x-api-key": "key0", "connection": "close"})
-        server = psutil.Process(process.pid)
+        server, long = psutil.Process(process.pid), seconds > IDLE_SECONDS
 
         def held():
             sockets, metrics = len(server.net_connections()), metrics_of(http)
@@ -166,7 +167,7 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4)):
             return counts | {"sockets": sockets}
 
         def resting_size():
-            time.sleep(2.5)  # an idle server gives its spare buffers back
+            time.sleep((IDLE_SECONDS + 1) * long)  # an idle server gives its spare buffers back
             return server.memory_info().rss >> 20
 
         def all_pages_are_free():
@@ -195,7 +196,8 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4)):
         print({name: metrics[f"{name}_total",] for name in ("requests", "forwards", "preemptions")})
         print(f"It began with {began} and {sizes[0]} MiB.")
         assert http.get("/health").status_code == 200
-        assert sizes[-1] < 1.1 * sizes[1] + 32, f"memory grew: {sizes} MiB"
+        if long:
+            assert sizes[-1] < 1.1 * sizes[1] + 32, f"memory grew: {sizes} MiB"
         return tally
 
 
