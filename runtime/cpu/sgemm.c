@@ -1,8 +1,9 @@
 // The cblas_sgemm that MLX's Linux build calls, in place of the reference BLAS that it bundles.
 //
-// A product takes one of three routes:
+// A product takes one of four routes:
 //   - B was packed by stepfuse_pack: the panel kernel, for any number of rows;
 //   - a few rows times a transposed B: a streaming kernel, since BLAS would repack B on each call;
+//   - attention's two shapes: a tile kernel, since BLAS would spend half its time repacking;
 //   - anything else: OpenBLAS, a slice for each thread.
 //
 // A packed header with no weights asks for a function of A's rows instead: their softmax, or if it
@@ -23,6 +24,7 @@ enum { LANES = 8, ROWS = 6 };
 #else
 enum { LANES = 4, ROWS = 6 };
 #endif
+enum { HEAD = 256, DEPTH = 64 };  // the widest attention head, and the keys kept in cache at once
 enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 };
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -98,7 +100,7 @@ static void run(Product *p, int shares_per_thread) {
     p->columns(p, 0, p->n);
     return;
   }
-  int share = p->n / (shares_per_thread * (pool.helpers + 1));
+  int share = (p->n - 1) / (shares_per_thread * (pool.helpers + 1));
   p->stride = (share / (2 * LANES) + 1) * 2 * LANES;
   pool.product = p;
   pool.unclaimed = pool.unfinished = (p->n + p->stride - 1) / p->stride;
@@ -289,6 +291,66 @@ static void streamed_columns(const Product *p, int from, int to) {
   }
 }
 
+// Two vectors of columns, for all rows and a stretch of k. It adds to C, unless the stretch is first.
+INLINE void tile_rows(const Product *p, const float *b, long ldb, long from, long to, int column,
+                      int row, int rows) {
+  floats first[ROWS] = {}, second[ROWS] = {};
+  const float *a = p->a + row * p->lda;
+  for (long i = from; i < to; i++, b += ldb) {
+    __builtin_prefetch(b + DEPTH * ldb);
+#pragma GCC unroll 8
+    for (int r = 0; r < rows; r++) {
+      first[r] += a[r * p->lda + i] * ((const floats *)b)[0];
+      second[r] += a[r * p->lda + i] * ((const floats *)b)[1];
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < rows; r++) {
+    floats *out = (floats *)(p->c + (row + r) * p->ldc + column);
+    if (from) first[r] += out[0], second[r] += out[1];
+    out[0] = first[r], out[1] = second[r];
+  }
+}
+
+static void tile(const Product *p, const float *b, long ldb, long from, long to, int column, int row) {
+#define TILE(rows)                                                \
+  case rows:                                                      \
+    tile_rows(p, b, ldb, from, to, column, row, MIN(rows, ROWS)); \
+    break;
+  switch (MIN(ROWS, p->m - row)) {
+    TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8)
+  }
+}
+
+// Weights times values: B is narrow, and is read where it lies.
+static void narrow_columns(const Product *p, int from, int to) {
+  for (long i = 0; i < p->k; i += DEPTH) {
+    for (int row = 0; row < p->m; row += ROWS) {
+      for (int column = from; column < to; column += 2 * LANES) {
+        tile(p, p->b + i * p->ldb + column, p->ldb, i, MIN(i + DEPTH, p->k), column, row);
+      }
+    }
+  }
+}
+
+// Queries times keys: B is shallow, and is turned a few columns at a time.
+static void shallow_columns(const Product *p, int from, int to) {
+  _Alignas(64) float turned[DEPTH / (2 * LANES)][HEAD][2 * LANES];
+  for (int start = from; start < to; start += DEPTH) {
+    int count = MIN(DEPTH, to - start);
+    for (int at = 0; at < count; at++) {
+      const float *b = p->b + (start + at) * p->ldb;
+      for (int i = 0; i < p->k; i += 16) __builtin_prefetch(b + DEPTH * p->ldb + i);
+      for (int i = 0; i < p->k; i++) turned[at / (2 * LANES)][i][at % (2 * LANES)] = b[i];
+    }
+    for (int row = 0; row < p->m; row += ROWS) {
+      for (int at = 0; at < count; at += 2 * LANES) {
+        tile(p, turned[at / (2 * LANES)][0], 2 * LANES, 0, p->k, start + at, row);
+      }
+    }
+  }
+}
+
 static void blas_columns(const Product *p, int from, int to) {
   const float *b = p->b + from * (p->b_form == PLAIN ? 1 : p->ldb);
   blas(p->order, p->a_form, p->b_form, p->m, to - from, p->k, p->alpha, p->a, p->lda, b, p->ldb,
@@ -299,7 +361,7 @@ void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float a
                  const float *a, int lda, const float *b, int ldb, float beta, float *c, int ldc) {
   Product p = {order, a_form, b_form, m, n, k, alpha, beta, a, b, c, lda, ldb, ldc, blas_columns};
   int rows = a_form == PLAIN || (m == 1 && lda == 1);  // MLX may call a vector transposed
-  int linear = rows && b_form == TRANSPOSED && alpha == 1 && beta == 0;
+  int bare = rows && alpha == 1 && beta == 0, linear = bare && b_form == TRANSPOSED;
   if (order != ROW_MAJOR) {
     blas_columns(&p, 0, n);
   } else if (linear && (long)n * k >= 4 && !memcmp(b, signature, sizeof signature)) {
@@ -311,6 +373,9 @@ void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float a
   } else if (linear && m <= 4 && k % LANES == 0) {
     p.columns = streamed_columns;
     run(&p, 4);
+  } else if (bare && k && (linear ? k : n) <= HEAD && n % (2 * LANES) == 0) {
+    p.columns = linear ? shallow_columns : narrow_columns;
+    run(&p, linear ? 4 : 1);
   } else {
     run(&p, 1);
   }

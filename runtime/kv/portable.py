@@ -19,6 +19,8 @@ from stepfuse.runtime.kv.slabs import length_class
 _SHARED_SIZE = 8
 # A read spans this many idle slots rather than split in two.
 _GAP = 3
+# Past this many keys, padding costs a CPU more than another call does.
+_LONG = 512
 # A block can't be cut into forwards, so its queries are read in pieces, to bound the scores.
 _PIECE = 512
 
@@ -92,13 +94,19 @@ class PortableReader:
         rows: list[Run | None] = []
         last = 0
         for slot, run in sorted((run.holding.cells[0].index, run) for run in small):
-            if rows and slot - last - 1 > _GAP:
+            idle = slot - last - 1
+            if rows and not self._may_follow(run, rows[-1], idle):
                 yield rows
                 rows = []
-            rows += [*[None] * (slot - last - 1 if rows else 0), run]
+            rows += [*[None] * (idle if rows else 0), run]
             last = slot
         if rows:
             yield rows
+
+    def _may_follow(self, run: Run, before: Run | None, idle: int) -> bool:
+        if self._device.kind == "cpu" and run.end > _LONG:
+            return not idle and before is not None and run.size == before.size
+        return idle <= _GAP
 
     def _plan_read(
         self, geometry: Geometry, pool: int, rows: Sequence[Run | None], inputs: Inputs

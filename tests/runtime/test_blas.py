@@ -1,4 +1,4 @@
-"""The C shim's three routes, and what happens where it can't be used."""
+"""The C shim's routes, and what happens where it can't be used."""
 
 import os
 import subprocess
@@ -65,6 +65,17 @@ def test_ordinary_products(rows, inner):
             np.testing.assert_allclose(
                 wide(mx.addmm(c, left, right, 2, 3)), 2 * want + 3 * wide(c), atol=1e-3
             )
+
+
+@pytest.mark.parametrize("queries", [1, 5, 6, 9, 70])
+@pytest.mark.parametrize(("keys", "dim"), [(32, 3), (96, 64), (2080, 96), (1001, 256)])
+def test_attentions_products(queries, keys, dim):
+    stored = normal(2, keys + 7, dim)[:, :keys]
+    for a, b in [
+        (normal(2, queries, dim), stored.swapaxes(1, 2)),
+        (normal(2, queries, keys), stored),
+    ]:
+        np.testing.assert_allclose(wide(a @ b), wide(a) @ wide(b), atol=2e-4)
 
 
 SCRIPT = """

@@ -119,6 +119,19 @@ def test_portable(device, window, paged):
     check(reader, Geometry(6, 2, 16, 16, mx.float32, window), paged, RAGGED)
 
 
+@pytest.mark.parametrize(("device", "calls"), [("cpu", [1, 5, 1, 1]), ("metal", [5])])
+def test_only_a_gpu_pads_long_rows(device, calls):
+    class Noting(PortableReader):
+        def plan(self, runs, inputs):
+            self.last = super().plan(runs, inputs)
+            return self.last
+
+    reader = Noting(backend.DEVICES[device])
+    forwards = [[600] * 6, [1, 1, 5, 1, 0, 1]]
+    check(reader, Geometry(4, 2, 32, 32, mx.float32, None), False, forwards)
+    assert [read.size for read in reader.last.reads] == calls
+
+
 @pytest.mark.parametrize("codec", [PLAIN, Codec(Affine(8, 32), Affine(8, 32), tiled=True)], ids=str)
 def test_attention_sinks(codec):
     geometry = Geometry(6, 2, 32, 32, mx.float32, 20, codec)
