@@ -107,6 +107,7 @@ async def test_what_is_not_supported_is_refused_by_name(tiny, tmp_path):
         "model.norm.weight is not LoRA": (extra := made("e")),
         "only one of its two": (half := made("f")),
         "may be pickled": (pickled := made("g")),
+        "has no adapters.safetensors": tmp_path,
         "is not a folder": tmp_path / "absent",
     }
     rewrite(extra, lambda tensors: tensors | {"model.norm.weight": mx.ones(64)})

@@ -12,9 +12,9 @@ STEPFUSE = [sys.executable, "-m", "stepfuse"]
 
 
 @contextmanager
-def served(model, *settings):
+def served(model, *settings, program=STEPFUSE):
     """The process, and a client for it."""
-    command = [*STEPFUSE, "serve", model, "--port", "0", *(f"--set={each}" for each in settings)]
+    command = [*program, "serve", model, "--port", "0", *(f"--set={each}" for each in settings)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             urls = (re.search(r"http://[\d.:]+", line) for line in process.stderr)

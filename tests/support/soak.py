@@ -138,7 +138,7 @@ async def storm(port, clients, seconds, seed, timeout):
     return tally
 
 
-def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4)):
+def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4), idle=IDLE_SECONDS):
     """The first share of the time fills the caches. Memory must not grow much after it."""
     for name in ("model", "drafter"):
         (folder / name).mkdir()
@@ -157,9 +157,13 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4)):
         *(f"server.timeout_seconds={timeout}", 'server.api_keys=["key0", "key1", "key2"]'),
         *("server.limits.body_bytes=200000", "server.limits.queue=256"),
     ]
-    with served(model, *settings) as (process, http):
+    start = (
+        f"import runpy, stepfuse.actors.batch as batch; batch.IDLE_SECONDS = {idle}; "
+        "runpy.run_module('stepfuse', run_name='__main__')"
+    )
+    with served(model, *settings, program=[sys.executable, "-c", start]) as (process, http):
         http.headers.update({"x-api-key": "key0", "connection": "close"})
-        server, long = psutil.Process(process.pid), seconds > IDLE_SECONDS
+        server = psutil.Process(process.pid)
 
         def held():
             sockets, metrics = len(server.net_connections()), metrics_of(http)
@@ -167,7 +171,7 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4)):
             return counts | {"sockets": sockets}
 
         def resting_size():
-            time.sleep((IDLE_SECONDS + 1) * long)  # an idle server gives its spare buffers back
+            time.sleep(idle + 1)  # an idle server gives its spare buffers back
             return server.memory_info().rss >> 20
 
         def all_pages_are_free():
@@ -196,8 +200,7 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4)):
         print({name: metrics[f"{name}_total",] for name in ("requests", "forwards", "preemptions")})
         print(f"It began with {began} and {sizes[0]} MiB.")
         assert http.get("/health").status_code == 200
-        if long:
-            assert sizes[-1] < 1.1 * sizes[1] + 32, f"memory grew: {sizes} MiB"
+        assert sizes[-1] < 1.1 * sizes[1] + 32, f"memory grew: {sizes} MiB"
         return tally
 
 
