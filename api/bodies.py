@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from stepfuse.actors.checks import checked
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.errors import Refused
 from stepfuse.api.known import IDLE, INERT, SYNONYMS
@@ -35,6 +36,14 @@ def decoded_size(body: bytes) -> int:
     if np.cumsum(2 * opens.astype(np.int32) + commas - 1).max(initial=0) > MAX_DEPTH:
         raise RequestError(f"the body's JSON is nested more than {MAX_DEPTH} deep")
     return len(body) + _BYTES_A_VALUE * values
+
+
+class _Typed(msgspec.Struct):
+    type: str
+
+
+def type_of(block: Any, field: str) -> str:
+    return checked(block, _Typed, field).type
 
 
 def fields_in(raw: bytes, served: Container[str]) -> dict[str, Any]:

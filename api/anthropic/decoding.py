@@ -14,14 +14,11 @@ from stepfuse.api.bodies import (
     check_model,
     fields_in,
     reasoning_budget,
+    type_of,
     unsupported,
 )
 from stepfuse.api.known import SAMPLING
 from stepfuse.config.errors import RequestError
-
-
-class _Typed(Struct):
-    type: str
 
 
 class _Text(Struct):
@@ -186,7 +183,7 @@ def _turns(message: _Message, where: str) -> Iterator[dict[str, Any]]:
     parts, thoughts, calls, answered = [], [], [], False
     for at, block in enumerate(message.content):
         field = f"{where}[{at}]"
-        match checked(block, _Typed, field).type, message.role:
+        match type_of(block, field), message.role:
             case "tool_use", "assistant":
                 use = checked(block, _Use, field)
                 calls.append({"id": use.id, "function": {"name": use.name, "arguments": use.input}})
@@ -200,7 +197,7 @@ def _turns(message: _Message, where: str) -> Iterator[dict[str, Any]]:
                 said = [*_parts("Error:", field), *said] if result.is_error else said
                 yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": said}
             case _:
-                parts.append(_part(block, field) | {"field": field})
+                parts.append(_part(block, field))
     if parts or not answered:
         rest = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
         yield {"role": message.role, "content": parts} | rest
@@ -209,12 +206,16 @@ def _turns(message: _Message, where: str) -> Iterator[dict[str, Any]]:
 def _parts(content: str | list[Any], where: str) -> list[dict[str, Any]]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
-    fields = (f"{where}[{at}]" for at in range(len(content)))
-    return [_part(block, at) | {"field": at} for block, at in zip(content, fields, strict=True)]
+    return [_part(block, f"{where}[{at}]") for at, block in enumerate(content)]
 
 
 def _part(block: Any, field: str) -> dict[str, Any]:
-    kind = checked(block, _Typed, field).type
+    """`decode` takes `field` out again, to name the block in errors."""
+    return _chat_part(block, field) | {"field": field}
+
+
+def _chat_part(block: Any, field: str) -> dict[str, Any]:
+    kind = type_of(block, field)
     if kind == "text":
         return {"type": "text", "text": checked(block, _Text, field).text}
     if kind not in ("image", "document"):

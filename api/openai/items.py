@@ -13,6 +13,7 @@ from stepfuse.api.bodies import (
     check_model,
     fields_in,
     reasoning_budget,
+    type_of,
     unsupported,
 )
 from stepfuse.api.known import SAMPLING
@@ -23,10 +24,6 @@ _LOGPROBS = "message.output_text.logprobs"
 # A reasoning item carries its text, and is taken back so. There is nothing to encrypt.
 _INCLUDES = (_LOGPROBS, "reasoning.encrypted_content")
 _ECHOED = ("instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "metadata")
-
-
-class _Typed(Struct):
-    type: str
 
 
 class _Item(Struct):
@@ -147,7 +144,7 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
 
 
 def _function(tool: dict[str, Any], where: str) -> dict[str, Any]:
-    if (kind := checked(tool, _Typed, where).type) != "function":
+    if (kind := type_of(tool, where)) != "function":
         raise unsupported(f"{where}.type", f"can't be {kind}: only functions are served")
     return {"type": "function", "function": tool}
 

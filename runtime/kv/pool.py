@@ -79,13 +79,13 @@ class TensorPool:
 
     def read(self, cells: Sequence[Cell], length: int) -> Parts:
         """Each is `[1, kv_heads, length, dim]`."""
-        # A slice alone would keep the whole pool alive, and see later writes. A product copies a
-        # slot six times as fast as a gather does on a CPU.
-        first, index = cells[0].index, mx.array([cell.index for cell in cells])
-        copies = [
-            array[:, :, :length][index] if self.paged else array[first : first + 1, :, :length] * 1
-            for array in self.arrays
-        ]
+        # A slice alone would keep the whole pool alive, and see later writes.
+        if self.paged:
+            index = mx.array([cell.index for cell in cells])
+            copies = [array[:, :, :length][index] for array in self.arrays]
+        else:  # a product copies a slot six times as fast as a gather does on a CPU
+            slot = cells[0].index
+            copies = [array[slot : slot + 1, :, :length] * 1 for array in self.arrays]
         if len(cells) > 1:
             copies = [copy.swapaxes(0, 1).flatten(1, 2)[None, :, :length] for copy in copies]
         mx.async_eval(copies)

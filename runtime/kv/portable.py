@@ -92,20 +92,21 @@ class PortableReader:
             yield from (list(rows) for _, rows in groupby(sorted(small, key=kind), kind))
             return
         rows: list[Run | None] = []
-        last = 0
+        last, size = 0, 0
         for slot, run in sorted((run.holding.cells[0].index, run) for run in small):
             idle = slot - last - 1
-            if rows and not self._may_follow(run, rows[-1], idle):
+            if rows and not self._may_follow(run, size, idle):
                 yield rows
                 rows = []
             rows += [*[None] * (idle if rows else 0), run]
-            last = slot
+            last, size = slot, run.size
         if rows:
             yield rows
 
-    def _may_follow(self, run: Run, before: Run | None, idle: int) -> bool:
+    def _may_follow(self, run: Run, size: int, idle: int) -> bool:
+        """Whether it joins the call of a row with `size` tokens, across `idle` slots."""
         if self._device.kind == "cpu" and run.end > _LONG:
-            return not idle and before is not None and run.size == before.size
+            return not idle and run.size == size
         return idle <= _GAP
 
     def _plan_read(
