@@ -56,7 +56,7 @@ verify:
         tests/api/test_real_model.py tests/test_matrix.py
     just bench --target batch-generator
 
-# Runs every feature with every other, and rewrites the table in docs/composition.md.
+# Runs every pair of features, and rewrites the table in docs/composition.md.
 matrix:
     STEPFUSE_REWRITE_DOCS=1 pytest tests/test_matrix.py
 

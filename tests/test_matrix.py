@@ -1,4 +1,4 @@
-"""Every feature with every other, in one batch, against the plain solo run."""
+"""Each pair of features gives the plain solo run's output in one batch, or is refused."""
 
 import os
 import re

@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 from typer import Argument, Option
 
+from stepfuse.api.bench import llama_cpp
 from stepfuse.api.bench.fidelity import divergence, measured
 from stepfuse.api.bench.launch import KINDS, Site, launch, parse_target, settings_file
 from stepfuse.api.bench.loads import Load, arrival_for, jobs_for, parse_load
@@ -39,6 +40,8 @@ def bench(
     """Measure throughput and latency. Repeat --target and --load to compare."""
     loads = {text: parse_load(text) for text in load or ["clients=1,requests=4", "clients=8"]}
     logging.getLogger("stepfuse").setLevel(logging.WARNING)
+    if "llama.cpp" in (target or ()):
+        print(llama_cpp.describe_build())
     anyio.run(_run, config, target or ["embedded"], loads, rounds, json, fidelity)
 
 

@@ -1,4 +1,7 @@
-"""Writes a SmolLM2 checkpoint as a float32 GGUF file, so that llama.cpp runs the same weights."""
+"""Writes a SmolLM2 checkpoint as a GGUF file, so that llama.cpp runs the same weights.
+
+Plain weights become F32, and those of 4 or 8 bits become Q4_0 or Q8_0.
+"""
 
 import json
 from pathlib import Path
@@ -8,14 +11,19 @@ import gguf
 import mlx.core as mx
 import numpy as np
 
+_TYPES = {4: gguf.GGMLQuantizationType.Q4_0, 8: gguf.GGMLQuantizationType.Q8_0}
+
 
 def export(folder: Path, target: Path) -> None:
     config, tokenizer, tokenizer_config = (
         json.loads((folder / f"{name}.json").read_bytes())
         for name in ("config", "tokenizer", "tokenizer_config")
     )
-    if config["model_type"] != "llama" or config["vocab_size"] != 49152 or "quantization" in config:
+    if config["model_type"] != "llama" or config["vocab_size"] != 49152:
         raise SystemExit("only SmolLM2 is converted; start llama-server yourself and give its URL")
+    scheme = config.get("quantization")
+    if scheme and scheme["bits"] not in _TYPES:
+        raise SystemExit("only 4 and 8 bits are converted; start llama-server and give its URL")
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_block_count(config["num_hidden_layers"])
@@ -39,19 +47,28 @@ def export(folder: Path, target: Path) -> None:
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(tokenizer_config["chat_template"])
+    template = tokenizer_config.get("chat_template")  # a conversion moves it to a file
+    writer.add_chat_template(template or (folder / "chat_template.jinja").read_text())
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for file in folder.glob("model*.safetensors"):
         weights: Any = mx.load(str(file))
         for name, weight in weights.items():
+            stem, _, kind = name.rpartition(".")
+            if kind != "weight":
+                continue
+            if quantised := f"{stem}.scales" in weights:
+                scales, biases = weights[f"{stem}.scales"], weights[f"{stem}.biases"]
+                weight = mx.dequantize(weight, scales, biases, scheme["group_size"], scheme["bits"])
             array = np.array(weight.astype(mx.float32))
             if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
                 # llama.cpp rotates neighbouring pairs, where the checkpoint rotates halves.
                 array = (
                     array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
                 )
-            writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight"])), array)
+            stored = _TYPES[scheme["bits"]] if quantised else gguf.GGMLQuantizationType.F32
+            renamed = str(names.get_name(name, try_suffixes=[".weight"]))
+            writer.add_tensor(renamed, gguf.quantize(array, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

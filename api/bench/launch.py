@@ -1,7 +1,6 @@
 """Starts the servers and peers that a benchmark compares, and stops them after it."""
 
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from stepfuse.actors.loading import composition_for, locate_model
 from stepfuse.actors.supervisor import Runtime
+from stepfuse.api.bench import llama_cpp
 from stepfuse.api.bench.loads import Job
 from stepfuse.api.bench.targets import Embedded, Remote, Target, Timing
 from stepfuse.config.errors import ConfigError, StepfuseError
@@ -125,9 +125,7 @@ def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
             address += ["--draft-model", str(locate_model(draft.model))]
             address += ["--num-draft-tokens", str(draft.num_draft_tokens)]
         return [*_PEER, kind, "--model", str(folder), "--decode-concurrency", rows, *address]
-    if not (server := shutil.which("llama-server")):
-        raise ConfigError("--target llama.cpp needs llama-server on PATH")
-    gguf = site.scratch / "model.gguf"
+    server, gguf = llama_cpp.server(), site.scratch / "model.gguf"
     subprocess.run([*_PEER, "gguf", str(folder), str(gguf)], check=True)
     return [server, "-m", str(gguf), "-np", rows, "-c", str(site.rows * site.context), *address]
 

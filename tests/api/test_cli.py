@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from stepfuse import Config
+from stepfuse.api.bench import llama_cpp
 from support.processes import STEPFUSE, served
 
 
@@ -138,6 +139,19 @@ def test_bench_drives_a_server_the_embedded_runtime_and_a_peer(tiny, tmp_path):
         len({round(row["prompt_tokens_per_second"] / row["tokens_per_second"], 6) for row in rows})
         == 1
     )
+
+
+@pytest.mark.parametrize(
+    ("reported", "named", "fair"),
+    [("SSE3 = 1 | AVX2 = 1 | AMX = 0 |", "SSE3, AVX2", True), ("OPENMP = 1 |", "OPENMP", False)],
+)
+def test_bench_names_the_peers_instruction_sets(tmp_path, monkeypatch, reported, named, fair):
+    line = f"system_info: n_threads = 1 (n_threads_batch = 1) / 2 | CPU : {reported}"
+    (script := tmp_path / "llama-server").write_text(f"#!/bin/sh\necho '{line}' >&2\nexit 1")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    first, *warning = llama_cpp.describe_build().splitlines()
+    assert (first, not warning) == (f"llama.cpp's instruction sets: {named}", fair)
 
 
 def test_the_example_runs(tiny):
