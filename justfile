@@ -60,6 +60,10 @@ verify:
 matrix:
     STEPFUSE_REWRITE_DOCS=1 pytest tests/test_matrix.py
 
+# Tests the real chat templates under STEPFUSE_TEST_DATA, and rewrites the table in docs/templates.md.
+templates:
+    STEPFUSE_REWRITE_DOCS=1 pytest tests/actors/test_templates.py
+
 # Checks a tiny model of each of mlx-lm's architectures, and rewrites the table in docs/models.md.
 architectures *names:
     cd tests && python -m support.architectures {{ names }}

@@ -86,6 +86,8 @@ def check(checkpoint: Checkpoint, served: Served, adapters: Container[str]) -> N
     for plan, done in zip(owners, checkpoint.choices, strict=True):
         if bool(plan.denoising) == (traits.context == "causal"):
             raise _damaged("it has another method than the model")
+        if plan.tools and plan.reply and not plan.reply.calls:
+            raise _damaged("it has tools, and no syntax for their calls")
         if max(1, len(done.tokens)) > plan.room(traits.max_context):
             problem = f"the generation is longer than the context, {traits.max_context} tokens"
             raise RequestError(problem, "checkpoint", "context_length_exceeded")
@@ -95,7 +97,7 @@ def check(checkpoint: Checkpoint, served: Served, adapters: Container[str]) -> N
         entries = (*done.logprobs, *done.prompt_logprobs)
         named = [token for entry in entries for token in (entry.token, *dict(entry.top))]
         given = (*plan.prompt, *plan.suffix, *plan.prediction, *plan.sampling.logit_bias)
-        ids = (*given, *done.tokens, *named)
+        ids = (*given, *plan.eos, *plan.stop_tokens, *done.tokens, *named)
         check_ids(ids, served, "checkpoint")
 
 

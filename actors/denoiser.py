@@ -31,8 +31,9 @@ class Denoiser:
         self._caches = traits.context == "blocks"
         # With no suffix to see, a block-causal model needs nothing past the current block.
         self._rolls = self._caches and not plan.suffix
-        budgeted = rules.reasoning and rules.reasoning_budget is not None
-        self._in_order = bool(rules.content or rules.calls or rules.fills or budgeted)
+        budgeted = rules.stages.closing and rules.reasoning_budget is not None
+        masked = rules.content or rules.calls or rules.stages.needs_marker or rules.min_tokens
+        self._in_order = bool(masked or rules.fills or budgeted)
         self._guide, self._text = Guide(rules), list(plan.prompt)
         self._given = [*plan.prompt, *given]
         self._revealed: dict[int, Final] = {}
@@ -70,7 +71,7 @@ class Denoiser:
         if not mask or not (composition.grammar_jump or (composition.fill and guide.filling)):
             return None
         end = min(self._block_at(len(self._text)).stop, len(plan.prompt) + plan.max_tokens)
-        trial = Trial(row, guide, self._text, mask, end - len(self._text), plan.eos)
+        trial = Trial(row, guide, self._text, mask, end - len(self._text))
         with guide.trying():
             await trial.add_forced()
         return trial if trial.proposed else None
@@ -117,6 +118,7 @@ class Denoiser:
 
     def _append(self, token: int) -> None:
         self._text.append(token)
-        if token not in self._plan.eos and self._in_order:
+        ends = self._guide.ends(token)
+        if self._in_order and not ends:
             self._guide.advance(token)
-        self._over = token in self._plan.eos or self._guide.complete
+        self._over = ends or self._guide.complete

@@ -7,9 +7,14 @@ from dataclasses import dataclass
 
 import anyio
 
-from stepfuse.actors.grammar.compiler import Compiled, Compiler
+from stepfuse.actors.chat.parser import ReplyParser
+from stepfuse.actors.chat.reply import StageBuilder
+from stepfuse.actors.chat.tools.compiling import ToolCompiler
+from stepfuse.actors.chat.tools.grammar import CallGrammar, Signature
+from stepfuse.actors.chat.tools.reader import CallReader
+from stepfuse.actors.chat.tools.syntax import Syntax
+from stepfuse.actors.grammar.compiler import Compiler
 from stepfuse.actors.grammar.guide import Rule, Rules
-from stepfuse.actors.grammar.sources import Grammar
 from stepfuse.actors.meters import Meters
 from stepfuse.actors.planning import Plan
 from stepfuse.actors.proposals.custom import Custom
@@ -20,13 +25,7 @@ from stepfuse.actors.proposals.pace import Odds
 from stepfuse.actors.proposals.prediction import Prediction, Script
 from stepfuse.actors.proposals.trial import Source
 from stepfuse.actors.served import Served
-from stepfuse.actors.text.sorter import Sorter
-from stepfuse.actors.tools.grammar import calls_grammar
-from stepfuse.actors.tools.parameters import Signature, signature
-from stepfuse.actors.tools.reader import CallReader
-from stepfuse.actors.tools.syntax import Syntax
 from stepfuse.actors.types import Propose
-from stepfuse.config.errors import RequestError
 from stepfuse.config.presets import Composition
 from stepfuse.config.settings import GrammarSettings
 
@@ -36,6 +35,7 @@ class Kit:
     plan: Plan
     served: Served
     rules: Rules
+    syntax: Syntax | None
     signatures: list[Signature]
     draft_odds: Odds
     meters: Meters
@@ -49,24 +49,22 @@ class Kit:
         return self.served.traits.composition
 
     @property
-    def syntax(self) -> Syntax:
-        return self.served.template.syntax
-
-    @property
     def restless(self) -> bool:
         """Its first steps will probably bring more than the token that was sampled."""
         composition, bound = self.composition, self.rules.content or self.rules.must_call
         jumps = bound and (composition.grammar_jump or composition.grammar_proposals)
         return bool(jumps or self.propose or self.prediction or composition.draft)
 
-    def sorter(self, choice: int) -> Sorter:
+    def parser(self, choice: int) -> ReplyParser:
         def name_call(index: int) -> str:
             # Nine letters or digits, which is all that Mistral's templates take back.
             draw = random.Random(f"{self.plan.nonce} {choice} {index}")
             return "".join(draw.choices(string.ascii_letters + string.digits, k=9))
 
-        calls = CallReader(self.syntax, self.signatures, name_call) if self.signatures else None
-        return Sorter(self.rules, self.plan.stops, self.plan.drop_leading_space, calls)
+        calls = None
+        if self.syntax and self.signatures:
+            calls = CallReader(self.syntax, self.signatures, self.rules.vocabulary, name_call)
+        return ReplyParser(self.rules, self.plan.stops, self.plan.drop_leading_space, calls)
 
     def sources(self) -> list[Source]:
         """One choice's, likeliest to be right first."""
@@ -95,28 +93,36 @@ class Outfitter:
     ) -> None:
         self._served, self._workers, self._meters = served, workers, meters
         self._grammars = Compiler(served.vocabulary, settings)
+        self._tools = ToolCompiler(self._grammars, workers)
+        self._stages = StageBuilder(served.vocabulary)
         self._draft_odds = Odds(0.7, weight=4, memory=64)
 
     async def kit(self, plan: Plan, propose: Propose | None) -> Kit:
-        served, tools, template = self._served, plan.tools, self._served.template
-        composition = served.traits.composition
-        content = None
+        served, tools, composition = self._served, plan.tools, self._served.traits.composition
+        reply = plan.reply or served.chat.legacy_reply
+        content, calls = None, None
         if plan.grammar:
             self._grammars.check_size(plan.grammar.text, plan.grammar.field)
             content = await self._grammars.compile(plan.grammar, plan.whitespace)
-        signatures, calls = await self._calls(plan)
+        if tools and reply.calls:
+            writer = CallGrammar(reply.calls, tools.parallel, reply.legacy, served.vocabulary)
+            calls = await self._tools.compile(tools, writer)
         rules = Rules(
             served.vocabulary,
-            reasoning=template.reasoning if plan.reasoning != "no" else None,
-            reasoning_is_open=plan.reasoning == "open",
+            self._stages.build(reply, plan.reasoning, tools, content is not None),
+            eos=plan.eos,
+            stop_tokens=plan.stop_tokens,
+            min_tokens=plan.min_tokens,
             reasoning_budget=plan.max_reasoning_tokens,
             content=content,
-            call_start=template.call_start if tools else None,
-            calls=calls,
+            calls=calls.grammar if calls else None,
             must_call=bool(tools and tools.required),
             fills=tuple(Rule(rule.after.encode(), rule.text.encode()) for rule in plan.fill),
         )
-        kit = Kit(plan, served, rules, signatures, self._draft_odds, self._meters, propose)
+        signatures = calls.signatures if calls else []
+        kit = Kit(
+            plan, served, rules, reply.calls, signatures, self._draft_odds, self._meters, propose
+        )
         if (
             plan.prediction
             or composition.echo
@@ -125,40 +131,15 @@ class Outfitter:
             await anyio.to_thread.run_sync(self._index, kit, limiter=self._workers)
         return kit
 
-    async def _calls(self, plan: Plan) -> tuple[list[Signature], Compiled | None]:
-        if not (tools := plan.tools):
-            return [], None
-        syntax, vocabulary = self._served.template.syntax, self._served.vocabulary
-
-        def grammar(signatures: list[Signature], field: str) -> Grammar:
-            return Grammar(
-                "lark", calls_grammar(signatures, syntax, tools.parallel, vocabulary), field
-            )
-
-        def prepare() -> tuple[list[Signature], Grammar]:
-            signatures = [signature(function, syntax) for function in tools.functions]
-            return signatures, grammar(signatures, "tools")
-
-        self._grammars.check_size("".join(function.schema for function in tools.functions), "tools")
-        signatures, whole = await anyio.to_thread.run_sync(
-            prepare, abandon_on_cancel=True, limiter=self._workers
-        )
-        try:
-            return signatures, await self._grammars.compile(whole)
-        except RequestError as error:
-            for each in (
-                signatures if error.code != "grammar_limit" else ()
-            ):  # to name the one at fault
-                await self._grammars.compile(grammar([each], each.field))
-            raise
-
     def _index(self, kit: Kit) -> None:
         plan, composition = kit.plan, kit.composition
         kit.prediction = Script(plan.prediction) if plan.prediction else None
         kit.echo = index_of(plan.prompt) if composition.echo else None
         if composition.grammar_proposals and (plan.grammar or plan.tools):
-            schemas = [each.schema for each in kit.signatures if not kit.syntax.pairs]
-            compact = kit.syntax.compact
+            schemas = [
+                each.schema for each in kit.signatures if kit.syntax and not kit.syntax.pairs
+            ]
+            compact = bool(kit.syntax and kit.syntax.compact)
             if plan.grammar and plan.grammar.kind == "json":
                 schemas.insert(0, json.loads(plan.grammar.text))
                 compact = plan.whitespace == "compact"

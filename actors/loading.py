@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from stepfuse.actors.chat.format import ChatFormat
+from stepfuse.actors.chat.template import Template
 from stepfuse.actors.media.eyes import Eyes
 from stepfuse.actors.served import Served
-from stepfuse.actors.text.chat import ChatTemplate
-from stepfuse.actors.text.vocabulary import Vocabulary
+from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.errors import ConfigError, ModelError, explain
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve
@@ -57,7 +58,7 @@ def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
         served = Served(
             traits=traits,
             vocabulary=vocabulary,
-            template=ChatTemplate(tokenizer, vocabulary, settings.model.chat_template, sighted),
+            chat=ChatFormat(Template(tokenizer, settings.model.chat_template, sighted), vocabulary),
             defaults=defaults,
             whitespace=settings.grammar.whitespace,
             eyes=why_blind(folder) or Eyes(folder, rope_axes(config) is None, settings.media),

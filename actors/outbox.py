@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+from stepfuse.actors.chat.parser import Parsed
 from stepfuse.actors.planning import Plan
-from stepfuse.actors.text.sorter import Sorted
-from stepfuse.actors.text.vocabulary import Vocabulary
 from stepfuse.actors.types import Delta, FinishReason, ToolCall
+from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.runtime.steps import Logprob
 
 
@@ -17,7 +17,7 @@ class Outbox:
         self._index, self._vocabulary, self._singly = index, vocabulary, singly
         self._with_logprobs = plan.sampling.logprobs is not None
         self._unscored_prompt = len(plan.prompt) - 1 if plan.score_prompt else 0
-        self._tokens: list[tuple[int, Sorted, str]] = []
+        self._tokens: list[tuple[int, Parsed, str]] = []
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: Sequence[Logprob] = ()
 
@@ -27,7 +27,7 @@ class Outbox:
         waiting = len(self._tokens) - len(self._logprobs) if self._with_logprobs else 0
         return self._unscored_prompt + waiting
 
-    def add(self, token: int, texts: Sorted, logprob: Logprob | None, source: str) -> None:
+    def add(self, token: int, texts: Parsed, logprob: Logprob | None, source: str) -> None:
         self._tokens.append((token, texts, source))
         self._logprobs += [logprob] if logprob else []
 
@@ -42,12 +42,12 @@ class Outbox:
         sizes = [1] * ready if self._singly or not ready else [ready]
         return [self._delta(size, ("", "", [])) for size in sizes]
 
-    def last(self, rest: Sorted, finish: FinishReason, stop: str | None) -> list[Delta]:
+    def last(self, rest: Parsed, finish: FinishReason, stop: str | None) -> list[Delta]:
         singles = self.take() if self._singly else []
         return [*singles, self._delta(len(self._tokens), rest, finish, stop)]
 
     def _delta(
-        self, count: int, rest: Sorted, finish: FinishReason | None = None, stop: str | None = None
+        self, count: int, rest: Parsed, finish: FinishReason | None = None, stop: str | None = None
     ) -> Delta:
         sent, describe = self._tokens[:count], self._vocabulary.describe
         reasoning, content, calls = zip(*(texts for _, texts, _ in sent), rest, strict=True)

@@ -5,14 +5,15 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from stepfuse.actors.chat.reply import Reasoning, ReplyFormat
+from stepfuse.actors.chat.tools.declarations import Tools, declared
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, Parse, normalise
 from stepfuse.actors.media.eyes import Prepared
 from stepfuse.actors.prompts import check_ids, check_unicode, fitted, prompt_tokens
 from stepfuse.actors.served import Served
-from stepfuse.actors.text.chat import Reasoning
-from stepfuse.actors.tools.declarations import Tools, declared
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
 from stepfuse.config.settings import DenoisingSettings, Whitespace
@@ -55,6 +56,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     denoising: DenoisingSettings | None = None
     suffix: tuple[int, ...] = ()
     max_reasoning_tokens: int | None = None
+    reply: ReplyFormat | None = None
+    """None in a checkpoint that was stored before formats were recorded."""
+    stop_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0
 
     def room(self, context: int) -> int:
         return context - len(self.prompt) - len(self.suffix)
@@ -63,6 +68,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 class _Options(Struct, kw_only=True):
     max_reasoning_tokens: Annotated[int, Meta(ge=0)] | None = None
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=256)] = ()
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     seed: int
     stop: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=256)] = ()
@@ -89,6 +96,7 @@ def plan(
         values.setdefault("logprobs", 0)
     options, sampling = checked(values, _Options), checked(values, Sampling)
     check_ids(sampling.logit_bias, served, "logit_bias")
+    check_ids(options.stop_token_ids, served, "stop_token_ids")
     grammar, parse = (None, None) if request.grammar is None else normalise(request.grammar)
     shown, tools = declared(request)
     _check_together(request, options, grammar, tools)
@@ -100,7 +108,7 @@ def plan(
     if images and options.prompt_logprobs:
         raise RequestError("prompt_logprobs can't be combined with images", "prompt_logprobs")
     denoising = _denoising(request, options, served)
-    prompt, reasoning = prompt_tokens(request, shown, images, served)
+    prompt, reasoning, reply = prompt_tokens(request, shown, images, served)
     prompt, suffix = fitted(prompt, options.suffix, request, served)
     room = served.traits.max_context - len(prompt) - len(suffix)
     if denoising and options.max_tokens is None and (suffix or served.traits.context == "whole"):
@@ -129,6 +137,9 @@ def plan(
         denoising=denoising,
         suffix=suffix,
         max_reasoning_tokens=options.max_reasoning_tokens,
+        reply=reply if tools else replace(reply, calls=None),
+        stop_tokens=frozenset(options.stop_token_ids),
+        min_tokens=options.min_tokens,
     ), parse
 
 
@@ -140,6 +151,8 @@ def _check_together(
     if options.ignore_eos and (grammar or tools):
         other = grammar.field if grammar else "tools"
         raise RequestError(f"ignore_eos can't be combined with {other}", "ignore_eos")
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise RequestError("min_tokens: is more than the reply may have", "min_tokens")
     if not (request.propose is None or callable(request.propose)):
         raise RequestError("propose: expected a function", "propose")
 

@@ -1,14 +1,14 @@
 """Turns a request's text or messages into tokens that fit the context."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from stepfuse.actors.chat.reply import Reasoning, ReplyFormat
 from stepfuse.actors.checks import checked
 from stepfuse.actors.media.eyes import Eyes, Prepared
 from stepfuse.actors.served import Served
-from stepfuse.actors.text.chat import Reasoning
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
 
@@ -17,6 +17,19 @@ class _Options(Struct):
     prompt: str | tuple[int, ...] | None
     chat_template_kwargs: dict[str, Any] | None
     continue_final_message: bool | None
+    documents: Annotated[list[dict[str, Any]], Meta(max_length=4096)] | None
+
+
+_OF_CHATS = (
+    *("chat_template_kwargs", "tools", "documents", "continue_final_message"),
+    "max_reasoning_tokens",
+)
+
+
+class Prompt(NamedTuple):
+    tokens: tuple[int, ...]
+    reasoning: Reasoning = "no"
+    reply: ReplyFormat = ReplyFormat()
 
 
 def prompt_tokens(
@@ -25,33 +38,33 @@ def prompt_tokens(
     images: Sequence[Prepared],
     served: Served,
     framed: bool = True,
-) -> tuple[tuple[int, ...], Reasoning]:
+) -> Prompt:
     """There may be any number. `framed` lets the tokenizer add a BOS and the like to a text."""
     options = checked(
         {name: getattr(request, name) for name in _Options.__struct_fields__}, _Options
     )
     if (options.prompt is None) == (request.messages is None):
         raise RequestError("a request needs either a prompt or messages", "prompt")
-    for name in ("chat_template_kwargs", "tools", "continue_final_message", "max_reasoning_tokens"):
+    for name in _OF_CHATS:
         if getattr(request, name) and request.messages is None:
             raise RequestError(f"{name} needs messages", name)
     if isinstance(options.prompt, str):
-        return encoded(options.prompt, "prompt", served, framed), "no"
+        return Prompt(encoded(options.prompt, "prompt", served, framed))
     if options.prompt is not None:
-        return options.prompt, "no"
-    variables = {"enable_thinking": False} if request.max_reasoning_tokens == 0 else {}
+        return Prompt(options.prompt)
+    variables = served.chat.effort_variables("none" if request.max_reasoning_tokens == 0 else None)
     variables |= options.chat_template_kwargs or {}
     continues = bool(options.continue_final_message)
-    text = served.template.render(request.messages, tools, variables, continues)
-    reasoning = served.template.reasoning_after(text)
+    text, reasoning, reply = served.chat.render(
+        request.messages, tools, variables, continues, options.documents or ()
+    )
     if images and isinstance(served.eyes, Eyes):
         first, *rest = text.split(served.eyes.placeholder)
         if len(rest) != len(images):
             raise RequestError("messages: the chat template leaves an image out", "messages")
         text = first + "".join(image.text + part for image, part in zip(images, rest, strict=True))
-    if continues and reasoning == "may":
-        reasoning = "no"
-    return encoded(text, "messages", served), reasoning  # a chat template writes its own BOS
+    # A chat template writes its own BOS.
+    return Prompt(encoded(text, "messages", served), reasoning, reply)
 
 
 def encoded(text: str, field: str, served: Served, framed: bool = False) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.checkpoint import Progress
 from stepfuse.actors.denoiser import Denoiser
-from stepfuse.actors.grammar.guide import Guide, Part
+from stepfuse.actors.grammar.guide import Guide
 from stepfuse.actors.kit import Kit
 from stepfuse.actors.outbox import Outbox
 from stepfuse.actors.proposals.trial import Source, Trial
@@ -28,9 +28,9 @@ class RequestActor:
         self.usage: Counter[str] = Counter()
         self._kit, self._plan, self._composition = kit, kit.plan, kit.composition
         self._tokens = array("i", kit.plan.prompt)
-        self._guide, self._sorter, self._sources = (
+        self._guide, self._parser, self._sources = (
             Guide(kit.rules),
-            kit.sorter(choice),
+            kit.parser(choice),
             kit.sources(),
         )
         self._outbox = Outbox(index, kit.plan, kit.rules.vocabulary, singly)
@@ -51,7 +51,7 @@ class RequestActor:
             deltas += self._outbox.take()
         if progress.finished:
             if not self._finish:
-                self._commit(min(self._plan.eos), None, "resumed")
+                self._commit(min(self._plan.eos or self._plan.stop_tokens), None, "resumed")
             deltas += self._last()
         return deltas
 
@@ -72,11 +72,10 @@ class RequestActor:
     def _last(self) -> list[Delta]:
         assert self._finish
         ended, self._ended = self._ended, True
-        return (
-            []
-            if ended
-            else self._outbox.last(self._sorter.flush(), self._finish, self._sorter.stopped)
-        )
+        if ended:
+            return []
+        rest = self._parser.flush(self._guide.rest())
+        return self._outbox.last(rest, self._finish, self._parser.stopped)
 
     async def _jump(self) -> None:
         """Commit the tokens that have no alternative. They ride in the next step as known."""
@@ -94,7 +93,7 @@ class RequestActor:
         room = 0 if self._finish else min(self._left - 1, MAX_PROPOSED)
         if (plain := self._composition.kv.quantized_kv_start - len(self._tokens)) >= 0:
             room = min(room, plain)  # one forward can't read a row both plain and encoded
-        trial = Trial(row, self._guide, self._tokens, mask, room, self._plan.eos)
+        trial = Trial(row, self._guide, self._tokens, mask, room)
         for source in self._sources if room else ():
             with self._guide.trying():
                 await source.propose(trial)
@@ -141,13 +140,12 @@ class RequestActor:
         self._left -= 1
         self.usage["completion_tokens"] += 1
         self.usage["forced_tokens"] += source == "forced"
-        if token not in self._plan.eos:
+        if not (ends := self._guide.ends(token)):
             self._tokens.append(token)
-            part = self._guide.advance(token)
-            self.usage["reasoning_tokens"] += part is Part.REASONING
-            self._outbox.add(token, self._sorter.feed(part, token), logprob, source)
-        if token in self._plan.eos or self._sorter.stopped or self._guide.complete:
-            self._finish = "tool_calls" if self._sorter.called else "stop"
+            self._outbox.add(token, self._parser.feed(self._guide.advance(token)), logprob, source)
+            self.usage["reasoning_tokens"] = self._guide.reasoning_tokens
+        if ends or self._parser.stopped or self._guide.complete:
+            self._finish = "tool_calls" if self._parser.called else "stop"
         elif not self._left:
             self._finish = "length"
 

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from stepfuse.actors.chat.format import ChatFormat
 from stepfuse.actors.media.eyes import Eyes
-from stepfuse.actors.text.chat import ChatTemplate
-from stepfuse.actors.text.vocabulary import Vocabulary
+from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.settings import DenoisingSettings, Whitespace
 from stepfuse.runtime.steps import Traits
 
@@ -12,7 +12,7 @@ from stepfuse.runtime.steps import Traits
 class Served(NamedTuple):
     traits: Traits
     vocabulary: Vocabulary
-    template: ChatTemplate
+    chat: ChatFormat
     defaults: dict[str, Any]
     """Sampling values for requests that leave them out."""
     whitespace: Whitespace

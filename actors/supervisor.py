@@ -15,6 +15,8 @@ from anyio.abc import TaskGroup
 from stepfuse.actors.admission import Admission, check_choices, planned
 from stepfuse.actors.batch import BatchActor
 from stepfuse.actors.capabilities import capabilities
+from stepfuse.actors.chat.messages import images_in
+from stepfuse.actors.chat.tools.declarations import declared
 from stepfuse.actors.checkpoint import Checkpoint, check, restored
 from stepfuse.actors.grammar.sources import normalise
 from stepfuse.actors.journal import Journal
@@ -26,8 +28,6 @@ from stepfuse.actors.openings import openings
 from stepfuse.actors.prompts import prompt_tokens
 from stepfuse.actors.served import Served
 from stepfuse.actors.stream import Stream
-from stepfuse.actors.text.messages import images_in
-from stepfuse.actors.tools.declarations import declared
 from stepfuse.actors.types import Caller, Delta, Request, Result
 from stepfuse.config.errors import RequestError, UnavailableError
 from stepfuse.config.loading import Config, as_tables

@@ -19,6 +19,8 @@ class Request(Struct, frozen=True, kw_only=True):
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool | None = None
     """The last message is the assistant's, and the reply goes on from its text."""
+    documents: Sequence[Mapping[str, Any]] | None = None
+    """Texts for the reply to draw on, each usually with a `title` and a `text`."""
     max_reasoning_tokens: int | None = None
     """Reasoning is closed after this many. 0 also asks the chat template for none."""
     suffix: str | None = None
@@ -28,6 +30,8 @@ class Request(Struct, frozen=True, kw_only=True):
     adapter: str | None = None
     """The name of a mounted one."""
     max_tokens: int | None = None
+    min_tokens: int | None = None
+    """No EOS, stop token or stop string ends the reply before it has this many."""
     n: int | None = None
     seed: int | None = None
     temperature: float | None = None
@@ -39,6 +43,7 @@ class Request(Struct, frozen=True, kw_only=True):
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool | None = None
     logprobs: int | None = None
     """Give each token's logprob, and this many of the likeliest tokens in its place."""

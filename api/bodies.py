@@ -56,6 +56,8 @@ def fields_in(raw: bytes, served: Container[str]) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
     fields = {name: value for name, value in fields.items() if value is not None}
+    if fields.get("seed") == -1:  # what llama.cpp's clients send for a random one
+        del fields["seed"]
     others = sorted(name for name in fields if name not in served and name not in INERT)
     for name in others:
         if name in IDLE and fields[name] not in IDLE[name]:
@@ -78,6 +80,13 @@ def reasoning_budget(effort: Any, field: str) -> int | None:
         names = ", ".join([*_EFFORTS, *_EFFORTS_UNLIMITED])
         raise RequestError(f"{field}: expected one of {names}", field)
     return _EFFORTS[effort]
+
+
+def template_variables(
+    effort: str | None, given: dict[str, Any] | None, runtime: Runtime
+) -> dict[str, Any]:
+    """A body's `chat_template_kwargs`, over what tells the template of a valid `effort`."""
+    return runtime.served.chat.effort_variables(effort) | (given or {})
 
 
 def served_names(runtime: Runtime) -> list[str]:

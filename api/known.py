@@ -13,6 +13,7 @@ INERT = {
 SAMPLING = (
     *("seed", "temperature", "top_p", "top_k", "min_p", "ignore_eos", "fill", "denoising"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("min_tokens", "stop_token_ids"),
 )
 """Every generating route serves these. `Request` has the same names, and checks them."""
 
@@ -51,10 +52,11 @@ IDLE = {
     **_idle(names="structured_outputs guided_json guided_regex guided_choice guided_grammar"),
     **_idle(names="guided_whitespace_pattern grammar json_schema allowed_token_ids"),
     **_idle(names="adapters lora draft_model num_draft_tokens chat_template chat_template_kwargs"),
-    **_idle(names="documents prompt_logprobs truncate_prompt_tokens n_predict cache_salt"),
+    **_idle([], names="documents"),
+    **_idle(names="prompt_logprobs truncate_prompt_tokens n_predict cache_salt"),
     **_idle(names="repetition_context_size repeat_last_n add_special tokens"),
-    **_idle([], names="stop_token_ids bad_words"),
-    **_idle(0, names="min_tokens mirostat xtc_probability dry_multiplier"),
+    **_idle([], names="bad_words"),
+    **_idle(0, names="mirostat xtc_probability dry_multiplier"),
     **_idle(1, names="length_penalty repeat_penalty typical_p"),
     **_idle(False, names="use_beam_search include_stop_str_in_output continue_final_message"),
     **_idle(False, names="return_tokens_as_token_ids return_token_strs with_pieces"),

@@ -46,6 +46,10 @@ class Exchange(Protocol):
 
     def events(self, event: Delta | Done) -> Iterable[bytes]: ...
 
+    def keep_alive(self, replayable: bool) -> bytes:
+        """An event that says nothing, for clients whose timers ignore comments. In a stream that
+        may be replayed, it must leave the later events as they would be without it."""
+
     def failure(self, error: StepfuseError) -> bytes: ...
 
     def whole(self, result: Result) -> Any: ...
@@ -65,6 +69,8 @@ def named(kind: str, /, **fields: Any) -> bytes:
 
 class Delivery:
     """How a stream's events reach the client. A resumable request overrides all of this."""
+
+    replayable = False
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
@@ -129,7 +135,7 @@ class Reply(Response):
             # Clients take a stream that just ends for a whole reply.
             return self._exchange.failure(error), False
         if not events:
-            return _KEEP_ALIVE, True
+            return _KEEP_ALIVE + self._exchange.keep_alive(delivery.replayable), True
         return self._worded(delivery, events), not isinstance(events[-1], Done)
 
     def _worded(self, delivery: Delivery, events: Iterable[Delta | Done]) -> bytes:

@@ -12,11 +12,11 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import Scope
 
+from stepfuse.actors.chat.messages import images_in
 from stepfuse.actors.checkpoint import Mismatch
 from stepfuse.actors.journal import Entry, Journal, Page
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.text.messages import images_in
 from stepfuse.actors.types import Caller, Delta, Done
 from stepfuse.api.errors import Refused
 from stepfuse.api.replies import Delivery, Exchange
@@ -104,6 +104,8 @@ class _Journalled(Delivery):
 
     An event's id counts the events so far: of each choice, and then of the reply as a whole.
     """
+
+    replayable = True
 
     def __init__(
         self,

@@ -11,7 +11,13 @@ from stepfuse.actors.prompts import check_ids
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.anthropic import decoding
-from stepfuse.api.bodies import check_model, fields_in
+from stepfuse.api.bodies import (
+    check_model,
+    fields_in,
+    reasoning_budget,
+    template_variables,
+    unsupported,
+)
 from stepfuse.api.known import SAMPLING
 from stepfuse.api.renaming import renamed
 from stepfuse.api.replies import Decode
@@ -32,6 +38,9 @@ class _Text(Struct):
     tool_choice: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    documents: list[Any] | None = None
+    reasoning_effort: str | None = None
     return_token_strs: bool = False
 
 
@@ -49,12 +58,16 @@ async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
         raise RequestError("add_special contradicts add_special_tokens", "add_special")
     if framed and body.messages is not None:
         raise RequestError(f"{name}: a chat template writes its own", name)
+    if not (body.add_generation_prompt or body.continue_final_message):
+        raise unsupported("add_generation_prompt", "can be false only with continue_final_message")
+    reasoning_budget(effort := body.reasoning_effort, "reasoning_effort")
     request = Request(
         prompt=body.prompt,
         messages=body.messages,
         tools=body.tools,
         tool_choice=body.tool_choice,
-        chat_template_kwargs=body.chat_template_kwargs,
+        chat_template_kwargs=template_variables(effort, body.chat_template_kwargs, runtime),
+        documents=body.documents,
         continue_final_message=body.continue_final_message,
     )
     tokens, served = await runtime.tokenize(request, framed is not False), runtime.served

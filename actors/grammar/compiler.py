@@ -4,6 +4,8 @@ import json
 import re
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import anyio
 from llguidance import LLMatcher, LLParserLimits
@@ -11,11 +13,13 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from stepfuse.actors.grammar.schemas import overlapping_one_of, prepared
 from stepfuse.actors.grammar.sources import Grammar
-from stepfuse.actors.text.vocabulary import Vocabulary
+from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.errors import RequestError
 from stepfuse.config.settings import GrammarSettings, Whitespace
 
 _CACHED = 128
+# The defaults fail in mid-reply on an object with 500 optional properties.
+_WIDE: dict[str, Any] = {"max_items_in_row": 100_000, "step_max_items": 5_000_000}
 
 
 @dataclass
@@ -36,10 +40,13 @@ class Compiler:
         # Our own threads: slow grammars must not use up the host application's.
         self._compilers, self._maskers = anyio.CapacityLimiter(16), anyio.CapacityLimiter(64)
 
-    async def compile(self, grammar: Grammar, whitespace: Whitespace = "spaced") -> Compiled:
+    async def compile(
+        self, grammar: Grammar, whitespace: Whitespace = "spaced", wide: bool = False
+    ) -> Compiled:
+        """A `wide` grammar is one that we wrote from a schema, with its many alternatives."""
         key = (grammar.kind, grammar.text, whitespace)
         if key not in self._cache:
-            self._cache.setdefault(key, await self._within_limits(grammar, whitespace))
+            self._cache.setdefault(key, await self._within_limits(grammar, whitespace, wide))
             if len(self._cache) > _CACHED:
                 self._cache.popitem(last=False)
         self._cache.move_to_end(key)
@@ -50,7 +57,9 @@ class Compiler:
             problem = f"{field}: is over {size} bytes (grammar.max_bytes)"
             raise RequestError(problem, field, "grammar_limit")
 
-    async def _within_limits(self, grammar: Grammar, whitespace: Whitespace) -> Compiled:
+    async def _within_limits(
+        self, grammar: Grammar, whitespace: Whitespace, wide: bool
+    ) -> Compiled:
         seconds = self._settings.compile_seconds
         async with self._compilers:
             # A thread can't be stopped, but llguidance limits its own work, so this one will end.
@@ -59,15 +68,18 @@ class Compiler:
                     self._build,
                     grammar,
                     whitespace,
+                    wide or grammar.kind == "json",
                     abandon_on_cancel=True,
                     limiter=anyio.CapacityLimiter(1),
                 )
         problem = f"took over {seconds:g} s to compile (grammar.compile_seconds)"
         raise RequestError(f"{grammar.field}: {problem}", grammar.field, "grammar_limit")
 
-    def _build(self, grammar: Grammar, whitespace: Whitespace) -> Compiled:
+    def _build(self, grammar: Grammar, whitespace: Whitespace, wide: bool) -> Compiled:
         # The default fuel fails real schemas in mid-reply. This allows a mask about 0.3 s.
-        limits = LLParserLimits(step_lexer_fuel=4_000_000, verbose_errors=False)
+        limits = LLParserLimits(
+            step_lexer_fuel=4_000_000, verbose_errors=False, **_WIDE if wide else {}
+        )
         try:
             source = _source(grammar, whitespace, self._vocabulary)
             matcher = LLMatcher(self._vocabulary.guidance, source, log_level=0, limits=limits)
@@ -76,14 +88,38 @@ class Compiler:
             problem = trial.get_error()
         except Exception as error:  # the GBNF reader raises the base class
             problem = str(error) or type(error).__name__
-        problem = re.sub(r"(?m)^ *\d+ \| .*$|^ *\^$|<non-verbose/>", "", problem)  # quoted source
-        if "coerce_one_of" in problem:
-            where = overlapping_one_of(json.loads(grammar.text)) if grammar.kind == "json" else None
-            problem = f"oneOf{f' at {where}' if where else ''} has branches that may overlap"
-            problem += "; use anyOf, or give each branch a required property with its own const"
         if problem:
-            raise RequestError(f"{grammar.field}: {' '.join(problem.split())[:500]}", grammar.field)
+            schema = json.loads(grammar.text) if grammar.kind == "json" else None
+            raise RequestError(f"{grammar.field}: {_explained(problem, schema)}", grammar.field)
         return Compiled(matcher, first, self._maskers)
+
+
+def check_schema(schema: dict[str, Any]) -> None:
+    """Raises ValueError unless llguidance can enforce all of a prepared schema."""
+    if problem := LLMatcher.validate_grammar(
+        LLMatcher.grammar_from_json_schema(json.dumps(schema))
+    ):
+        raise ValueError(_explained(problem, schema))
+
+
+@lru_cache(maxsize=1024)
+def schema_problem(text: str) -> str:
+    """What llguidance has against a small schema, if anything."""
+    try:
+        return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(text))
+    except ValueError as error:
+        return str(error)
+
+
+def _explained(problem: str, schema: Any) -> str:
+    problem = re.sub(r"(?m)^ *\d+ \| .*$|^ *\^$|<non-verbose/>", "", problem)  # quoted source
+    if "coerce_one_of" in problem:
+        where = overlapping_one_of(schema)
+        problem = f"oneOf{f' at {where}' if where else ''} has branches that may overlap"
+        problem += "; use anyOf, or give each branch a required property with its own const"
+    if "too large" in problem:
+        problem += '; the alternatives of anyOf, oneOf, "if" and dependencies multiply'
+    return " ".join(problem.split())[:500]
 
 
 def _source(grammar: Grammar, whitespace: Whitespace, vocabulary: Vocabulary) -> str:

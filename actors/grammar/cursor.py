@@ -34,6 +34,9 @@ class Cursor:
         self._matcher.consume_token(token)
         self._check()
 
+    def accepts(self, tokens: list[int]) -> bool:
+        return self._matcher.validate_tokens(tokens) == len(tokens)
+
     def mark(self) -> None:
         self._marked = True
 

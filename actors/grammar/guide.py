@@ -1,27 +1,25 @@
-"""Which tokens a choice may take next, in whichever part of its reply it is."""
+"""Which tokens a choice may take next, and which stage of its reply each belongs to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from enum import IntEnum, auto
 from typing import NamedTuple
 
 from stepfuse.actors.grammar.compiler import Compiled
 from stepfuse.actors.grammar.cursor import Cursor
-from stepfuse.actors.grammar.markers import Marker
-from stepfuse.actors.grammar.masks import Mask, allows, also_allowing, mask_of, only_token
-from stepfuse.actors.text.vocabulary import Vocabulary
+from stepfuse.actors.grammar.markers import Marker, Stage, overlap_start
+from stepfuse.actors.grammar.masks import (
+    Mask,
+    all_but,
+    allows,
+    also_allowing,
+    forbidding,
+    mask_of,
+    only_token,
+)
+from stepfuse.actors.vocabulary import Vocabulary
 
-
-class Part(IntEnum):
-    """A reply passes through some of these, in this order."""
-
-    OPENING = auto()
-    """The next token decides the part."""
-    REASONING = auto()
-    CONTENT = auto()
-    CALL_START = auto()
-    """The marker before a call, where no content can come before it."""
-    CALLS = auto()
+Piece = tuple[Stage, str]
+"""Symbols of the reply, without the markers. A stage begins with a piece, even an empty one."""
 
 
 class Rule(NamedTuple):
@@ -31,65 +29,90 @@ class Rule(NamedTuple):
     text: bytes
 
 
+class Stages(NamedTuple):
+    """The ways through a reply."""
+
+    first: Stage
+    exits: Mapping[Stage, tuple[Marker, ...]]
+    needs_marker: bool
+    """An opening stage can't be left by plain content."""
+    closing: tuple[int, ...]
+    """The tokens that end reasoning whose budget is spent."""
+    label: tuple[int, ...]
+    """Ordinary tokens that usually follow the one that opens reasoning, and are no part of it."""
+
+
 class Rules(NamedTuple):
     """What a request allows. Its choices share this."""
 
     vocabulary: Vocabulary
-    reasoning: tuple[Marker, Marker] | None = None
-    """Its start and its end, if the model may reason."""
-    reasoning_is_open: bool = False
-    reasoning_budget: int | None = None
-    """After this many tokens of reasoning, its end is due."""
-    content: Compiled | None = None
-    call_start: Marker | None = None
-    calls: Compiled | None = None
-    """All that follows the first `call_start`."""
-    must_call: bool = False
-    fills: tuple[Rule, ...] = ()
+    stages: Stages
+    eos: frozenset[int]
+    stop_tokens: frozenset[int]
+    min_tokens: int
+    reasoning_budget: int | None
+    content: Compiled | None
+    calls: Compiled | None
+    must_call: bool
+    fills: tuple[Rule, ...]
 
 
 class _Place(NamedTuple):
-    part: Part
-    may_reason: bool = False
-    seen: int = 0
-    """Of the marker that ends this part."""
+    stage: Stage
+    held: str = ""
+    """Symbols that may turn out to begin a marker."""
     due: tuple[int, ...] = ()
     """Tokens that must come next."""
     recent: bytes = b""
-    reasoned: int = 0
+    """The end of the content, for fill rules."""
+    taken: int = 0
+    opened_at: int = 0
+    """How many tokens came before the reasoning's own."""
+    reasoning_tokens: int = 0
 
 
 class Guide:
     def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        grammars = {Part.CONTENT: rules.content, Part.CALLS: rules.calls}
-        self._cursors = {part: Cursor(grammar) for part, grammar in grammars.items() if grammar}
+        self._rules, self._exits, self._vocabulary = rules, rules.stages.exits, rules.vocabulary
+        self._cursors: dict[Stage, Cursor] = {}
+        if rules.content:
+            content = Cursor(rules.content)
+            self._cursors = {Stage.CONTENT: content, Stage.FRAMED_CONTENT: content}
+        if rules.calls:
+            self._cursors[Stage.CALLS] = Cursor(rules.calls)
         self._recent = max((len(rule.after) for rule in rules.fills), default=0)
-        self._place = _Place(Part.OPENING, may_reason=rules.reasoning is not None)
-        if rules.reasoning_is_open:
-            self._place = self._budgeted(_Place(Part.REASONING), 0)
+        self._place = self._budgeted(_Place(rules.stages.first))
         self._mask: tuple[Mask] | None = None
-
-    @property
-    def part(self) -> Part:
-        return self._place.part
 
     @property
     def cursor(self) -> Cursor | None:
         """The grammar that is in force."""
-        opening = self.part is Part.OPENING
-        return self._cursors.get(Part.CONTENT if opening else self.part)
+        stage = self._place.stage
+        return self._cursors.get(Stage.CONTENT if stage.is_opening else stage)
 
     @property
     def complete(self) -> bool:
         """Nothing but the end can follow."""
-        cursor = self._cursors.get(self.part)
+        cursor = self._cursors.get(self._place.stage)
         return cursor is not None and cursor.complete
 
     @property
     def filling(self) -> bool:
         """A token that is forced now is a known continuation."""
-        return self.part is Part.CALLS or bool(self._place.due)
+        place = self._place
+        return place.stage is Stage.CALLS or bool(place.due or place.held)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """So far, with its markers."""
+        return self._place.reasoning_tokens
+
+    def ends(self, token: int) -> bool:
+        """Whether this token would end the reply. A request's stop token can't break a call."""
+        rules = self._rules
+        return token in rules.eos or (
+            token in rules.stop_tokens and self._place.stage is not Stage.CALLS
+        )
 
     async def mask(self) -> Mask:
         self._mask = self._mask or (await self._compute_mask(),)
@@ -98,24 +121,29 @@ class Guide:
     async def forced(self) -> int | None:
         return only_token(await self.mask())
 
-    def advance(self, token: int) -> Part:
-        """Take a token that the mask allows and that is no EOS. Returns the part that it is in."""
-        place = self._place
-        if place.part is Part.OPENING:
-            place = self._opened(token)
-        part = place.part
-        if place.due or (self._recent and part is Part.CONTENT):
-            place = self._filled(place, token)
-        if cursor := self._cursors.get(part):
-            cursor.advance(token)
-        elif marker := self._marker(part):
-            seen = marker.after(place.seen, token)
-            following = Part.OPENING if part is Part.REASONING else Part.CALLS
-            place = _Place(following) if seen is None else place._replace(seen=seen)
-        if place.part is Part.REASONING:
-            place = self._budgeted(place, 1)
-        self._place, self._mask = place, None
-        return part
+    def advance(self, token: int) -> list[Piece]:
+        """Take a token that the mask allows and that doesn't end the reply."""
+        before = self._place
+        pieces, stage, held = self._take(before.stage, before.held, token)
+        was_due = before.due[:1] == (token,)
+        due = before.due[1:] if was_due and stage is not Stage.CALLS else ()
+        place = before._replace(stage=stage, held=held, due=due, taken=before.taken + 1)
+        if Stage.REASONING in (before.stage, stage):
+            opened_at = place.taken + len(self._rules.stages.label)
+            opened_at = place.opened_at if before.stage is Stage.REASONING else opened_at
+            place = place._replace(opened_at=opened_at, reasoning_tokens=place.taken)
+        elif self._recent and stage in (Stage.CONTENT, Stage.FRAMED_CONTENT):
+            fresh = before.held * before.stage.is_opening + self._vocabulary.symbols[token]
+            place = self._filled(place, self._vocabulary.bytes_of(fresh), was_due)
+        self._place, self._mask = self._budgeted(place), None
+        return pieces
+
+    def rest(self) -> list[Piece]:
+        """What was held back as the possible start of a marker, once the reply is over."""
+        stage, held = self._place.stage, self._place.held
+        if held and stage.is_opening:
+            return [(Stage.CONTENT, held)] if self._may_be_content(held) else []
+        return [(stage, held)] if held else []
 
     @contextmanager
     def trying(self) -> Iterator[None]:
@@ -128,57 +156,83 @@ class Guide:
         for cursor in self._cursors.values():
             cursor.roll_back()
 
-    def _marker(self, part: Part) -> Marker | None:
-        """What ends a part that has no grammar."""
-        rules = self._rules
-        return (
-            rules.reasoning[1] if part is Part.REASONING and rules.reasoning else rules.call_start
-        )
+    def _take(self, stage: Stage, held: str, token: int | None) -> tuple[list[Piece], Stage, str]:
+        """The pieces of `held` and then `token`, with the stage after them and what it holds."""
+        text = held if token is None else held + self._vocabulary.symbols[token]
+        if cursor := self._cursors.get(stage):
+            for each in self._vocabulary.tokens_of(held) if held else ():
+                cursor.advance(each)
+            if token is not None:
+                cursor.advance(token)
+            return [(stage, text)], stage, ""
+        markers = self._exits.get(stage, ())
+        if not stage.is_opening:
+            found = [(at, marker) for marker in markers if (at := text.find(marker.symbols)) >= 0]
+            if not found:
+                cut = min((overlap_start(text, m.symbols) for m in markers), default=len(text))
+                return [(stage, text[:cut])], stage, text[cut:]
+        elif agreeing := [marker for marker in markers if marker.agrees(text)]:
+            if not (found := [(0, m) for m in agreeing if text.startswith(m.symbols)]):
+                return [(stage, "")], stage, text
+        else:
+            return self._take(Stage.CONTENT, held, token)
+        at, marker = min(found, key=lambda pair: pair[0])
+        rest = text[at + len(marker.symbols) - marker.kept :]
+        pieces, reached, held = self._take(marker.leads_to, rest, None)
+        return [(stage, text[:at]), *pieces], reached, held
 
-    def _budgeted(self, place: _Place, more: int) -> _Place:
-        rules, reasoned = self._rules, place.reasoned + more
-        if rules.reasoning_budget is None or not rules.reasoning or place.due:
+    def _budgeted(self, place: _Place) -> _Place:
+        budget = self._rules.reasoning_budget
+        if budget is None or place.stage is not Stage.REASONING or place.due:
             return place
-        start, end = rules.reasoning
-        spent = reasoned - (0 if rules.reasoning_is_open else len(start.tokens))
-        return place._replace(reasoned=reasoned, due=end.tokens * (spent >= rules.reasoning_budget))
+        spent = place.taken - place.opened_at >= budget
+        return place._replace(due=self._rules.stages.closing) if spent else place
 
-    def _opened(self, token: int) -> _Place:
-        rules = self._rules
-        if self._place.may_reason and rules.reasoning and token == rules.reasoning[0].tokens[0]:
-            return _Place(Part.REASONING)
-        not_content = rules.must_call or (rules.content and not allows(rules.content.first, token))
-        if rules.call_start and not_content:
-            return _Place(Part.CALL_START, due=rules.call_start.tokens)
-        return _Place(Part.CONTENT)
-
-    def _filled(self, place: _Place, token: int) -> _Place:
-        vocabulary = self._rules.vocabulary
-        text = place.recent + vocabulary.bytes[token]
-        due = place.due[1:] if place.due[:1] == (token,) else ()
-        for after, follows in () if place.due[:1] == (token,) else self._rules.fills:
+    def _filled(self, place: _Place, fresh: bytes, was_due: bool) -> _Place:
+        text, due = place.recent + fresh, place.due
+        for after, follows in () if was_due else self._rules.fills:
             at = text.rfind(after, max(len(place.recent) - len(after) + 1, 0))
             if at >= 0 and follows.startswith(written := text[at + len(after) :]):
-                due = tuple(vocabulary.guidance.tokenize_bytes(follows[len(written) :]))
+                due = tuple(self._vocabulary.guidance.tokenize_bytes(follows[len(written) :]))
                 break
         return place._replace(due=due, recent=text[max(len(text) - self._recent, 0) :])
 
+    def _may_be_content(self, held: str) -> bool:
+        rules = self._rules
+        if rules.stages.needs_marker or not (rules.content and held):
+            return not rules.stages.needs_marker
+        return Cursor(rules.content).accepts(self._vocabulary.tokens_of(held))
+
     async def _compute_mask(self) -> Mask:
-        rules, place = self._rules, self._place
-        bound = bool(rules.content or rules.must_call)
-        mask: Mask = None
-        if place.part is Part.OPENING and bound:
-            mask = rules.content.first if rules.content and not rules.must_call else None
-            starts = [
-                rules.call_start,
-                rules.reasoning[0] if rules.reasoning and place.may_reason else None,
-            ]
-            firsts = [marker.tokens[0] for marker in starts if marker]
-            return also_allowing(mask, firsts) if mask else mask_of(firsts, rules.vocabulary.size)
-        if cursor := self._cursors.get(place.part):
+        rules, place, size = self._rules, self._place, self._vocabulary.size
+        stage = place.stage
+        if stage.is_opening and (rules.content or rules.stages.needs_marker):
+            mask: Mask = await self._opening_mask()
+        elif cursor := self._cursors.get(stage):
             mask = await cursor.mask()
-        elif marker := self._marker(place.part):
-            mask = marker.mask(place.seen, may_end=not bound)
+        else:
+            must_go_on = stage is Stage.REASONING and (rules.content or rules.must_call)
+            banned = rules.eos if must_go_on else frozenset()
+            for marker in self._exits.get(Stage.CONTENT if stage.is_opening else stage, ()):
+                banned |= marker.overshooting(place.held)
+            mask = all_but(banned, size)
+        if place.taken < rules.min_tokens and stage is not Stage.CALLS:
+            ends = rules.eos | rules.stop_tokens
+            mask = forbidding(mask, ends) if mask else all_but(ends, size)
         if place.due and allows(mask, place.due[0]):
-            return mask_of(place.due[:1], rules.vocabulary.size)
+            return mask_of(place.due[:1], size)
         return mask
+
+    async def _opening_mask(self) -> bytes:
+        """The markers that can still come, and beside them the content's grammar."""
+        content, held = self._rules.content, self._place.held
+        markers = self._exits.get(self._place.stage, ())
+        nexts = {marker.next_token(held) for marker in markers if marker.agrees(held)}
+        if not content or not self._may_be_content(held):
+            return mask_of(nexts, self._vocabulary.size)
+        if not held:
+            return also_allowing(content.first, nexts)
+        cursor = Cursor(content)
+        for token in self._vocabulary.tokens_of(held):
+            cursor.advance(token)
+        return also_allowing(await cursor.mask(), nexts)

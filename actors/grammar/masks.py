@@ -1,6 +1,7 @@
 """Token masks: one bit a token, lowest first. None allows every token."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,6 +15,11 @@ def mask_of(tokens: Iterable[int], size: int, allowed: bool = True) -> bytes:
     return np.packbits(bits, bitorder="little").tobytes()
 
 
+@lru_cache(maxsize=256)
+def all_but(tokens: frozenset[int], size: int) -> Mask:
+    return mask_of(tokens, size, allowed=False) if tokens else None
+
+
 def allows(mask: Mask, token: int) -> bool:
     return mask is None or bool(mask[token >> 3] >> (token & 7) & 1)
 
@@ -23,6 +29,14 @@ def also_allowing(mask: bytes, tokens: Iterable[int]) -> bytes:
     for token in tokens:
         bits[token >> 3] |= 1 << (token & 7)
     return bytes(bits)
+
+
+def forbidding(mask: bytes, tokens: Iterable[int]) -> bytes:
+    """The mask without these tokens, unless it allows no others."""
+    bits = bytearray(mask)
+    for token in tokens:
+        bits[token >> 3] &= ~(1 << (token & 7))
+    return bytes(bits) if bits.count(0) < len(bits) else mask
 
 
 def only_token(mask: Mask) -> int | None:

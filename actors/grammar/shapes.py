@@ -6,15 +6,17 @@ Keywords that aren't understood are passed over. That only widens a shape, so a 
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import chain, combinations, product
 from typing import Any
 from urllib.parse import unquote
 
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 _MOST_SHAPES = 256
 _DEPTH = 8
+_FEW = 4
 
 
 class Opaque(Exception):
@@ -62,8 +64,8 @@ class Shape:
         declared = [name for table in self.all("properties", dict) for name in table]
         return list(dict.fromkeys(declared + self.required))
 
-    def member(self, name: str) -> dict[str, Any]:
-        """The schema of an object's property."""
+    def member(self, name: str | None) -> dict[str, Any]:
+        """The schema of an object's property, or with None, of those that aren't named."""
         found = []
         for part in self.parts:
             table = part.get("properties")
@@ -100,7 +102,7 @@ class Document:
             return [] if schema is False else [Shape([])]
         factors = []
         if "$ref" in schema:
-            factors.append(self.shapes(self._target(schema["$ref"]), depth - 1))
+            factors.append(self.shapes(self.target(schema["$ref"]), depth - 1))
             if self._lone_refs:  # before 2019, a reference's siblings don't count
                 return factors[0]
         factors += [self.shapes(part, depth - 1) for part in _listed(schema, "allOf")]
@@ -110,6 +112,42 @@ class Document:
         if math.prod(map(len, factors)) > _MOST_SHAPES:
             raise Opaque(f"it has more than {_MOST_SHAPES} alternatives")
         return [Shape([schema, *(p for s in one for p in s.parts)]) for one in product(*factors)]
+
+    def all_disjoint(self, schemas: list[Any]) -> bool:
+        """True only if no value can match two. Linear where they are constants or have a tag."""
+        groups = [list(range(len(schemas)))]
+        with suppress(Opaque):
+            shapes = [self.shapes(schema) for schema in schemas]
+            tags = dict.fromkeys(name for shape in chain(*shapes[:1]) for name in shape.required)
+            for tag in (None, *tags):
+                groups = [part for group in groups for part in self._split(group, shapes, tag)]
+        pairs = (pair for group in groups for pair in combinations(group, 2))
+        return all(self.disjoint(schemas[first], schemas[second]) for first, second in pairs)
+
+    def _split(
+        self, group: list[int], shapes: list[list[Shape]], tag: str | None
+    ) -> list[list[int]]:
+        """Parts a group by the values of a tag, or with None, by their own. Schemas that don't
+        share one of the resulting groups are disjoint."""
+        by_value: dict[Any, list[int]] = {}
+        unknown = []
+        for at in group:
+            values = self._listed_values(shapes[at], tag)
+            unknown += [at] if values is None else []
+            for key in set(map(_key, values or ())):
+                by_value.setdefault(key, []).append(at)
+        if len(unknown) > _FEW or not by_value:
+            return [group]
+        parts = dict.fromkeys((*own, *unknown) for own in by_value.values())
+        return [list(part) for part in parts if len(part) > 1]
+
+    def _listed_values(self, shapes: list[Shape], tag: str | None) -> list[Any] | None:
+        if tag is not None:
+            if any(shape.types - {"object"} or tag not in shape.required for shape in shapes):
+                return None
+            shapes = [own for shape in shapes for own in self.shapes(shape.member(tag))]
+        listed = [shape.values for shape in shapes]
+        return None if None in listed else [value for own in listed for value in own or ()]
 
     def disjoint(self, first: Any, second: Any, depth: int = _DEPTH) -> bool:
         """True only if no value can match both."""
@@ -138,7 +176,7 @@ class Document:
         above, below = _exclusive(both, "Minimum", max), _exclusive(both, "Maximum", min)
         return low > high or above >= min(high, below) or below <= low
 
-    def _target(self, reference: Any) -> Any:
+    def target(self, reference: Any) -> Any:
         if self._rebased or not re.fullmatch(r"#(/.*)?", str(reference)):
             raise Opaque(f"$ref {reference} is not a pointer into the same schema")
         node = self.root

@@ -11,7 +11,7 @@ from stepfuse.actors.grammar.shapes import Document, Opaque
 from stepfuse.actors.proposals.pace import Odds, best_count
 from stepfuse.actors.proposals.prediction import Script
 from stepfuse.actors.proposals.trial import Trial
-from stepfuse.actors.text.vocabulary import Vocabulary
+from stepfuse.actors.vocabulary import Vocabulary
 
 _GAP, _GAP_TOKEN = "\0", -1
 _MOST_KEYS = 512

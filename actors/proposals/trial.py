@@ -18,20 +18,18 @@ class Trial:
         tokens: Sequence[int],
         mask: Mask,
         room: int,
-        eos: frozenset[int],
     ) -> None:
         self.row, self.guide, self.room = row, guide, room
         self.tokens = tokens
         """The prompt and the output so far."""
         self.proposed: list[int] = []
         self.masks = [mask]
-        self._eos = eos
 
     async def offer(self, token: int) -> bool:
         """Add a token, unless it can't come next or there is no room."""
         if (
             len(self.proposed) >= self.room
-            or token in self._eos
+            or self.guide.ends(token)
             or not allows(self.masks[-1], token)
         ):
             return False

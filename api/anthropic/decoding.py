@@ -1,5 +1,6 @@
 """Turns the body of `/v1/messages` into a request."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -7,6 +8,7 @@ from msgspec import Meta, Struct
 
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import json_grammar
+from stepfuse.actors.hints import dropped
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.bodies import (
@@ -14,11 +16,16 @@ from stepfuse.api.bodies import (
     check_model,
     fields_in,
     reasoning_budget,
+    template_variables,
     type_of,
     unsupported,
 )
 from stepfuse.api.known import SAMPLING
 from stepfuse.config.errors import RequestError
+
+_HOSTED = re.compile(r"(web_search|web_fetch|code_execution|tool_search_tool|advisor)_\w+")
+# Claude Code begins its system prompt with this line, and changes it with every request.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class _Text(Struct):
@@ -51,6 +58,10 @@ class _Result(Struct):
     is_error: bool | None = None
 
 
+class _Reference(Struct):
+    tool_name: str
+
+
 class _Thought(Struct):
     thinking: str
 
@@ -65,6 +76,8 @@ class _Tool(Struct):
     type: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
 
 
 class _ToolChoice(Struct, frozen=True):
@@ -76,7 +89,7 @@ class _ToolChoice(Struct, frozen=True):
 class _Thinking(Struct):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Annotated[int, Meta(ge=0)] | None = None
-    display: Literal["summarized"] | None = None
+    display: str | None = None
 
 
 class _Format(Struct):
@@ -123,8 +136,8 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
     for at, edit in enumerate(body.context_management.edits if body.context_management else ()):
         if not (str(edit.get("type")).startswith("clear_thinking") and edit.get("keep") == "all"):
             raise unsupported(f"context_management.edits[{at}]")
-    turns = [("system", {"role": "system", "content": _parts(body.system, "system")})]
-    turns = turns if body.system else []
+    system = _unbilled(_parts(body.system, "system"))
+    turns = [("system", {"role": "system", "content": system})] if system else []
     for at, message in enumerate(body.messages):
         turns += [(f"messages[{at}]", turn) for turn in _turns(message, f"messages[{at}].content")]
     if not body.messages:
@@ -135,10 +148,15 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
         names[f"messages[{at}]"] = where
         for number, part in enumerate(turn["content"] if isinstance(turn["content"], list) else ()):
             names[f"messages[{at}].content[{number}]"] = part.pop("field", where)
-    for at in range(len(body.tools)):
-        names[f"tools[{at}].function"] = f"tools[{at}]"
-        names[f"tools[{at}].function.parameters"] = f"tools[{at}].input_schema"
     output, choice = body.output_config or _Output(), body.tool_choice
+    tools = {f"tools[{at}]": t for at, t in enumerate(body.tools) if not _is_left_out(t, choice)}
+    for at, where in enumerate(tools):
+        names[f"tools[{at}].function"] = where
+        names[f"tools[{at}].function.parameters"] = f"{where}.input_schema"
+    if body.thinking and body.thinking.display not in (None, "summarized"):
+        dropped("thinking.display")
+    budget = _budget(body.thinking, output.effort)
+    variables = {"enable_thinking": budget != 0}
     if output.format and body.output_format:
         raise RequestError(
             "output_format can't be combined with output_config.format", "output_format"
@@ -151,12 +169,13 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
         adapter=adapter_for(body.model, body.adapter, runtime),
         max_tokens=body.max_tokens,
         stop=body.stop_sequences,
-        tools=[_tool(tool, f"tools[{at}]") for at, tool in enumerate(body.tools)],
+        tools=[_tool(tool, where) for where, tool in tools.items()],
         tool_choice=named if choice.type == "tool" else choice.type.replace("any", "required"),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         grammar=form
         and json_grammar(form.schema, "output_config.format" if output.format else "output_format"),
-        max_reasoning_tokens=_budget(body.thinking, output.effort),
+        max_reasoning_tokens=budget,
+        chat_template_kwargs=template_variables(output.effort, variables, runtime),
         **{name: fields[name] for name in SAMPLING if name in fields},
     )
     return Decoded(request, check_model(body.model, runtime), body.stream, names)
@@ -168,11 +187,29 @@ def _budget(thinking: _Thinking | None, effort: str | None) -> int | None:
     return min((limit for limit in limits if limit is not None), default=None)
 
 
+def _unbilled(system: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Without a billing header, which would defeat the prefix cache, and without empty texts."""
+    if system and _BILLING.match(text := system[0].get("text", "")):
+        dropped("the billing header in a system prompt")
+        system = [system[0] | {"text": _BILLING.sub("", text)}, *system[1:]]
+    return [part for part in system if part.get("text") != ""]
+
+
+def _is_left_out(tool: _Tool, choice: _ToolChoice) -> bool:
+    hosted = _HOSTED.fullmatch(tool.type or "")
+    if not hosted or (choice.type, choice.name) == ("tool", tool.name):
+        return False
+    dropped(f"the hosted tool {hosted[1]}")
+    return True
+
+
 def _tool(tool: _Tool, where: str) -> dict[str, Any]:
     if tool.type not in (None, "custom"):
         raise unsupported(f"{where}.type", f"can't be {tool.type}: only your own tools are served")
     function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-    return {"type": "function", "function": function}
+    if tool.defer_loading:
+        dropped("defer_loading")
+    return {"type": "function", "function": function | {"strict": tool.strict}}
 
 
 def _turns(message: _Message, where: str) -> Iterator[dict[str, Any]]:
@@ -218,6 +255,9 @@ def _chat_part(block: Any, field: str) -> dict[str, Any]:
     kind = type_of(block, field)
     if kind == "text":
         return {"type": "text", "text": checked(block, _Text, field).text}
+    if kind == "tool_reference":
+        name = checked(block, _Reference, field).tool_name
+        return {"type": "text", "text": f"The tool {name} is available."}
     if kind not in ("image", "document"):
         raise unsupported(f"{field}.type", f"can't be {kind} here")
     attached = checked(block, _Attachment, field)

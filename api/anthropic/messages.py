@@ -60,6 +60,9 @@ class MessageExchange:
                     yield named("content_block_delta", index=at, delta=signed)
                 yield named("content_block_stop", index=at)
 
+    def keep_alive(self, replayable: bool) -> bytes:
+        return named("ping")
+
     def failure(self, error: StepfuseError) -> bytes:
         return named("error", error=anthropic_error(error)["error"])
 

@@ -1,14 +1,15 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from stepfuse.actors.hints import dropped
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Choice, Delta, Done, Request, Result, ToolCall
-from stepfuse.api.bodies import reasoning_budget
+from stepfuse.api.bodies import reasoning_budget, template_variables, unsupported
 from stepfuse.api.openai.envelope import Envelope, scored
 from stepfuse.api.openai.fields import Body, decode
 from stepfuse.config.errors import RequestError
@@ -19,10 +20,14 @@ class _ChatBody(Body, kw_only=True):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    documents: list[Any] | None = None
     tools: list[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    verbosity: Literal["low", "medium", "high"] = "medium"
     token_sources: bool = False
 
 
@@ -35,16 +40,25 @@ class ChatExchange(Envelope):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.token_sources and not (body.stream and body.logprobs):
             raise RequestError("token_sources needs stream and logprobs", "token_sources")
+        if not (body.add_generation_prompt or body.continue_final_message):
+            raise unsupported(
+                "add_generation_prompt", "can be false only with continue_final_message"
+            )
+        if body.verbosity != "medium":
+            dropped("verbosity")
+        budget = reasoning_budget(effort := body.reasoning_effort, "reasoning_effort")
         self._with_logprobs, self._with_sources = body.logprobs, body.token_sources
         self.requests: Sequence[Request] = [
             Request(
                 messages=body.messages,
-                chat_template_kwargs=body.chat_template_kwargs,
+                chat_template_kwargs=template_variables(effort, body.chat_template_kwargs, runtime),
+                continue_final_message=body.continue_final_message,
+                documents=body.documents,
                 tools=body.tools,
                 tool_choice=body.tool_choice,
                 parallel_tool_calls=body.parallel_tool_calls,
                 logprobs=body.top_logprobs if body.logprobs else None,
-                max_reasoning_tokens=reasoning_budget(body.reasoning_effort, "reasoning_effort"),
+                max_reasoning_tokens=budget,
                 **shared,
             )
         ]
@@ -63,7 +77,11 @@ class ChatExchange(Envelope):
                 event.choice, said or {"content": ""}, logprobs=self._logprobs(event), **sources
             )
         if event.finish_reason:
+            self.finished.add(event.choice)
             yield self._delta(event.choice, {}, finish_reason=event.finish_reason)
+
+    def keep_alive(self, replayable: bool) -> bytes:
+        return self._delta(self.unfinished, {})
 
     def whole(self, result: Result) -> Any:
         choices = [

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from stepfuse.actors.chat.filters import utf8_decoder
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.text.reply import utf8_decoder
 from stepfuse.actors.types import Choice, Delta, Done, Request, Result, TokenLogprob
 from stepfuse.api.openai.envelope import Envelope
 from stepfuse.api.openai.fields import Body, decode
@@ -55,17 +55,23 @@ class CompletionExchange(Envelope):
                 self._writers.append(_Writer(len(self._writers), text, first, self._body))
         if len(self._writers) > 1:  # clients expect choices to first appear in order
             for index in range(len(self._writers)):
-                yield self.chunk(
-                    {"index": index, "text": "", "logprobs": None, "finish_reason": None}
-                )
+                yield self._empty(index)
 
     def events(self, event: Delta | Done) -> Iterator[bytes]:
         if isinstance(event, Done):
             yield from self.ending(event.usage)
             return
         choice = self._writers[event.choice].write(event)
+        if event.finish_reason:
+            self.finished.add(event.choice)
         if choice["text"] or choice["logprobs"] or event.finish_reason:
             yield self.chunk(choice)
+
+    def keep_alive(self, replayable: bool) -> bytes:
+        return self._empty(self.unfinished)
+
+    def _empty(self, index: int) -> bytes:
+        return self.chunk({"index": index, "text": "", "logprobs": None, "finish_reason": None})
 
     def whole(self, result: Result) -> Any:
         pairs = zip(self._writers, result.choices, strict=True)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from stepfuse.actors.supervisor import Runtime
@@ -20,6 +21,7 @@ class Envelope:
         """`kinds` has the `object` of a whole reply and that of a chunk."""
         self.streamed = body.stream
         self.names: dict[str, str] = {}
+        self.finished: set[int] = set()
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self.kind, self._object = kinds[0], kinds[body.stream]
         self._model = check_model(body.model, runtime)
@@ -33,6 +35,11 @@ class Envelope:
             "created": created,
             "model": self._model,
         }
+
+    @property
+    def unfinished(self) -> int:
+        """The first choice that hasn't ended."""
+        return next(index for index in count() if index not in self.finished)
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
         return data(

@@ -4,9 +4,9 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
+from stepfuse.actors.chat.messages import joined_text
 from stepfuse.actors.checks import checked
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.text.messages import joined_text
 from stepfuse.api.bodies import adapter_for, fields_in
 from stepfuse.api.known import SAMPLING
 from stepfuse.api.openai import constraints

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, json_grammar
+from stepfuse.actors.hints import dropped
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.bodies import (
@@ -13,10 +14,11 @@ from stepfuse.api.bodies import (
     check_model,
     fields_in,
     reasoning_budget,
-    type_of,
+    template_variables,
     unsupported,
 )
 from stepfuse.api.known import SAMPLING
+from stepfuse.api.openai.toolbox import Declared, Toolbox, flat_name
 from stepfuse.config.errors import RequestError
 
 _PASSED = (*SAMPLING, "stop")
@@ -51,6 +53,14 @@ class _Call(Struct):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
+
+
+class _CustomCall(Struct):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
 
 
 class _Output(Struct):
@@ -70,7 +80,7 @@ class _Format(Struct):
 
 class _TextOptions(Struct):
     format: _Format | None = None
-    verbosity: Literal["medium"] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class _Reasoning(Struct):
@@ -101,6 +111,7 @@ class Decoded(NamedTuple):
     """The body's name for each of the request's fields."""
     echoed: dict[str, Any]
     """What a response repeats of its request."""
+    tools: dict[str, Declared]
 
 
 def decode(raw: bytes, runtime: Runtime) -> Decoded:
@@ -111,25 +122,26 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
             raise unsupported(f"include[{at}]", f"can't be {name}")
     turns = _turns(body)
     names = {f"messages[{at}]": where for at, (where, _) in enumerate(turns)}
-    names |= {f"tools[{at}].function": f"tools[{at}]" for at in range(len(body.tools))}
-    names |= {
+    toolbox = Toolbox(body.tools)
+    names |= toolbox.fields | {
         "messages": "input",
         "max_tokens": "max_output_tokens",
         "tool_choice.function": "tool_choice",
     }
-    choice = body.tool_choice
+    if body.text and body.text.verbosity not in (None, "medium"):
+        dropped("verbosity")
+    choice, effort = body.tool_choice, body.reasoning.effort if body.reasoning else None
+    budget = reasoning_budget(effort, "reasoning.effort")
     request = Request(
         messages=[turn for _, turn in turns],
-        chat_template_kwargs=body.chat_template_kwargs,
+        chat_template_kwargs=template_variables(effort, body.chat_template_kwargs, runtime),
         adapter=adapter_for(body.model, body.adapter, runtime),
         max_tokens=body.max_output_tokens,
-        tools=[_function(tool, f"tools[{at}]") for at, tool in enumerate(body.tools)],
-        tool_choice=choice if isinstance(choice, str) else _function(choice, "tool_choice"),
+        tools=toolbox.functions,
+        tool_choice=toolbox.choice(choice),
         parallel_tool_calls=body.parallel_tool_calls,
         grammar=_grammar(body.text.format if body.text else None),
-        max_reasoning_tokens=reasoning_budget(
-            body.reasoning.effort if body.reasoning else None, "reasoning.effort"
-        ),
+        max_reasoning_tokens=budget,
         logprobs=body.top_logprobs if body.top_logprobs or _LOGPROBS in body.include else None,
         **{name: fields[name] for name in _PASSED if name in fields},
     )
@@ -140,13 +152,7 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
         "parallel_tool_calls": body.parallel_tool_calls,
         "text": fields.get("text", {"format": {"type": "text"}}),
     }
-    return Decoded(request, body.stream, names, echoed)
-
-
-def _function(tool: dict[str, Any], where: str) -> dict[str, Any]:
-    if (kind := type_of(tool, where)) != "function":
-        raise unsupported(f"{where}.type", f"can't be {kind}: only functions are served")
-    return {"type": "function", "function": tool}
+    return Decoded(request, body.stream, names, echoed, toolbox.declared)
 
 
 def _grammar(form: _Format | None) -> Grammar | None:
@@ -192,9 +198,11 @@ def _turn(item: Any, where: str) -> dict[str, Any]:
             return {"role": message.role, "content": _content(message.content, f"{where}.content")}
         case "function_call":
             call = checked(item, _Call, where)
-            function = {"name": call.name, "arguments": call.arguments}
-            return {"role": "assistant", "tool_calls": [{"id": call.call_id, "function": function}]}
-        case "function_call_output":
+            return _calling(call, call.arguments)
+        case "custom_tool_call":
+            custom = checked(item, _CustomCall, where)
+            return _calling(custom, {"input": custom.input})
+        case "function_call_output" | "custom_tool_call_output":
             result = checked(item, _Output, where)
             content = _content(result.output, f"{where}.output")
             return {"role": "tool", "tool_call_id": result.call_id, "content": content}
@@ -203,6 +211,11 @@ def _turn(item: Any, where: str) -> dict[str, Any]:
             texts = (part.text for part in thought.content or thought.summary or ())
             return {"role": "assistant", "reasoning_content": "\n".join(texts)}
     raise unsupported(f"{where}.type", f"can't be {kind}")
+
+
+def _calling(call: _Call | _CustomCall, arguments: str | dict[str, str]) -> dict[str, Any]:
+    function = {"name": flat_name(call.name, call.namespace), "arguments": arguments}
+    return {"role": "assistant", "tool_calls": [{"id": call.call_id, "function": function}]}
 
 
 def _content(content: str | list[Any], where: str) -> str | list[dict[str, Any]]:

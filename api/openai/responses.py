@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from itertools import count
 from typing import Any
+
+from msgspec.structs import replace
 
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Choice, Delta, Done, Request, Result, Usage
+from stepfuse.actors.types import Choice, Delta, Done, Request, Result, ToolCall, Usage
 from stepfuse.api.errors import openai_error
 from stepfuse.api.openai.envelope import execution, scored
 from stepfuse.api.openai.items import decode
+from stepfuse.api.openai.toolbox import InputReader
 from stepfuse.api.replies import named
 from stepfuse.api.sections import Section, Sections
 from stepfuse.config.errors import StepfuseError
@@ -20,6 +22,7 @@ _WORDS = {
     "reasoning": ("rs", "reasoning_text", "text"),
     "text": ("msg", "output_text", "text"),
     "call": ("fc", "function_call_arguments", "arguments"),
+    "custom": ("ctc", "custom_tool_call_input", "input"),
 }
 
 
@@ -28,9 +31,10 @@ class ResponseExchange:
     endings: tuple[bytes, ...] = (b"event: response.completed", b"event: response.incomplete")
 
     def __init__(self, raw: bytes, request_id: str, runtime: Runtime) -> None:
-        request, self.streamed, self.names, self._echoed = decode(raw, runtime)
+        request, self.streamed, self.names, self._echoed, self._tools = decode(raw, runtime)
         self.requests: Sequence[Request] = [request]
-        self._sections, self._numbers = Sections(), count()
+        self._sections, self._number = Sections(), -1
+        self._inputs: dict[int, InputReader] = {}
         self._logprobs: list[dict[str, Any]] = []
         self._logprobs_sent = 0
         self.rename(f"resp_{request_id}", int(time.time()))
@@ -48,7 +52,7 @@ class ResponseExchange:
             yield self._event(response["status"], response=response)
             return
         for change, section in self._fed(event):
-            _, stem, key = _WORDS[section.kind]
+            _, stem, key = self._words(section)
             in_parts = section.kind != "call"
             place = {"item_id": self._id(section), "output_index": section.index}
             place |= {"content_index": 0} if in_parts else {}
@@ -63,7 +67,7 @@ class ResponseExchange:
                 self._logprobs_sent += len(fresh.get("logprobs", ()))
                 yield self._event(f"{stem}.delta", **place, delta=section.parts[-1], **fresh)
             else:
-                extras = self._scores(section, 0) if in_parts else {"name": section.call.name}
+                extras = self._scores(section, 0) if in_parts else self._name(section)
                 yield self._event(f"{stem}.done", **place, **{key: section.text}, **extras)
                 if in_parts:
                     part = self._part(section, self._logprobs)
@@ -71,13 +75,17 @@ class ResponseExchange:
                 item = self._item(section, self._status(section))
                 yield self._event("output_item.done", output_index=section.index, item=item)
 
+    def keep_alive(self, replayable: bool) -> bytes:
+        self._number -= replayable  # it repeats the last event's number
+        return self._event("in_progress", response=self._response(None) | {"output": []})
+
     def failure(self, error: StepfuseError) -> bytes:
         """Some clients look for a failed response, and the official ones for an `error` key."""
         body = openai_error(error)
         problem = {"code": "server_error", "message": body["error"]["message"]}
         response = self._response(None) | {"status": "failed", "error": problem}
         return self._event("failed", response=response) + named(
-            "error", sequence_number=next(self._numbers), param=None, **problem, **body
+            "error", sequence_number=self._number + 1, param=None, **problem, **body
         )
 
     def whole(self, result: Result) -> Any:
@@ -86,10 +94,25 @@ class ResponseExchange:
 
     def _fed(self, part: Delta | Choice) -> Iterator[tuple[str, Section]]:
         self._logprobs += map(scored, part.logprobs)
-        return self._sections.feed(part)
+        calls = tuple(map(self._with_plain_input, part.tool_calls))
+        return self._sections.feed(replace(part, tool_calls=calls) if calls else part)
+
+    def _with_plain_input(self, call: ToolCall) -> ToolCall:
+        if call.name and self._tools[call.name].is_custom:
+            self._inputs[call.index] = InputReader()
+        reader = self._inputs.get(call.index)
+        return replace(call, arguments=reader.feed(call.arguments)) if reader else call
+
+    def _words(self, section: Section) -> tuple[str, str, str]:
+        return _WORDS["custom" if section.call.index in self._inputs else section.kind]
+
+    def _name(self, section: Section) -> dict[str, str]:
+        tool = self._tools[section.call.name]
+        return {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
 
     def _event(self, name: str, /, **fields: Any) -> bytes:
-        return named(f"response.{name}", sequence_number=next(self._numbers), **fields)
+        self._number += 1
+        return named(f"response.{name}", sequence_number=self._number, **fields)
 
     def _response(self, usage: Usage | None) -> dict[str, Any]:
         sections = self._sections.all
@@ -114,13 +137,14 @@ class ResponseExchange:
         return "incomplete" if cut else "completed"
 
     def _id(self, section: Section) -> str:
-        return f"{_WORDS[section.kind][0]}_{self.reply_id.removeprefix('resp_')}{section.index:02}"
+        return f"{self._words(section)[0]}_{self.reply_id.removeprefix('resp_')}{section.index:02}"
 
     def _item(self, section: Section, status: str) -> dict[str, Any]:
         item: dict[str, Any] = {"id": self._id(section), "status": status}
         if section.kind == "call":
-            call = {"call_id": section.call.id, "name": section.call.name}
-            return item | {"type": "function_call", **call, "arguments": section.text}
+            _, stem, key = self._words(section)
+            call = {"type": stem.removesuffix(f"_{key}"), "call_id": section.call.id}
+            return item | call | self._name(section) | {key: section.text}
         item["content"] = [self._part(section, self._logprobs)]
         if section.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}

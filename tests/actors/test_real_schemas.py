@@ -57,7 +57,8 @@ async def test_schemas_are_enforced_or_refused_by_name(tiny):
                 jsonschema.validate(result.parsed, case["schema"])
                 finished += 1
     print(len(cases) - len(refusals), finished, *refusals, sep="\n")
-    assert wrong == []
-    assert len(cases) - len(refusals) >= 139
+    # The valid instances of these two have their keys in another order than their schemas.
+    assert set(wrong) == {("Github_medium---o64891", True), ("JsonSchemaStore---tmlanguage", True)}
+    assert len(cases) - len(refusals) >= 143
     assert [text for text in refusals if not any(word in text for word in KEYWORDS)] == []
     assert finished > 80

@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepfuse import ConfigError, Request, RequestError
-from stepfuse.actors.grammar.guide import Part, Rules
-from stepfuse.actors.text.reply import StopMatcher
-from stepfuse.actors.text.sorter import Sorter
-from stepfuse.actors.text.vocabulary import Vocabulary
+from stepfuse.actors.chat.filters import StopMatcher
+from stepfuse.actors.chat.parser import ReplyParser
+from stepfuse.actors.grammar.guide import Guide, Rules, Stages
+from stepfuse.actors.grammar.markers import Stage
+from stepfuse.actors.vocabulary import Vocabulary
 from support.models import CONTROLS, EOS, VOCABULARY, byte_level, sentencepiece
 from support.serving import opened
 
@@ -22,8 +23,10 @@ def test_every_byte_has_its_token(make):
 
 
 def content(vocabulary, tokens):
-    sorter = Sorter(Rules(vocabulary), (), vocabulary.adds_space, None)
-    return "".join(sorter.feed(Part.CONTENT, token)[1] for token in tokens) + sorter.flush()[1]
+    stages = Stages(Stage.CONTENT, {}, False, (), ())
+    rules = Rules(vocabulary, stages, frozenset(), frozenset(), 0, None, None, None, False, ())
+    guide, parser = Guide(rules), ReplyParser(rules, (), vocabulary.adds_space, None)
+    return "".join(parser.feed(guide.advance(token))[1] for token in tokens) + parser.flush([])[1]
 
 
 @both

@@ -7,14 +7,12 @@ import jsonschema
 import pytest
 
 from stepfuse import Request, RequestError
+from stepfuse.actors.chat.tools.reader import CallReader
 from stepfuse.actors.grammar.guide import Guide
 from stepfuse.actors.grammar.masks import allows
 from stepfuse.actors.outbox import joined_calls
-from stepfuse.actors.planning import plan
-from stepfuse.actors.tools import builtin
-from stepfuse.actors.tools.reader import CallReader
+from support.dictation import Dictation
 from support.families import FAMILIES, family, tool
-from support.models import EOS
 from support.serving import assert_same, opened
 
 pytestmark = pytest.mark.anyio
@@ -70,40 +68,21 @@ def turn(calls, content=""):
 
 
 def as_the_template_writes(runtime, calls):
-    text = runtime.served.template.render([*ASK, turn(calls)], [], {})
+    text = runtime.served.chat.render([*ASK, turn(calls)]).prompt
     return text.split("assistant\n")[1].removesuffix("<|im_end|>\n<|im_start|>")
 
 
 async def kit_for(runtime, **fields):
-    request = Request(messages=ASK, **fields)
-    return await runtime._outfitter.kit(plan(request, runtime.served, 0, {}, [])[0], None)
+    return await Dictation(runtime.served).kit(**fields)
 
 
-async def dictate(runtime, text, **fields):
-    """Feed a text as if the model wrote it. Returns its parts, or None if a mask forbids it."""
-    kit = await kit_for(runtime, **fields)
-    guide, sorter, parts = Guide(kit.rules), kit.sorter(0), []
-    spellings, rest = runtime.served.vocabulary.spellings, text.encode()
-    while rest and not sorter.stopped:
-        mask = await guide.mask()
-        fitting = [
-            t for t, s in enumerate(spellings) if s and rest.startswith(s) and allows(mask, t)
-        ]
-        if not fitting:
-            return None
-        token = max(fitting, key=lambda t: len(spellings[t]))
-        parts.append(sorter.feed(guide.advance(token), token))
-        rest = rest[len(spellings[token]) :]
-    if not allows(await guide.mask(), EOS):
-        return None
-    reasoning, content, calls = zip(*parts, sorter.flush(), strict=True)
-    calls = joined_calls(call for some in calls for call in some)
-    return "".join(reasoning), "".join(content), [(c.name, json.loads(c.arguments)) for c in calls]
+async def dictate(runtime, *texts, **fields):
+    return await Dictation(runtime.served).said(*texts, **fields)
 
 
 async def test_what_the_template_writes_passes_the_masks_and_is_read_back(served):
     name, runtime = served
-    assert (runtime.served.template.syntax is builtin.SYNTAX) == (name == "builtin")
+    assert runtime.served.chat.has_own_syntax == (name != "builtin")
     text = as_the_template_writes(runtime, CALLS)
     said = await dictate(runtime, f"<think>\nHm. <\n</think>\n\nA <b>.\n{text}", tools=TOOLS)
     assert said == ("Hm. <", "A <b>.", CALLS)
@@ -116,8 +95,9 @@ async def test_calls_cut_at_every_point(served):
     _, runtime = served
     kit = await kit_for(runtime, tools=TOOLS)
     text = as_the_template_writes(runtime, CALLS).removeprefix(kit.syntax.start)
+    text = runtime.served.vocabulary.symbols_of(text)
     for pieces in [*([text[:at], text[at:]] for at in range(len(text))), text]:
-        reader = CallReader(kit.syntax, kit.signatures, str)
+        reader = CallReader(kit.syntax, kit.signatures, runtime.served.vocabulary, str)
         found = [call for piece in pieces for call in reader.feed(piece)]
         assert [(c.name, json.loads(c.arguments)) for c in joined_calls(found)] == CALLS
         assert [call.id for call in found if call.name] == ["0", "1", "2", "3"]
@@ -126,7 +106,7 @@ async def test_calls_cut_at_every_point(served):
 
 async def test_a_random_models_calls_match_their_schemas_and_mlx_lms_parser(served):
     name, runtime = served
-    vocabulary, syntax = runtime.served.vocabulary, runtime.served.template.syntax
+    vocabulary, syntax = runtime.served.vocabulary, runtime.served.chat.reply.calls
     request = Request(
         messages=ASK,
         tools=BOUNDED,
@@ -189,7 +169,7 @@ async def test_odd_but_harmless_declarations_and_histories(qwen):
         "role": "assistant",
         "tool_calls": [{"function": {"name": "a", "arguments": '{"x": "y'}}],
     }
-    assert '{"x": "y' in qwen.served.template.render([*ASK, cut], [], {})
+    assert '{"x": "y' in qwen.served.chat.render([*ASK, cut]).prompt
 
 
 async def test_a_grammar_starts_after_the_reasoning(qwen):
@@ -209,19 +189,53 @@ async def test_a_grammar_starts_after_the_reasoning(qwen):
     assert await dictate(qwen, "<think>", grammar=POINT, chat_template_kwargs=closed) is None
 
 
-async def test_a_marker_of_plain_tokens_never_ends_inside_one(tiny):
-    async with opened(tiny(added=(">x",), vocab_size=512)) as runtime:
-        marker, vocabulary = runtime.served.template.call_start, runtime.served.vocabulary
-        (overshoot,) = vocabulary.encode(">x")
-        assert allows(marker.mask(len("<tool_cal"), may_end=True), overshoot)
-        assert not allows(marker.mask(len("<tool_call"), may_end=True), overshoot)
+async def test_a_token_may_run_past_a_marker_only_into_the_templates_own_text(tiny):
+    async with opened(tiny(added=(">x", ">\n"), vocab_size=512)) as runtime:
+        vocabulary = runtime.served.vocabulary
+        guide = Guide((await kit_for(runtime, tools=TOOLS)).rules)
+        (stray,), (usual,) = vocabulary.encode(">x"), vocabulary.encode(">\n")
+        for token in vocabulary.encode("So <tool_cal"):
+            guide.advance(token)
+        assert allows(await guide.mask(), stray)
+        guide.advance(*vocabulary.encode("l"))
+        assert [allows(await guide.mask(), token) for token in (stray, usual)] == [False, True]
+        call = as_the_template_writes(runtime, [CALLS[2]])
+        assert await dictate(runtime, f"So {call}", tools=TOOLS) == ("", "So", [CALLS[2]])
+
+
+async def test_a_call_inside_reasoning_is_a_call(served):
+    _, runtime = served
+    call = as_the_template_writes(runtime, [CALLS[3]])
+    for fields in ({}, {"grammar": POINT}, {"tool_choice": "required"}):
+        said = await dictate(runtime, f"<think>Hm.\n{call}", tools=TOOLS, **fields)
+        assert said == ("Hm.", "", [CALLS[3]])
+
+
+async def test_a_marker_that_is_spelt_out_is_text(tiny):
+    async with opened(tiny(**family("glm47"))) as runtime:
+        texts = ["<think>a </", "think> b</think>c <tool", "_call> d"]
+        assert await dictate(runtime, *texts, tools=TOOLS) == (
+            "a </think> b",
+            "c <tool_call> d",
+            [],
+        )
+        assert await dictate(runtime, "<", "think>a") == ("", "<think>a", [])
+        call = ("write", {"path": "x</arg_value>y"})
+        first, rest = as_the_template_writes(runtime, [call]).split("/", 2)[:2], "arg_value>y"
+        texts = ["/".join(first) + "/", f"{rest}</arg_value></tool_call>"]
+        assert await dictate(runtime, *texts, tools=TOOLS) == ("", "", [call])
+
+
+async def test_a_newline_after_the_last_call_may_end_the_reply(qwen):
+    call = as_the_template_writes(qwen, [CALLS[2]])
+    assert await dictate(qwen, f"{call}\n", tools=TOOLS) == ("", "", [CALLS[2]])
 
 
 async def test_fill_skips_forwards_only_inside_a_call_and_changes_nothing(tiny):
     folder, results = tiny(**family("json_tools")), []
     for fill in (False, True):
         async with opened(folder, {"composition.fill": fill}) as runtime:
-            (start,) = runtime.served.template.call_start.tokens
+            (start,) = runtime.served.vocabulary.encode("<tool_call>")
             request = Request(
                 messages=ASK,
                 tools=BOUNDED[:1],
@@ -264,7 +278,7 @@ async def test_the_builtin_convention_shows_tools_calls_and_results(tiny):
     result = {"role": "tool", "tool_call_id": "abcdefgh0", "content": "noon"}
     async with opened(tiny()) as runtime:
         messages = [*ASK, turn([CALLS[2]] * 2, "Wait."), result, result]
-        text = runtime.served.template.render(messages, TOOLS, {})
+        text = runtime.served.chat.render(messages, TOOLS).prompt
     assert text.startswith("<|im_start|>system\nYou can call")
     assert '{"name": "write_all"' in text
     assert 'Wait.\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>\n<tool_call>' in text
@@ -281,17 +295,6 @@ async def test_the_builtin_convention_shows_tools_calls_and_results(tiny):
         ({"tools": TOOLS, "tool_choice": tool("b")}, "tool_choice", "not among"),
         ({"tools": TOOLS, "ignore_eos": True}, "ignore_eos", "tools"),
         ({"fill": [{"after": "a", "text": "b"}]}, "fill", "composition.fill"),
-        *(
-            ({"tools": [tool("a"), tool("b", x=x)]}, "tools[1].function.parameters", named)
-            for x, named in [
-                ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-                ({"type": "string", "format": "duration"}, "format duration"),
-                ({"type": "string", "not": {"const": "a"}}, "not"),
-                ({"type": "float"}, "float"),
-                ({"oneOf": [TEXT, SHORT]}, "oneOf"),
-                ({"$ref": "other.json"}, "$ref"),
-            ]
-        ),
     ],
     ids=str,
 )

@@ -8,15 +8,18 @@ import pytest
 import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 from stepfuse import Config, ConfigError
-from stepfuse.actors.tools.declarations import Function
-from stepfuse.actors.tools.parameters import signature
-from stepfuse.actors.tools.reader import CallReader
+from stepfuse.actors.chat.tools.declarations import Function
+from stepfuse.actors.chat.tools.grammar import CallGrammar
+from stepfuse.actors.chat.tools.reader import CallReader
 from stepfuse.config.loading import parse_assignments, setting_types
 from stepfuse.config.presets import resolve
 from support.agents import READ, thinker
+from support.dictation import Dictation
 from support.families import FAMILIES, family
+from support.models import EOS
 from support.serving import serving
 
 TEXT, IMAGE = {"type": "text", "text": "a"}, "data:image/png;base64,AAAA"
@@ -210,24 +213,25 @@ def texts_in(parts):
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
-def syntax(request, tiny):
-    with serving(tiny(**family(request.param))) as running:
-        return running.runtime.served.template.syntax
+def model(request, tiny):
+    return Dictation.of_tokenizer(tiny(**family(request.param)), [EOS])
 
 
 @settings(max_examples=150)
 @given(data=st.data())
-def test_damaged_calls(syntax, data):
+def test_damaged_calls(model, data):
     """A grammar keeps a model from writing these. Even so, the cuts must not matter."""
-    marks = texts_in(syntax)
-    pieces = st.sampled_from([*marks, "read", "path", "limit", *'{}[]",:\\ \n5é'])
+    syntax, vocabulary = model.chat.reply.calls, model.vocabulary
+    marks = texts_in(astuple(syntax)) + texts_in(astuple(syntax.pairs) if syntax.pairs else ())
+    pieces = st.sampled_from([*marks, "read", "path", "limit", *"{}[]\",:\\ \n5éT'"])
     text = syntax.write([("read", {"path": "a", "limit": 5})] * 2)
     start, end = sorted(data.draw(st.integers(0, len(text))) for _ in range(2))
     text = text[:start] + "".join(data.draw(st.lists(pieces, max_size=6))) + text[end:]
-    signatures = [signature(Function("read", json.dumps(READ), ""), syntax)]
+    text, writer = vocabulary.symbols_of(text), CallGrammar(syntax, True, False, vocabulary)
+    signatures = [writer.signature(Function("read", json.dumps(READ), ""), 0)]
 
     def read(parts):
-        reader = CallReader(syntax, signatures, str)
+        reader = CallReader(syntax, signatures, vocabulary, str)
         calls = [call for part in parts for call in reader.feed(part)]
         return [call.name for call in calls if call.name], "".join(call.arguments for call in calls)
 

@@ -79,9 +79,8 @@ def test_refusals(server, fields, param):
 
 
 def test_reasoning_and_parallel_calls_streamed_and_whole(server):
-    template = server.runtime.served.template
     bias = {
-        template.reasoning[1].tokens[0]: 4,
+        server.runtime.served.vocabulary.encode("</think>")[0]: 4,
         **dict.fromkeys(server.runtime.served.vocabulary.eos, -9),
     }
     body = ASK | {"tools": [LAMP], "tool_choice": "required", "logit_bias": bias, "max_tokens": 300}

@@ -55,6 +55,22 @@ _CALLS = {
 }
 FAMILIES = [*_CALLS, "builtin"]
 
+_GEMMA_VALUE = (
+    "{% macro value(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for k, x in v.items() %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+_CALLS["python_reprs"] = (
+    _CALLS["qwen3_coder"][0].replace(_VALUE, "{{ v }}"),
+    _TAGS,
+)
+_CALLS["gemma4_nested"] = (
+    f"{_GEMMA_VALUE}{_EACH}<|tool_call>call:{_NAME}{{{{ value(tool_call.arguments) }}}}"
+    f"<tool_call|>{_END}",
+    _CALLS["gemma4"][1],
+)
+
 
 def family(name):
     """The arguments for `tiny`. Every family can reason."""

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stepfuse import Request
-from stepfuse.actors.text.messages import images_in
+from stepfuse.actors.chat.messages import images_in
 from support.families import tool
 from support.models import write_model
 from support.pairs import SETTINGS, features

@@ -13,10 +13,18 @@ from tokenizers import Tokenizer
 from stepfuse.actors.types import TokenLogprob
 from stepfuse.config.errors import ModelError
 
+FIRST_MARK = 256
+"""In a string of symbols, a character below this is a byte, and any other a whole token."""
+
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(names, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def spelt(text: str) -> str:
+    """The symbols of a text in ordinary tokens."""
+    return text.encode().decode("latin-1")
 
 
 def _without_marks(definition: str) -> str:
@@ -77,6 +85,13 @@ class Vocabulary:
             t.content: id for id, t in added.items() if self.guidance.is_special_token(id)
         }
         self._mark_names = _any_of(self._marks)
+        self.symbols = [data.decode("latin-1") for data in self.bytes]
+        """Each token as one character for each byte. A token that no text can match, such as
+        `</think>`, is one character of its own, so it differs from its name spelt out."""
+        self._mark_bytes = {}
+        for token in filter(range(size).__contains__, self._marks.values()):
+            self._mark_bytes[FIRST_MARK + token] = self.symbols[token]
+            self.symbols[token] = chr(FIRST_MARK + token)
         self.adds_space = self.decode(self.encode("a")) == " a"
         """SentencePiece puts a space before a text, which is no part of it."""
         framed, bare = (self.encode("a", add_special_tokens=adds) for adds in (True, False))
@@ -104,10 +119,22 @@ class Vocabulary:
 
         return re.sub(r'"(?:\\.|[^"\\])*"|//.*|/(?:\\.|[^/\\\n])+/|<[^<>\s]+>', swap, lark)
 
-    def encode_piece(self, text: str) -> list[int]:
-        """The tokens of a template's text in the middle of a reply."""
-        plain = self.guidance.tokenize_str
-        return [t for p in self.pieces(text) for t in (plain(p) if isinstance(p, str) else [p])]
+    def symbols_of(self, text: str) -> str:
+        """A template's text, in which the names of special tokens stand for those tokens."""
+        pieces = self.pieces(text)
+        return "".join(spelt(p) if isinstance(p, str) else chr(FIRST_MARK + p) for p in pieces)
+
+    def tokens_of(self, symbols: str) -> list[int]:
+        """The usual tokens of these symbols in the middle of a reply."""
+        tokens = []
+        for plain, mark in re.findall(r"([\x00-\xff]+)|(.)", symbols):
+            data = plain.encode("latin-1")
+            tokens += [ord(mark) - FIRST_MARK] if mark else self.guidance.tokenize_bytes(data)
+        return tokens
+
+    def bytes_of(self, symbols: str) -> bytes:
+        """Control tokens have none."""
+        return symbols.translate(self._mark_bytes).encode("latin-1")
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(self.bytes[token] for token in tokens).decode(errors="replace")
@@ -136,6 +163,10 @@ class Vocabulary:
         text = self._controls.get(token) or data.decode(errors="backslashreplace")
         return TokenLogprob(token, text, data, logprob, tuple(self.describe(*pair) for pair in top))
 
+    def disguised(self, text: str, marker: str) -> str:
+        """Hides a marker from a template that would cut the text there. `encode` restores it."""
+        return text.replace(marker, marker[0] + self._wedge + marker[1:])
+
     def _has_control(self, text: str) -> bool:
         return any(len(match[0]) > 1 for match in self._control_names.finditer(text))
 
@@ -157,8 +188,8 @@ class Vocabulary:
         name = self._tokenizer.id_to_token(token)
         if name is None or token in self._controls:
             return b""
-        if added:
-            return str(name).replace("\u2581", " ").encode()
+        if added:  # SentencePiece's space stands for itself in a tag, as in DeepSeek's
+            return str(name if re.fullmatch("<.*>", name) else name.replace("\u2581", " ")).encode()
         if self.guidance.is_special_token(token):
             # llguidance marks its special tokens with a first byte of 0xFF, and drops that byte.
             return b"\xff" + self.guidance.decode_bytes([token]) * (name not in ("\xff", "<0xFF>"))

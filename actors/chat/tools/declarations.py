@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from stepfuse.actors.checks import checked
-from stepfuse.actors.grammar.sources import json_grammar
+from stepfuse.actors.grammar.sources import Grammar, json_grammar
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
 
@@ -15,6 +15,10 @@ class Function(Struct, frozen=True):
     schema: str
     field: str
     """Where the request has its schema, for error messages."""
+    strict: bool = True
+    """Its schema is enforced or refused. Otherwise what can't be enforced is dropped."""
+    input_grammar: Grammar | None = None
+    """What the one string argument of a custom tool must match."""
 
 
 class Tools(Struct, frozen=True, kw_only=True):
@@ -26,9 +30,12 @@ class Tools(Struct, frozen=True, kw_only=True):
 
 
 class _Function(Struct):
-    name: Annotated[str, Meta(pattern=r"^[\w.:/-]{1,128}\Z")]
+    name: Annotated[str, Meta(pattern=r"^[\w.:/-]{1,256}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    input_grammar: Any = None
+    """Only the Responses route sets this, to a `Grammar`."""
     input_schema: Any = None
     """Anthropic's name for them, which is refused lest the schema be lost."""
 
@@ -56,7 +63,9 @@ def declared(request: Request) -> tuple[list[dict[str, Any]], Tools | None]:
             field = f"{where}.input_schema"
             raise RequestError(f"{field}: in this protocol it is named parameters", field)
         schema = json_grammar(tool.function.parameters or {}, f"{where}.parameters")
-        functions[name] = Function(name, schema.text, schema.field)
+        functions[name] = Function(name, schema.text, schema.field, bool(tool.function.strict))
+        if isinstance(grammar := tool.function.input_grammar, Grammar):
+            functions[name] = Function(name, schema.text, grammar.field, True, grammar)
     if isinstance(choice, _Tool):
         if (name := choice.function.name) not in functions:
             raise RequestError(f"tool_choice: {name} is not among the tools", "tool_choice")

@@ -3,6 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
+from stepfuse.actors.grammar.markers import overlap_start
+
 
 class StopMatcher:
     """Passes text through, holding back what may yet turn out to begin a stop string."""
@@ -30,15 +32,6 @@ class StopMatcher:
     def flush(self) -> str:
         text, self.rest = "" if self.matched else self.rest, ""
         return text
-
-
-def overlap_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that `stop` begins with."""
-    at = max(len(text) - len(stop), -1)
-    while (at := text.find(stop[0], at + 1)) >= 0:
-        if stop.startswith(text[at:]):
-            return at
-    return len(text)
 
 
 class Trimmer:

@@ -15,6 +15,8 @@ from stepfuse.config.errors import RequestError
 
 IMAGE = f"\U000f0000{secrets.token_hex(8)}\U000f0000"
 """Stands for an image inside a turn's text. No request can guess it."""
+Turn = dict[str, Any]
+"""A message as templates take it."""
 _IMAGE_PARTS = ("image_url", "image")
 
 
@@ -41,6 +43,7 @@ class _Message(Struct):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     function_call: Any = None
@@ -62,12 +65,15 @@ def images_in(messages: Any) -> list[tuple[str, Any]]:
     return found
 
 
-def turns_of(messages: Any) -> list[dict[str, Any]]:
+def turns_of(messages: Any) -> list[Turn]:
     parsed = checked(messages, Annotated[list[_Message], Meta(max_length=16384)], "messages")
     if not parsed:
         raise RequestError("messages: needs at least one message", "messages")
-    called = {c.id: c.function.name for message in parsed for c in message.tool_calls or () if c.id}
-    return [_turn(message, f"messages[{at}]", called) for at, message in enumerate(parsed)]
+    turns, called = [], {}
+    for at, message in enumerate(parsed):  # some clients use the same ids in every turn
+        called.update({call.id: call.function.name for call in message.tool_calls or () if call.id})
+        turns.append(_turn(message, f"messages[{at}]", called))
+    return turns
 
 
 def joined_text(
@@ -86,7 +92,7 @@ def joined_text(
     )
 
 
-def _turn(message: _Message, where: str, called: dict[str, str]) -> dict[str, Any]:
+def _turn(message: _Message, where: str, called: dict[str, str]) -> Turn:
     for name in ("function_call", "audio", *["tool_calls"] * (message.role != "assistant")):
         if getattr(message, name):
             raise RequestError(f"{where}.{name} is not supported", f"{where}.{name}")
@@ -95,7 +101,7 @@ def _turn(message: _Message, where: str, called: dict[str, str]) -> dict[str, An
         raise RequestError(f"{where}.content: is required", f"{where}.content")
     optional = {
         "name": message.name or called.get(message.tool_call_id or ""),
-        "reasoning_content": message.reasoning_content,
+        "reasoning_content": message.reasoning_content or message.reasoning,
         "tool_calls": list(map(_call, message.tool_calls or ())),
         "tool_call_id": message.tool_call_id,
     }

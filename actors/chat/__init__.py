@@ -1,0 +1,1 @@
+"""A model's chat format: prompts from messages, and reasoning, content and calls from replies."""

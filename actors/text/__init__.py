@@ -1,1 +1,0 @@
-"""Between text and tokens: the tokenizer, chat templates, detokenising and stop strings."""

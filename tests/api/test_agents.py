@@ -1,0 +1,276 @@
+"""What coding agents send: to real templates on scripted models, and to a real model."""
+
+import json
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from support.families import family
+from support.serving import outside_data, serving
+from support.templates import needs_templates, write_scripted
+
+GRANITE = "ibm-granite/granite-4.0-350m"
+PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
+TIDE = {"name": "get_tide", "description": "Gives the time of high tide at a port."}
+QUESTION = "When is high tide at Brest?"
+SEA = {"type": "namespace", "name": "mcp__sea", "description": "Sea data."}
+SEA |= {"tools": [{"type": "function", "parameters": PORT, **TIDE}]}
+NOTE = {"type": "custom", "name": "note"}
+NOTE |= {"format": {"type": "grammar", "syntax": "lark", "definition": 'start: ("+" /.*/ "\\n")+'}}
+
+
+@pytest.fixture(scope="module")
+def granite():
+    with serving(GRANITE, {"composition.preset": "auto"}) as server:
+        yield server
+
+
+@contextmanager
+def scripted(folder, template, path, body, script):
+    """A server whose reply to this body is `script`, and the prompt that the body gives."""
+    with serving(write_scripted(folder, template)) as server:
+        if path == "/v1/messages":
+            length = server.http.post(f"{path}/count_tokens", json=body).json()["input_tokens"]
+            prompt = None
+        else:
+            tokens = server.http.post(f"{path}/render", json=body).json()["token_ids"]
+            length, prompt = len(tokens), server.runtime.served.vocabulary.text_of(tokens)
+        if not script:
+            yield server, prompt
+            return
+    texts = [script] if isinstance(script, str) else script
+    with serving(write_scripted(folder, template, [(length, texts)])) as server:
+        yield server, prompt
+
+
+def message_of(reply):
+    return reply["choices"][0]["message"]
+
+
+def arguments_of(reply):
+    return [json.loads(call["function"]["arguments"]) for call in message_of(reply)["tool_calls"]]
+
+
+def said(reply):
+    return message_of(reply).get("reasoning_content"), message_of(reply)["content"]
+
+
+def cached_with_another_header(reply, prompt, again):
+    changed = again(lambda text: text.replace("cch=11111", "cch=22222"))
+    return changed["usage"]["cache_read_input_tokens"] >= 400
+
+
+ANSWERED = (
+    *("tool-lookahead-builtin", "tool-unique-items", "codex-mixed-tools", "tool-reference-block"),
+    *("late-system-message", "roles-must-alternate", "codex-verbosity", "thinking-display"),
+)
+EXPECTED = {
+    **dict.fromkeys(ANSWERED, lambda reply, *_: reply["usage"]),
+    "arguments-out-of-order-xml": lambda reply, *_: (
+        arguments_of(reply) == [{"path": "a.txt", "limit": 5, "offset": 9}]
+    ),
+    "free-form-arguments": lambda reply, *_: "red" in json.dumps(arguments_of(reply)[0]),
+    "codex-namespace-tool": lambda reply, *_: (
+        (reply["output"][0]["namespace"], reply["output"][0]["name"]) == ("mcp__sea", "get_tide")
+    ),
+    "chat-prefill": lambda reply, *_: said(reply)[1].startswith(" 3"),
+    "seed-minus-one": lambda reply, _, again: any(said(again(str)) != said(reply) for _ in "ab"),
+    "codex-two-systems": lambda _, prompt, __: "Be brief." in prompt and "No network." in prompt,
+    "reasoning-field-replayed": lambda _, prompt, __: "Look up the almanac." in prompt,
+    "call-inside-reasoning": lambda reply, *_: arguments_of(reply) == [{"port": "Brest"}],
+    "spelt-think-end": lambda reply, *_: said(reply) == ("The tag is </think> of course.", "Done."),
+    "harmony-channels": lambda reply, *_: said(reply) == ("Easy sum.", "4"),
+    "effort-reaches-template": lambda _, prompt, __: "Reasoning: high" in prompt,
+    "bracket-think": lambda reply, *_: said(reply) == ("Easy sum.", "4"),
+    "tool-max-length-2000-xml": lambda reply, *_: arguments_of(reply) == [{"code": "go()"}],
+    "billing-block-cached": cached_with_another_header,
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_reported_cases(request, tmp_path, name):
+    cases = {case["id"]: case for case in outside_data("agents.jsonl")}
+    assert cases.keys() == EXPECTED.keys()
+    path, body, model = (cases[name][key] for key in ("path", "body", "model"))
+
+    def check(server, prompt):
+        def again(change):
+            response = server.http.post(path, content=change(json.dumps(body)), headers=headers)
+            assert response.status_code == 200, response.text
+            return response.json()
+
+        headers = {"content-type": "application/json"}
+        reply = again(str)
+        assert EXPECTED[name](reply, prompt, again), reply
+
+    if model == GRANITE:
+        check(request.getfixturevalue("granite"), None)
+        return
+    if "script" in cases[name]:  # these tokenizers are small, and spell most words out
+        body["max_tokens"] *= 3
+    with scripted(
+        tmp_path, model.removeprefix("mock:"), path, body, cases[name].get("script")
+    ) as own:
+        check(*own)
+
+
+def test_a_real_tool_loop_in_chat(granite):
+    tools = [{"type": "function", "function": TIDE | {"parameters": PORT}}]
+    messages = [{"role": "user", "content": QUESTION}]
+    fields = {"model": "m", "tools": tools, "temperature": 0, "max_tokens": 40}
+    first = granite.openai.chat.completions.create(messages=messages, **fields).choices[0].message
+    (call,) = first.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "get_tide",
+        {"port": "Brest"},
+    )
+    messages += [first, {"role": "tool", "tool_call_id": call.id, "content": "06:10"}]
+    second = granite.openai.chat.completions.create(messages=messages, **fields)
+    assert "6:10" in second.choices[0].message.content
+    assert second.usage.prompt_tokens_details.cached_tokens > 0.8 * second.usage.prompt_tokens
+
+
+def test_a_real_tool_loop_in_messages(granite):
+    tools = [TIDE | {"input_schema": PORT}, {"type": "web_search_20250305", "name": "web_search"}]
+    messages = [{"role": "user", "content": QUESTION}]
+    fields = {"model": "m", "tools": tools, "max_tokens": 40, "extra_body": {"temperature": 0}}
+    with granite.anthropic().messages.stream(messages=messages, **fields) as stream:
+        (use,) = stream.get_final_message().content
+    assert (use.name, use.input) == ("get_tide", {"port": "Brest"})
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": "06:10"}
+    messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    assert (
+        "6:10" in granite.anthropic().messages.create(messages=messages, **fields).content[0].text
+    )
+
+
+def test_a_real_tool_loop_in_responses(granite):
+    items = [{"role": "user", "content": QUESTION}]
+    fields = {
+        "model": "m",
+        "tools": [SEA, {"type": "web_search"}],
+        "temperature": 0,
+        "max_output_tokens": 48,
+    }
+    (call,) = granite.openai.responses.create(input=items, **fields).output
+    assert (call.namespace, call.name, json.loads(call.arguments)) == (
+        "mcp__sea",
+        "get_tide",
+        {"port": "Brest"},
+    )
+    items += [call, {"type": "function_call_output", "call_id": call.call_id, "output": "06:10"}]
+    assert "6:10" in granite.openai.responses.create(input=items, **fields).output_text
+
+
+@needs_templates
+@pytest.mark.parametrize(
+    ("template", "script"),
+    [
+        (
+            "qwen2.5",
+            '<tool_call>\n{"name": "note", "arguments": '
+            '{"input": "+é \\"a\\"\\n+b\\n"}}\n</tool_call>',
+        ),
+        (
+            "qwen3-coder",
+            "<tool_call>\n<function=note>\n<parameter=input>\n"
+            '+é "a"\n+b\n\n</parameter>\n</function>\n</tool_call>',
+        ),
+    ],
+    ids=["json", "xml"],
+)
+def test_a_custom_tools_call_streams_its_plain_input_and_is_taken_back(tmp_path, template, script):
+    body = {
+        "model": "m",
+        "input": "Go.",
+        "tools": [NOTE],
+        "temperature": 0,
+        "max_output_tokens": 99,
+    }
+    with scripted(tmp_path, template, "/v1/responses", body, script) as (server, prompt):
+        assert "Lark grammar" in prompt
+        events = list(server.openai.responses.create(**body, stream=True))
+        (call,) = events[-1].response.output
+        assert (call.type, call.name, call.input) == ("custom_tool_call", "note", '+é "a"\n+b\n')
+        deltas = [e.delta for e in events if e.type == "response.custom_tool_call_input.delta"]
+        assert ("".join(deltas), len(deltas) > 3) == (call.input, True)
+        assert server.openai.responses.create(**body).output[0].input == call.input
+        result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Noted"}
+        items = [{"role": "user", "content": "Go."}, call.model_dump(), result]
+        tokens = server.http.post("/v1/responses/render", json=body | {"input": items}).json()
+        replayed = server.runtime.served.vocabulary.text_of(tokens["token_ids"])
+        assert replayed.index(script) < replayed.index("Noted")
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serving(tiny(**family("json_tools")), {"server.keep_alive_seconds": 0.02}) as running:
+        yield running
+
+
+def with_format(**form):
+    return {"tools": [{"type": "web_search"}, NOTE | {"format": {"type": "grammar"} | form}]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "named"),
+    [
+        (
+            {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+            "tool_choice.type",
+            "web_search",
+        ),
+        (
+            {"tools": [{"type": "web_search"}], "tool_choice": "required"},
+            "tool_choice",
+            "needs tools",
+        ),
+        ({"tools": [{"type": "functoin"}]}, "tools[0].type", "functoin"),
+        ({"tools": [{"type": "web_search"}, SEA, SEA]}, "tools[2].tools[0].name", "twice"),
+        (with_format(syntax="lark", definition="start: missing"), "tools[1].format", "missing"),
+        (with_format(syntax="lark", definition="start: %json {}"), "tools[1].format", "%json"),
+        (with_format(syntax="regex", definition="(?=a)"), "tools[1].format", "regex"),
+        (with_format(syntax="peg", definition=""), "tools[1].format.syntax", "lark"),
+    ],
+    ids=str,
+)
+def test_demands_that_cannot_be_met_are_refused_by_name(server, fields, param, named):
+    response = server.http.post("/v1/responses", json={"input": "Go."} | fields)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, param)
+    assert named in error["message"]
+
+
+def test_a_hint_is_logged_once(server, caplog):
+    from stepfuse.actors.hints import dropped
+
+    dropped.cache_clear()
+    body = {"input": "Go.", "max_output_tokens": 1, "text": {"verbosity": "low"}}
+    with caplog.at_level("INFO", "stepfuse"):
+        for _ in range(2):
+            server.http.post("/v1/responses", json=body).raise_for_status()
+    assert sum("hint=verbosity" in line for line in caplog.messages) == 1
+
+
+def test_each_protocol_sends_its_own_events_while_a_prompt_is_read(server, monkeypatch):
+    engine = server.runtime.batch._engine
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda *given: time.sleep(0.15) or step(*given))
+    ask, fields = [{"role": "user", "content": "Go."}], {"model": "m", "extra_body": {"seed": 1}}
+    text = server.http.post(
+        "/v1/messages", json={"messages": ask, "max_tokens": 1, "stream": True}
+    ).text
+    assert text.index('event: ping\ndata: {"type":"ping"}') < text.index("content_block_start")
+    with server.anthropic().messages.stream(messages=ask, max_tokens=1, **fields) as stream:
+        assert stream.get_final_message().usage.output_tokens == 1
+    with server.openai.responses.stream(input=ask, max_output_tokens=1, **fields) as stream:
+        events = list(stream)
+    assert [event.type for event in events[:4]] == [
+        "response.created",
+        *["response.in_progress"] * 3,
+    ]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    with server.openai.chat.completions.stream(messages=ask, max_tokens=1, **fields) as stream:
+        chunks = [event.chunk for event in stream if event.type == "chunk"]
+    assert [chunk.choices[0].delta.content for chunk in chunks[:3]] == ["", None, None]
