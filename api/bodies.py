@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from stepfuse.actors.chat.reasoning import EFFORTS
 from stepfuse.actors.checks import checked
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.errors import Refused
@@ -17,8 +18,7 @@ MAX_DEPTH, MAX_VALUES = 128, 2**21
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _BYTES_A_VALUE = 100
 
-_EFFORTS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192}
-_EFFORTS_UNLIMITED = ("high", "xhigh", "max")
+_BUDGETS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192}
 
 
 def decoded_size(body: bytes) -> int:
@@ -74,12 +74,9 @@ def unsupported(field: str, problem: str = "is not supported") -> RequestError:
 
 
 def reasoning_budget(effort: Any, field: str) -> int | None:
-    if effort is None or effort in _EFFORTS_UNLIMITED:
-        return None
-    if not isinstance(effort, str) or effort not in _EFFORTS:
-        names = ", ".join([*_EFFORTS, *_EFFORTS_UNLIMITED])
-        raise RequestError(f"{field}: expected one of {names}", field)
-    return _EFFORTS[effort]
+    if effort is not None and effort not in EFFORTS:
+        raise RequestError(f"{field}: expected one of {', '.join(EFFORTS)}", field)
+    return _BUDGETS.get(effort)
 
 
 def template_variables(
@@ -87,6 +84,11 @@ def template_variables(
 ) -> dict[str, Any]:
     """A body's `chat_template_kwargs`, over what tells the template of a valid `effort`."""
     return runtime.served.chat.effort_variables(effort) | (given or {})
+
+
+def check_generation_prompt(add_generation_prompt: bool, continue_final_message: bool) -> None:
+    if not (add_generation_prompt or continue_final_message):
+        raise unsupported("add_generation_prompt", "can be false only with continue_final_message")
 
 
 def served_names(runtime: Runtime) -> list[str]:

@@ -1,8 +1,9 @@
 """Cuts a reply into the sections that the Responses and Messages protocols list one by one."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from stepfuse.actors.types import Choice, Delta, ToolCall
 
@@ -20,6 +21,13 @@ class Section:
     @property
     def text(self) -> str:
         return "".join(self.parts)
+
+    @property
+    def arguments(self) -> Any:
+        try:
+            return json.loads(self.text)
+        except (ValueError, RecursionError):  # not begun, or cut short by max_tokens
+            return {}
 
 
 _NO_CALL = ToolCall(-1)

@@ -12,11 +12,11 @@ from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.anthropic import decoding
 from stepfuse.api.bodies import (
+    check_generation_prompt,
     check_model,
     fields_in,
     reasoning_budget,
     template_variables,
-    unsupported,
 )
 from stepfuse.api.known import SAMPLING
 from stepfuse.api.renaming import renamed
@@ -58,8 +58,7 @@ async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
         raise RequestError("add_special contradicts add_special_tokens", "add_special")
     if framed and body.messages is not None:
         raise RequestError(f"{name}: a chat template writes its own", name)
-    if not (body.add_generation_prompt or body.continue_final_message):
-        raise unsupported("add_generation_prompt", "can be false only with continue_final_message")
+    check_generation_prompt(body.add_generation_prompt, body.continue_final_message)
     reasoning_budget(effort := body.reasoning_effort, "reasoning_effort")
     request = Request(
         prompt=body.prompt,

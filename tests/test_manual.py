@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -19,11 +20,12 @@ from support.models import SMOL
 from support.serving import metrics_of, opened, serving
 
 ROOT = Path(__file__).parents[1]
+THEIRS = "\n## Codex\n"  # from here on, a page has other programs' settings
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 BLOCKS = [
     (path.stem, language, text)
     for path, page in PAGES.items()
-    for language, text in re.findall(r"(?ms)^```(\w*)\n(.*?)^```$", page)
+    for language, text in re.findall(r"(?ms)^```(\w*)\n(.*?)^```$", page.split(THEIRS)[0])
 ]
 SHORT = {"sampling.max_tokens": 8, "composition.fill": True}
 
@@ -95,6 +97,19 @@ def test_commands(tiny, monkeypatch, page, text):
             subprocess.run(command, cwd=ROOT, capture_output=True, check=True)
         else:
             assert words[0] in ("pip", "uv")
+
+
+def test_the_agents_settings_parse_and_name_the_default_address():
+    theirs = PAGES[ROOT / "docs/agents.md"].split(THEIRS)[1]
+    found = dict(re.findall(r"(?ms)^```(\w*)\n(.*?)^```$", theirs))
+    address = f"http://127.0.0.1:{stepfuse.Config().server.port}"
+    assert (
+        tomllib.loads(found["toml"])["model_providers"]["stepfuse"]["base_url"] == f"{address}/v1"
+    )
+    assert (
+        json.loads(found["json"])["provider"]["stepfuse"]["options"]["baseURL"] == f"{address}/v1"
+    )
+    assert f"ANTHROPIC_BASE_URL={address}" in shlex.split(found["sh"])
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)

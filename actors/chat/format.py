@@ -54,6 +54,8 @@ class ChatFormat:
         chat = find_fitting(template, least, (), with_calls=False)
         self.chat_fitting = chat._replace(reasoning_field=self.tool_fitting.reasoning_field)
         self._switches, self._efforts = reasoning.switches(template), reasoning.efforts(template)
+        cited = template.attempt(_HELLO, documents=[{"title": "probe title", "text": "probe text"}])
+        self._shown_of_documents = [key for key in ("title", "text") if f"probe {key}" in cited]
 
     def effort_variables(self, effort: str | None) -> dict[str, Any]:
         """The template's variables for one of `reasoning.EFFORTS`."""
@@ -90,11 +92,15 @@ class ChatFormat:
             raise RequestError("the request is nested too deeply", "messages") from None
         begun = _begun(turns) if continues else ""
         turns = paired([self._protected(turn) for turn in turns])
-        if documents and (shown := self._as_own_documents(documents)):
-            variables = {**variables, "documents": shown}
-        elif documents:
+        if documents and "text" not in self._shown_of_documents:
             turns = instructions.with_documents(turns, documents)
-        prompt = self._prompt(turns, tools, dict(variables))
+        elif documents and "title" not in self._shown_of_documents:
+            variables["documents"] = [
+                _as_text_alone(own, at) for at, own in enumerate(documents, 1)
+            ]
+        elif documents:
+            variables["documents"] = documents
+        prompt = self._prompt(turns, tools, variables)
         state, form = self._reasoning_after(prompt), self.reply
         if not begun:
             return Rendered(prompt, state, form)
@@ -139,16 +145,6 @@ class ChatFormat:
         if turn["content"].lstrip().startswith(marks.start):
             return turn
         return turn | {"content": self._vocabulary.disguised(turn["content"], marks.end)}
-
-    def _as_own_documents(self, documents: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The documents as the template takes them, or none if it doesn't."""
-        probe = {"title": "probe title", "text": "probe text"}
-        prompt = self._template.attempt(_HELLO, documents=[probe])
-        if probe["title"] in prompt and probe["text"] in prompt:
-            return list(documents)
-        if probe["text"] not in prompt:
-            return []
-        return [_as_text_alone(document, at) for at, document in enumerate(documents, 1)]
 
     def _reasoning_after(self, prompt: str) -> Reasoning:
         marks, prompt = self.reply.reasoning, prompt.rstrip()

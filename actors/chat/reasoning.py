@@ -10,7 +10,7 @@ from stepfuse.actors.chat.template import TAG, Template, shared_start
 from stepfuse.actors.chat.tools import families
 from stepfuse.actors.chat.tools.learning import NAMES, TOOLS, CallStyle
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra", "persistent")
 _USUAL_EFFORTS = ("low", "medium", "high")
 _QUESTION, _THOUGHT = {"role": "user", "content": "probe question"}, "probe thought"
 

@@ -11,6 +11,7 @@ from stepfuse.actors.grammar.sources import json_grammar
 from stepfuse.actors.hints import dropped
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
+from stepfuse.api.anthropic.toolbox import Tool, Toolbox, ToolChoice
 from stepfuse.api.bodies import (
     adapter_for,
     check_model,
@@ -23,7 +24,6 @@ from stepfuse.api.bodies import (
 from stepfuse.api.known import SAMPLING
 from stepfuse.config.errors import RequestError
 
-_HOSTED = re.compile(r"(web_search|web_fetch|code_execution|tool_search_tool|advisor)_\w+")
 # Claude Code begins its system prompt with this line, and changes it with every request.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
@@ -58,10 +58,6 @@ class _Result(Struct):
     is_error: bool | None = None
 
 
-class _Reference(Struct):
-    tool_name: str
-
-
 class _Thought(Struct):
     thinking: str
 
@@ -69,21 +65,6 @@ class _Thought(Struct):
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Any]
-
-
-class _Tool(Struct):
-    name: str
-    type: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
-    defer_loading: bool | None = None
-
-
-class _ToolChoice(Struct, frozen=True):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str = ""
-    disable_parallel_tool_use: bool | None = None
 
 
 class _Thinking(Struct):
@@ -114,8 +95,8 @@ class _Body(Struct, kw_only=True):
     system: str | list[Any] = ""
     stream: bool = False
     stop_sequences: list[str] | None = None
-    tools: list[_Tool] = []
-    tool_choice: _ToolChoice = _ToolChoice("auto")
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice("auto")
     thinking: _Thinking | None = None
     output_config: _Output | None = None
     output_format: _Format | None = None
@@ -138,8 +119,12 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
             raise unsupported(f"context_management.edits[{at}]")
     system = _unbilled(_parts(body.system, "system"))
     turns = [("system", {"role": "system", "content": system})] if system else []
+    toolbox = Toolbox(body.tools)
     for at, message in enumerate(body.messages):
-        turns += [(f"messages[{at}]", turn) for turn in _turns(message, f"messages[{at}].content")]
+        turns += [
+            (f"messages[{at}]", turn)
+            for turn in _turns(message, f"messages[{at}].content", toolbox)
+        ]
     if not body.messages:
         raise RequestError("messages: needs at least one message", "messages")
     names = {"stop": "stop_sequences", "continue_final_message": "messages"}
@@ -149,8 +134,8 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
         for number, part in enumerate(turn["content"] if isinstance(turn["content"], list) else ()):
             names[f"messages[{at}].content[{number}]"] = part.pop("field", where)
     output, choice = body.output_config or _Output(), body.tool_choice
-    tools = {f"tools[{at}]": t for at, t in enumerate(body.tools) if not _is_left_out(t, choice)}
-    for at, where in enumerate(tools):
+    functions = toolbox.functions(choice)
+    for at, where in enumerate(functions):
         names[f"tools[{at}].function"] = where
         names[f"tools[{at}].function.parameters"] = f"{where}.input_schema"
     if body.thinking and body.thinking.display not in (None, "summarized"):
@@ -169,7 +154,7 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
         adapter=adapter_for(body.model, body.adapter, runtime),
         max_tokens=body.max_tokens,
         stop=body.stop_sequences,
-        tools=[_tool(tool, where) for where, tool in tools.items()],
+        tools=list(functions.values()),
         tool_choice=named if choice.type == "tool" else choice.type.replace("any", "required"),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         grammar=form
@@ -195,24 +180,7 @@ def _unbilled(system: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [part for part in system if part.get("text") != ""]
 
 
-def _is_left_out(tool: _Tool, choice: _ToolChoice) -> bool:
-    hosted = _HOSTED.fullmatch(tool.type or "")
-    if not hosted or (choice.type, choice.name) == ("tool", tool.name):
-        return False
-    dropped(f"the hosted tool {hosted[1]}")
-    return True
-
-
-def _tool(tool: _Tool, where: str) -> dict[str, Any]:
-    if tool.type not in (None, "custom"):
-        raise unsupported(f"{where}.type", f"can't be {tool.type}: only your own tools are served")
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-    if tool.defer_loading:
-        dropped("defer_loading")
-    return {"type": "function", "function": function | {"strict": tool.strict}}
-
-
-def _turns(message: _Message, where: str) -> Iterator[dict[str, Any]]:
+def _turns(message: _Message, where: str, toolbox: Toolbox) -> Iterator[dict[str, Any]]:
     """Each tool result is a turn of its own, before whatever else its message has."""
     if isinstance(message.content, str):
         yield {"role": message.role, "content": message.content}
@@ -230,7 +198,9 @@ def _turns(message: _Message, where: str) -> Iterator[dict[str, Any]]:
                 pass  # another model's, which only its maker can read
             case "tool_result", "user":
                 result, answered = checked(block, _Result, field), True
-                said = _parts(result.content or "", f"{field}.content")
+                said = _parts(
+                    toolbox.resolved(result.content or "", f"{field}.content"), f"{field}.content"
+                )
                 said = [*_parts("Error:", field), *said] if result.is_error else said
                 yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": said}
             case _:
@@ -255,9 +225,6 @@ def _chat_part(block: Any, field: str) -> dict[str, Any]:
     kind = type_of(block, field)
     if kind == "text":
         return {"type": "text", "text": checked(block, _Text, field).text}
-    if kind == "tool_reference":
-        name = checked(block, _Reference, field).tool_name
-        return {"type": "text", "text": f"The tool {name} is available."}
     if kind not in ("image", "document"):
         raise unsupported(f"{field}.type", f"can't be {kind} here")
     attached = checked(block, _Attachment, field)

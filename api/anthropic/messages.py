@@ -1,7 +1,6 @@
 """`/v1/messages`."""
 
 import hashlib
-import json
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -88,15 +87,11 @@ def _block(section: Section) -> dict[str, Any]:
         return {"type": "thinking", "thinking": text, "signature": text and _signature(text)}
     if section.kind == "text":
         return {"type": "text", "text": text}
-    try:
-        arguments = json.loads(text)
-    except (ValueError, RecursionError):  # not begun, or cut short by max_tokens
-        arguments = {}
     return {
         "type": "tool_use",
         "id": section.call.id,
         "name": section.call.name,
-        "input": arguments,
+        "input": section.arguments,
     }
 
 

@@ -9,7 +9,7 @@ from stepfuse.actors.hints import dropped
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Choice, Delta, Done, Request, Result, ToolCall
-from stepfuse.api.bodies import reasoning_budget, template_variables, unsupported
+from stepfuse.api.bodies import check_generation_prompt, reasoning_budget, template_variables
 from stepfuse.api.openai.envelope import Envelope, scored
 from stepfuse.api.openai.fields import Body, decode
 from stepfuse.config.errors import RequestError
@@ -40,10 +40,7 @@ class ChatExchange(Envelope):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.token_sources and not (body.stream and body.logprobs):
             raise RequestError("token_sources needs stream and logprobs", "token_sources")
-        if not (body.add_generation_prompt or body.continue_final_message):
-            raise unsupported(
-                "add_generation_prompt", "can be false only with continue_final_message"
-            )
+        check_generation_prompt(body.add_generation_prompt, body.continue_final_message)
         if body.verbosity != "medium":
             dropped("verbosity")
         budget = reasoning_budget(effort := body.reasoning_effort, "reasoning_effort")

@@ -63,6 +63,16 @@ class _CustomCall(Struct):
     namespace: str | None = None
 
 
+class _Search(Struct):
+    arguments: str | dict[str, Any]
+    call_id: str | None = None
+
+
+class _MoreTools(Struct):
+    tools: list[dict[str, Any]]
+    call_id: str | None = None
+
+
 class _Output(Struct):
     call_id: str
     output: str | list[Any]
@@ -120,9 +130,10 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
     for at, name in enumerate(body.include):
         if name not in _INCLUDES:
             raise unsupported(f"include[{at}]", f"can't be {name}")
-    turns = _turns(body)
+    toolbox = Toolbox()
+    toolbox.add(body.tools, "tools")
+    turns = _turns(body, toolbox)
     names = {f"messages[{at}]": where for at, (where, _) in enumerate(turns)}
-    toolbox = Toolbox(body.tools)
     names |= toolbox.fields | {
         "messages": "input",
         "max_tokens": "max_output_tokens",
@@ -163,14 +174,18 @@ def _grammar(form: _Format | None) -> Grammar | None:
     return json_grammar({"type": "object"} if form.schema is None else form.schema, "text.format")
 
 
-def _turns(body: _Body) -> list[tuple[str, dict[str, Any]]]:
+def _turns(body: _Body, toolbox: Toolbox) -> list[tuple[str, dict[str, Any]]]:
     """Each with where it began. The items of one reply make one turn again."""
     turns: list[tuple[str, dict[str, Any]]] = []
     if body.instructions:
         turns.append(("instructions", {"role": "system", "content": body.instructions}))
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     for at, item in enumerate(items):
-        turn, last = _turn(item, f"input[{at}]"), turns[-1][1] if turns else {}
+        where = f"input[{at}]"
+        if checked(item, _Item, where).type == "additional_tools" and at == 0:
+            toolbox.add(checked(item, _MoreTools, where).tools, f"{where}.tools")
+            continue
+        turn, last = _turn(item, where, toolbox), turns[-1][1] if turns else {}
         joins = turn["role"] == last.get("role") == "assistant"
         if joins and "tool_calls" in turn:
             last.setdefault("tool_calls", []).extend(turn["tool_calls"])
@@ -180,7 +195,7 @@ def _turns(body: _Body) -> list[tuple[str, dict[str, Any]]]:
             for key in turn.keys() - {"role"}:
                 last[key] = _joined(last[key], turn[key])
         else:
-            turns.append((f"input[{at}]", turn))
+            turns.append((where, turn))
     return turns
 
 
@@ -191,7 +206,7 @@ def _joined(first: str | list[Any], second: str | list[Any]) -> str | list[Any]:
     return [part for own in lists for part in own]
 
 
-def _turn(item: Any, where: str) -> dict[str, Any]:
+def _turn(item: Any, where: str, toolbox: Toolbox) -> dict[str, Any]:
     match kind := checked(item, _Item, where).type:
         case "message":
             message = checked(item, _Message, where)
@@ -206,6 +221,14 @@ def _turn(item: Any, where: str) -> dict[str, Any]:
             result = checked(item, _Output, where)
             content = _content(result.output, f"{where}.output")
             return {"role": "tool", "tool_call_id": result.call_id, "content": content}
+        case "tool_search_call":
+            search = checked(item, _Search, where)
+            return _calling(_Call(search.call_id or "", "tool_search", ""), search.arguments)
+        case "tool_search_output" | "additional_tools":
+            more = checked(item, _MoreTools, where)
+            text = toolbox.add_later(more.tools, f"{where}.tools")
+            role = "system" if kind == "additional_tools" else "tool"
+            return {"role": role, "tool_call_id": more.call_id, "content": text}
         case "reasoning":
             thought = checked(item, _Thought, where)
             texts = (part.text for part in thought.content or thought.summary or ())
@@ -213,7 +236,7 @@ def _turn(item: Any, where: str) -> dict[str, Any]:
     raise unsupported(f"{where}.type", f"can't be {kind}")
 
 
-def _calling(call: _Call | _CustomCall, arguments: str | dict[str, str]) -> dict[str, Any]:
+def _calling(call: _Call | _CustomCall, arguments: str | dict[str, Any]) -> dict[str, Any]:
     function = {"name": flat_name(call.name, call.namespace), "arguments": arguments}
     return {"role": "assistant", "tool_calls": [{"id": call.call_id, "function": function}]}
 

@@ -17,12 +17,13 @@ from stepfuse.api.replies import named
 from stepfuse.api.sections import Section, Sections
 from stepfuse.config.errors import StepfuseError
 
-# The start of a section's id, the stem of its events' names, and the key of its whole text.
+# The start of a section's id, the stem of its events' names if any, and the key of its whole text.
 _WORDS = {
     "reasoning": ("rs", "reasoning_text", "text"),
     "text": ("msg", "output_text", "text"),
-    "call": ("fc", "function_call_arguments", "arguments"),
+    "function": ("fc", "function_call_arguments", "arguments"),
     "custom": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search": ("tsc", "", "arguments"),
 }
 
 
@@ -62,13 +63,14 @@ class ResponseExchange:
                 yield self._event("output_item.added", output_index=section.index, item=item)
                 if in_parts:
                     yield self._event("content_part.added", **place, part=self._part(section, []))
-            elif change == "more":
+            elif change == "more" and stem:
                 fresh = self._scores(section, self._logprobs_sent)
                 self._logprobs_sent += len(fresh.get("logprobs", ()))
                 yield self._event(f"{stem}.delta", **place, delta=section.parts[-1], **fresh)
-            else:
+            elif change == "close":
                 extras = self._scores(section, 0) if in_parts else self._name(section)
-                yield self._event(f"{stem}.done", **place, **{key: section.text}, **extras)
+                if stem:
+                    yield self._event(f"{stem}.done", **place, **{key: section.text}, **extras)
                 if in_parts:
                     part = self._part(section, self._logprobs)
                     yield self._event("content_part.done", **place, part=part)
@@ -98,13 +100,13 @@ class ResponseExchange:
         return self._sections.feed(replace(part, tool_calls=calls) if calls else part)
 
     def _with_plain_input(self, call: ToolCall) -> ToolCall:
-        if call.name and self._tools[call.name].is_custom:
+        if call.name and self._tools[call.name].kind == "custom":
             self._inputs[call.index] = InputReader()
         reader = self._inputs.get(call.index)
         return replace(call, arguments=reader.feed(call.arguments)) if reader else call
 
     def _words(self, section: Section) -> tuple[str, str, str]:
-        return _WORDS["custom" if section.call.index in self._inputs else section.kind]
+        return _WORDS[self._tools[section.call.name].kind if section.call.name else section.kind]
 
     def _name(self, section: Section) -> dict[str, str]:
         tool = self._tools[section.call.name]
@@ -143,8 +145,12 @@ class ResponseExchange:
         item: dict[str, Any] = {"id": self._id(section), "status": status}
         if section.kind == "call":
             _, stem, key = self._words(section)
-            call = {"type": stem.removesuffix(f"_{key}"), "call_id": section.call.id}
-            return item | call | self._name(section) | {key: section.text}
+            item["call_id"] = section.call.id
+            if not stem:
+                search = {"type": "tool_search_call", "execution": "client"}
+                return item | search | {key: section.arguments}
+            item["type"] = stem.removesuffix(f"_{key}")
+            return item | self._name(section) | {key: section.text}
         item["content"] = [self._part(section, self._logprobs)]
         if section.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}

@@ -2,10 +2,13 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from stepfuse.actors.chat.tools.declarations import Extras, described
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, lark_grammar
 from stepfuse.actors.hints import dropped
@@ -48,27 +51,40 @@ class Declared(NamedTuple):
 
     name: str
     namespace: str | None
-    is_custom: bool
+    kind: str
+    """`function`, `custom` or `tool_search`."""
 
 
 class Toolbox:
-    def __init__(self, tools: list[dict[str, Any]]) -> None:
-        self.functions: list[dict[str, Any]] = []
-        self.fields: dict[str, str] = {}
-        """The body's name for each of the functions."""
+    def __init__(self) -> None:
         self.declared: dict[str, Declared] = {}
         """By the name that the model sees."""
-        for at, tool in enumerate(tools):
-            kind = type_of(tool, where := f"tools[{at}]")
-            if hosted := _HOSTED.fullmatch(kind):
-                dropped(f"the hosted tool {hosted[1]}")
-            elif kind == "namespace":
-                group = checked(tool, _Namespace, where)
-                for number, own in enumerate(group.tools):
-                    about = "" if number else group.description or ""
-                    self._add(own, f"{where}.tools[{number}]", group.name, about)
+        self._functions: list[tuple[str, dict[str, Any]]] = []
+
+    @property
+    def functions(self) -> list[dict[str, Any]]:
+        return [{"type": "function", "function": function} for _, function in self._functions]
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """The body's name for each of the functions."""
+        return {f"tools[{at}].function": own for at, (own, _) in enumerate(self._functions)}
+
+    def add(self, tools: list[dict[str, Any]], where: str) -> None:
+        self._functions += self._flattened(tools, where, listed=True)
+
+    def add_later(self, tools: list[dict[str, Any]], where: str) -> str:
+        """For tools that arrive in mid-conversation, and replace any of their names. Returns the
+        text that describes them there."""
+        later = list(self._flattened(tools, where, listed=False))
+        places = {function["name"]: at for at, (_, function) in enumerate(self._functions)}
+        for field, function in later:
+            if (at := places.get(function["name"])) is None:
+                self._functions.append((field, function))
             else:
-                self._add(tool, where, None, "")
+                extras = replace(function["extras"], listed=self._functions[at][1]["extras"].listed)
+                self._functions[at] = field, function | {"extras": extras}
+        return described([function for _, function in later])
 
     def choice(self, choice: str | dict[str, Any]) -> str | dict[str, Any]:
         if isinstance(choice, str):
@@ -81,27 +97,52 @@ class Toolbox:
         name = inside[0] if name not in self.declared and len(inside) == 1 else name
         return {"type": "function", "function": {"name": name}}
 
-    def _add(self, tool: dict[str, Any], where: str, namespace: str | None, about: str) -> None:
-        if (kind := type_of(tool, where)) not in ("function", "custom"):
+    def _flattened(
+        self, tools: list[dict[str, Any]], where: str, listed: bool
+    ) -> Iterator[tuple[str, dict[str, Any]]]:
+        for at, tool in enumerate(tools):
+            kind = type_of(tool, field := f"{where}[{at}]")
+            if kind == "tool_search" and tool.get("execution") == "client":
+                yield field, self._function(tool | {"name": kind}, field, None, "", listed)
+            elif hosted := _HOSTED.fullmatch(kind):
+                dropped(f"the hosted tool {hosted[1]}")
+            elif kind == "namespace":
+                group = checked(tool, _Namespace, field)
+                for number, own in enumerate(group.tools):
+                    about, inner = "" if number else group.description, f"{field}.tools[{number}]"
+                    yield inner, self._function(own, inner, group.name, about or "", listed)
+            else:
+                yield field, self._function(tool, field, None, "", listed)
+
+    def _function(
+        self, tool: dict[str, Any], where: str, namespace: str | None, about: str, listed: bool
+    ) -> dict[str, Any]:
+        if (kind := type_of(tool, where)) not in ("function", "custom", "tool_search"):
             raise unsupported(f"{where}.type", f"can't be {kind}: only your own tools are served")
         named = checked(tool, _Named, where)
-        function, texts = dict(tool), [about, named.description]
+        function, texts, grammar = tool, [about, named.description], None
         if kind == "custom":
             function = {"parameters": _INPUT, "strict": True}
             if grammar := _grammar(tool, f"{where}.format"):
-                function["input_grammar"] = grammar
                 texts.append(
                     f"The input must match this {_SYNTAXES[grammar.kind]}:\n{grammar.text}"
                 )
-        name = flat_name(named.name, namespace)
-        function |= {"name": name, "description": "\n\n".join(filter(None, texts))}
-        self.fields[f"tools[{len(self.functions)}].function"] = where
-        self.functions.append({"type": "function", "function": function})
-        self.declared[name] = Declared(named.name, namespace, kind == "custom")
+        if listed and tool.get("defer_loading"):
+            dropped("defer_loading")
+        name, description = flat_name(named.name, namespace), "\n\n".join(filter(None, texts))
+        self.declared[name] = Declared(named.name, namespace, kind)
+        return function | {
+            "name": name,
+            "description": description,
+            "extras": Extras(grammar, listed),
+        }
 
 
 def flat_name(name: str, namespace: str | None) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+    """`functions` is the namespace of the tools that have none."""
+    if not namespace or namespace == "functions":
+        return name
+    return f"{namespace.removesuffix('__')}__{name}"
 
 
 def _grammar(tool: dict[str, Any], where: str) -> Grammar | None:

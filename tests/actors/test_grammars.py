@@ -124,7 +124,6 @@ async def test_a_reply_that_was_cut_short_has_no_value(runtime):
     [
         ({"not": {"type": "null"}}, "not"),
         ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
-        ({"type": "string", "format": "colour"}, "colour"),
         ({"items": {"oneOf": [SMALL, {"type": "number"}]}}, "oneOf at #/items"),
         ({"$ref": "#/x/a", "x": {"a": {"oneOf": [SMALL, SMALL]}}}, "oneOf"),
         ({"x-guidance": {"lenient": True}}, "x-guidance"),

@@ -15,7 +15,7 @@ from support.models import EOS
 from support.serving import assert_same, opened, outside_data
 
 pytestmark = pytest.mark.anyio
-KEYWORDS = ("oneOf", "format", "dependencies", "Properties", "uniqueItems", '"if"', "reference")
+KEYWORDS = ("oneOf", "dependencies", "Properties", "uniqueItems", '"if"', "reference")
 
 
 async def passes(compiled, vocabulary, instance):

@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from stepfuse import RequestError
+from stepfuse.actors.chat.tools.declarations import Extras
 from stepfuse.actors.grammar.guide import Guide
 from stepfuse.actors.grammar.masks import allows
 from stepfuse.actors.grammar.sources import Grammar
@@ -174,7 +175,7 @@ start: term ("+" term)*
     ids=["patch", "recursive", "regex"],
 )
 async def test_a_custom_tools_input_follows_its_grammar(model, kind, definition, right, wrong):
-    declared = taking(TEXT, input_grammar=Grammar(kind, definition, "format"))
+    declared = taking(TEXT, extras=Extras(Grammar(kind, definition, "format")))
     assert await passes(model, declared, {"x": right})
     assert not await passes(model, declared, {"x": wrong})
 

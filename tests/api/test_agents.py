@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from stepfuse.actors.hints import dropped
+from support.agents import prompt_of
 from support.families import family
 from support.serving import outside_data, serving
 from support.templates import needs_templates, write_scripted
@@ -209,6 +211,47 @@ def server(tiny):
         yield running
 
 
+def test_tools_that_arrive_later_leave_the_prompts_start_alone(server, monkeypatch):
+    prompt, find = prompt_of(server, monkeypatch), {"name": "find", "input_schema": {}}
+    ask = [{"role": "user", "content": "Go."}]
+    use = {"type": "tool_use", "id": "a", "name": "find", "input": {}}
+    reference = {"type": "tool_reference", "tool_name": "get_tide"}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [reference]}
+    later = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    body = {"max_tokens": 1, "tools": [find, TIDE | {"input_schema": PORT, "defer_loading": True}]}
+    server.http.post("/v1/messages", json=body | {"messages": ask}).raise_for_status()
+    first = prompt()
+    server.http.post("/v1/messages", json=body | {"messages": ask + later}).raise_for_status()
+    assert "get_tide" not in first
+    assert '"port"' in prompt().removeprefix(first)
+    assert prompt().startswith(first)
+
+
+def test_codexs_tools_among_its_items_and_its_own_tool_search(server, monkeypatch):
+    query = {"type": "object", "properties": {"query": {"enum": ["sea"]}}, "required": ["query"]}
+    search = {"type": "tool_search", "execution": "client", "parameters": query}
+    items = [{"type": "additional_tools", "role": "developer", "tools": [search]}]
+    items.append({"role": "user", "content": "Go."})
+    fields = {"model": "m", "tool_choice": "required", "parallel_tool_calls": False}
+    fields["extra_body"] = {"chat_template_kwargs": {"lead": "<think></think>"}, "seed": 0}
+    prompt = prompt_of(server, monkeypatch)
+    with server.openai.responses.stream(input=items, **fields) as stream:
+        (call,) = stream.get_final_response().output
+    assert (call.type, call.execution, call.arguments) == (
+        "tool_search_call",
+        "client",
+        {"query": "sea"},
+    )
+    first = prompt().removesuffix("<think></think>")
+    found = SEA | {"tools": [{"type": "function", "name": "now"}]}
+    items += [call, {"type": "tool_search_output", "call_id": call.call_id, "tools": [found]}]
+    fields["tool_choice"] = {"type": "function", "name": "now"}
+    (call,) = server.openai.responses.create(input=items, **fields).output
+    assert (call.namespace, call.name, call.arguments) == ("mcp__sea", "now", "{}")
+    assert prompt().startswith(first)
+    assert "mcp__sea__now" in prompt()
+
+
 def with_format(**form):
     return {"tools": [{"type": "web_search"}, NOTE | {"format": {"type": "grammar"} | form}]}
 
@@ -243,8 +286,6 @@ def test_demands_that_cannot_be_met_are_refused_by_name(server, fields, param, n
 
 
 def test_a_hint_is_logged_once(server, caplog):
-    from stepfuse.actors.hints import dropped
-
     dropped.cache_clear()
     body = {"input": "Go.", "max_output_tokens": 1, "text": {"verbosity": "low"}}
     with caplog.at_level("INFO", "stepfuse"):

@@ -140,7 +140,14 @@ def test_structured_output(server):
             "messages[0].content[0]: an image",
         ),
         ({"messages": [{"role": "assistant", "content": "a"}]}, "messages"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web"}]}, "tools[0].type"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
+        (
+            {
+                "tools": [{"type": "web_search_20250305", "name": "web"}],
+                "tool_choice": {"type": "tool", "name": "web"},
+            },
+            "tools[0].type",
+        ),
         ({"tools": [{"name": "a", "input_schema": {"not": {}}}]}, "tools[0].input_schema"),
         ({"messages": [*HELLO, {"role": "assistant", "content": [THOUGHT]}]}, "messages"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice.name"),

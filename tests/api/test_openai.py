@@ -194,7 +194,7 @@ def test_json_object(server):
                 ("messages", "Hi"),
                 ("model", 5),
                 ("modalities", ["audio"]),
-                ("min_tokens", 5),
+                ("bad_words", ["a"]),
                 ("prompt", "Hi"),
                 ("store", True),
                 ("chat_template_kwargs", {"chat_template": "x"}),

@@ -169,7 +169,7 @@ def test_an_image_gives_what_it_does_in_the_other_protocols(tmp_path):
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
         ({"include": ["file_search_call.results"]}, "include[0]"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "local_shell"}]}, "tools[0].type"),
         ({"tools": [TOOLS[0] | {"parameters": {"not": {}}}]}, "tools[0].parameters"),
         ({"tool_choice": {"type": "function", "name": "absent"}}, "tool_choice"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
@@ -184,7 +184,7 @@ def test_an_image_gives_what_it_does_in_the_other_protocols(tmp_path):
         ({"input": []}, "input"),
         ({"max_output_tokens": -1}, "max_output_tokens"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
-        ({"text": {"verbosity": "low"}}, "text.verbosity"),
+        ({"text": {"verbosity": "terse"}}, "text.verbosity"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort"),
     ],
 )
@@ -206,7 +206,7 @@ def test_a_keyed_stream_resumes_after_any_event(server, path, body):
     def events(**headers):
         headers["Idempotency-Key"] = path
         text = server.http.post(path, json=body | {"stream": True}, headers=headers).text
-        return text.replace(": keep-alive\n", "").split("\n\n")[:-1]
+        return [event for event in text.split("\n\n")[:-1] if not event.startswith(": keep-alive")]
 
     def said(event):  # the last ones count the cached tokens
         return event.partition('"usage"')[0]

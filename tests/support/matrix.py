@@ -120,6 +120,9 @@ class Matrix:
             want = await runtime.generate(request := self.request(on := features(case), number))
             if "stop" in on:
                 request = replace(request, stop=want.text[len(want.text) * 2 // 3 :][:2] or "§")
+                if number % 2:
+                    middle = want.tokens[len(want.tokens) // 2 :][:1]
+                    request = replace(request, stop_token_ids=middle, min_tokens=4)
                 want = await runtime.generate(request)
             if "prediction" in on:
                 request = replace(request, prediction=f"{want.text[:12]} or {want.text[14:]}")

@@ -1,5 +1,6 @@
 """Checks a request's `tools` and `tool_choice`."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -29,13 +30,20 @@ class Tools(Struct, frozen=True, kw_only=True):
     parallel: bool
 
 
+class Extras(Struct, frozen=True):
+    """What the HTTP protocols can say of a function, under its key `extras`."""
+
+    input_grammar: Grammar | None = None
+    listed: bool = True
+    """If not, a later message describes it, and the start of the prompt stays cached."""
+
+
 class _Function(Struct):
     name: Annotated[str, Meta(pattern=r"^[\w.:/-]{1,256}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    input_grammar: Any = None
-    """Only the Responses route sets this, to a `Grammar`."""
+    extras: Any = None
     input_schema: Any = None
     """Anthropic's name for them, which is refused lest the schema be lost."""
 
@@ -55,6 +63,7 @@ def declared(request: Request) -> tuple[list[dict[str, Any]], Tools | None]:
     choice = checked(choice, Literal["auto", "none", "required"] | _Tool, "tool_choice")
     parallel = checked(request.parallel_tool_calls, bool | None, "parallel_tool_calls")
     functions: dict[str, Function] = {}
+    shown = []
     for at, tool in enumerate(tools):
         name, where = tool.function.name, f"tools[{at}].function"
         if name in functions:
@@ -64,8 +73,11 @@ def declared(request: Request) -> tuple[list[dict[str, Any]], Tools | None]:
             raise RequestError(f"{field}: in this protocol it is named parameters", field)
         schema = json_grammar(tool.function.parameters or {}, f"{where}.parameters")
         functions[name] = Function(name, schema.text, schema.field, bool(tool.function.strict))
-        if isinstance(grammar := tool.function.input_grammar, Grammar):
+        extras = tool.function.extras if isinstance(tool.function.extras, Extras) else Extras()
+        if grammar := extras.input_grammar:
             functions[name] = Function(name, schema.text, grammar.field, True, grammar)
+        if extras.listed:
+            shown.append({"type": "function", "function": _shown(tool.function)})
     if isinstance(choice, _Tool):
         if (name := choice.function.name) not in functions:
             raise RequestError(f"tool_choice: {name} is not among the tools", "tool_choice")
@@ -79,7 +91,14 @@ def declared(request: Request) -> tuple[list[dict[str, Any]], Tools | None]:
         required=choice != "auto",
         parallel=parallel is not False,
     )
-    return [{"type": "function", "function": _shown(tool.function)} for tool in tools], callable_
+    return shown, callable_
+
+
+def described(functions: list[dict[str, Any]]) -> str:
+    """The text of a message that tells the model of functions that weren't listed."""
+    shown = (_shown(checked(function, _Function, "tools")) for function in functions)
+    lines = [json.dumps(function, ensure_ascii=False) for function in shown]
+    return "\n".join(["You can now call:", *lines]) if lines else "No tools were found."
 
 
 def _shown(function: _Function) -> dict[str, Any]:
