@@ -1,5 +1,6 @@
 """`ChatFormat`: all that is known of how a model chats, found once at load by probing."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _RESERVED = {
     *("add_generation_prompt", "continue_final_message", "truncation", "max_length", "self"),
     *("return_dict", "return_tensors", "return_assistant_tokens_mask", "tokenizer_kwargs", "turns"),
 }
+_NOT_A_SWITCH = re.compile(r"/(no_)?think(?=[./-]?\w|>)")  # such as src/think.py
 _HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -138,13 +140,15 @@ class ChatFormat:
             yield instructions.with_tools(turns, tools, fitting.syntax, tagged), ()
 
     def _protected(self, turn: Turn) -> Turn:
-        """Templates cut a reply at the end of its reasoning, even where it only names the tag."""
-        marks = self.reply.reasoning
-        if not marks or turn["role"] != "assistant" or marks.end not in turn["content"]:
-            return turn
-        if turn["content"].lstrip().startswith(marks.start):
-            return turn
-        return turn | {"content": self._vocabulary.disguised(turn["content"], marks.end)}
+        """Hides from the template what it would take for a marker or a switch, and cut out."""
+        marks, text, disguised = self.reply.reasoning, turn["content"], self._vocabulary.disguised
+        if marks and turn["role"] == "assistant":
+            # A reply that begins with reasoning has one real end.
+            real = text.find(marks.end) + 1 if text.lstrip().startswith(marks.start) else 0
+            text = text[:real] + disguised(text[real:], marks.end)
+        elif "/no_think" in self._template.source:
+            text = _NOT_A_SWITCH.sub(lambda found: disguised(found[0], found[0]), text)
+        return turn | {"content": text}
 
     def _reasoning_after(self, prompt: str) -> Reasoning:
         marks, prompt = self.reply.reasoning, prompt.rstrip()

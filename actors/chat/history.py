@@ -182,10 +182,15 @@ def _one_system(turns: list[Turn]) -> list[Turn]:
 
 
 def _late_system_as_user(turns: list[Turn]) -> list[Turn]:
-    """It stays in its place: moved to the front, it would void the cached prefix."""
-    count = _leading_systems(turns)
-    later = (t | {"role": "user"} if t["role"] == "system" else t for t in turns[count:])
-    return [*turns[:count], *later]
+    """It stays in its place: moved to the front, it would void the cached prefix. After a result
+    it joins that, since a user's turn makes templates drop the reasoning before it."""
+    fitted = turns[: _leading_systems(turns)]
+    for turn in turns[len(fitted) :]:
+        if turn["role"] == "system" and fitted[-1]["role"] == "tool":
+            fitted[-1] = _merged([fitted[-1], turn])
+        else:
+            fitted.append(turn | {"role": "user"} if turn["role"] == "system" else turn)
+    return fitted
 
 
 def _system_as_user(turns: list[Turn]) -> list[Turn]:

@@ -68,7 +68,9 @@ class StageBuilder:
             Stage.CONTENT: calls,
             Stage.FRAMED_CONTENT: calls + markers(form.content_end, Stage.REOPENING),
         }
-        first = Stage.CONTENT if form.begun and not must_call else Stage.START
+        first = Stage.START
+        if form.begun and not must_call:
+            first = Stage.FRAMED_CONTENT if form.framed else Stage.CONTENT
         closing, label = "", ""
         if (own := form.reasoning) and reasoning != "no":
             first = Stage.REASONING if reasoning == "open" else first

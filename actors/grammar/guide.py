@@ -16,7 +16,7 @@ from stepfuse.actors.grammar.masks import (
     mask_of,
     only_token,
 )
-from stepfuse.actors.vocabulary import Vocabulary
+from stepfuse.actors.vocabulary import FIRST_MARK, Vocabulary
 
 Piece = tuple[Stage, str]
 """Symbols of the reply, without the markers. A stage begins with a piece, even an empty one."""
@@ -185,7 +185,8 @@ class Guide:
         budget = self._rules.reasoning_budget
         if budget is None or place.stage is not Stage.REASONING or place.due:
             return place
-        spent = place.taken - place.opened_at >= budget
+        is_closing = place.held >= chr(FIRST_MARK)  # a marker of several tokens has begun
+        spent = place.taken - place.opened_at >= budget and not is_closing
         return place._replace(due=self._rules.stages.closing) if spent else place
 
     def _filled(self, place: _Place, fresh: bytes, was_due: bool) -> _Place:

@@ -179,32 +179,51 @@ class Document:
     def target(self, reference: Any) -> Any:
         if self._rebased or not re.fullmatch(r"#(/.*)?", str(reference)):
             raise Opaque(f"$ref {reference} is not a pointer into the same schema")
-        node = self.root
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                name = step.replace("~1", "/").replace("~0", "~")
-                node = node[int(name) if isinstance(node, list) else name]
-        except (LookupError, TypeError, ValueError):
-            raise Opaque(f"$ref {reference} points at nothing") from None
-        return node
+        return _pointed_at(self.root, reference)
+
+
+def _pointed_at(root: Any, reference: str) -> Any:
+    node = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            node = node[int(name) if isinstance(node, list) else name]
+    except (LookupError, TypeError, ValueError):
+        raise Opaque(f"$ref {reference} points at nothing") from None
+    return node
 
 
 _TABLES = ("properties", "patternProperties", "$defs", "definitions")
 _HOLDERS = ("items", "prefixItems", "additionalItems", "additionalProperties")
 
 
-def subschemas(schema: Any, path: str = "#") -> Iterator[tuple[str, dict[str, Any]]]:
-    """A schema and all those inside it, each with its pointer."""
-    if not isinstance(schema, dict):
+def subschemas(root: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A schema and all those inside it, each once and with its pointer.
+
+    A reference may point under any key, such as OpenAPI's `components`.
+    """
+    seen: set[int] = set()
+    pointers = ["#"]
+    for pointer in pointers:
+        with suppress(Opaque):
+            for path, node in _inside(_pointed_at(root, pointer), pointer, seen):
+                yield path, node
+                if str(node.get("$ref")).startswith("#/"):
+                    pointers.append(node["$ref"])
+
+
+def _inside(schema: Any, path: str, seen: set[int]) -> Iterator[tuple[str, dict[str, Any]]]:
+    if not isinstance(schema, dict) or id(schema) in seen:
         return
+    seen.add(id(schema))
     yield path, schema
     for keyword in (*_TABLES, *_HOLDERS, "allOf", "anyOf", "oneOf"):
         inner = schema.get(keyword)
         if isinstance(inner, list) or (keyword in _TABLES and isinstance(inner, dict)):
             for key, each in enumerate(inner) if isinstance(inner, list) else inner.items():
-                yield from subschemas(each, f"{path}/{keyword}/{key}")
+                yield from _inside(each, f"{path}/{keyword}/{key}", seen)
         else:
-            yield from subschemas(inner, f"{path}/{keyword}")
+            yield from _inside(inner, f"{path}/{keyword}", seen)
 
 
 def _key(value: Any) -> Any:

@@ -89,6 +89,10 @@ async def test_large_integers_are_exact_or_refused(model):
     for schema in ({"const": 2**53 + 1}, {"enum": [1, [2**53 + 1]]}):
         with pytest.raises(RequestError, match=next(iter(schema))):
             await model.kit(grammar=schema)
+    with pytest.raises(RequestError, match="const at #/components/a"):
+        await model.kit(
+            grammar={"$ref": "#/components/a", "components": {"a": {"const": 2**53 + 1}}}
+        )
     assert await passes(model, {"const": 10**18}, 10**18)
     assert not await passes(model, {"type": "integer", "minimum": 2**53 + 1}, 2**53)
     assert not await passes(model, {"type": "integer", "maximum": 2**53 + 3}, 2**53 + 4)

@@ -197,6 +197,23 @@ def test_a_plain_chat_is_the_templates_own_rendering_with_its_own_default(model,
 
 
 @each_template
+def test_text_that_a_template_would_cut_survives(model, name):
+    own, call = model(name), {"id": "a", "function": {"name": "now"}}
+    messages = [
+        {"role": "system", "content": "See src/think.py"},
+        *ASK,
+        {"role": "assistant", "content": "<think>a</think>Before </think> After"},
+        *ASK,
+        {"role": "assistant", "tool_calls": [call], "reasoning": "Pondering"},
+        {"role": "tool", "tool_call_id": "a", "content": "Noon"},
+        {"role": "system", "content": "Offline"},
+    ]
+    prompt = own.vocabulary.text_of(own.vocabulary.encode(own.chat.render(messages, TOOLS).prompt))
+    texts = ["src/think.py", "Before </think> After", "Pondering", "Noon", "Offline"]
+    assert [text for text in texts if text not in prompt] == []
+
+
+@each_template
 def test_documents_and_a_reply_that_has_begun(model, name):
     documents = [{"title": "Almanac", "text": "High at six"}]
     messages = [*ASK, {"role": "assistant", "content": "It is"}]
@@ -241,6 +258,18 @@ async def test_harmonys_ways_to_call(model, text):
     remark = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
     said = await model("gpt-oss").read(thought + remark + text, tools=TOOLS)
     assert said == ("Hm.", "Wait.", [("write", {"path": "x"})])
+
+
+async def test_harmony_goes_on_from_a_begun_reply_and_past_a_budget(model):
+    own, onward = model("gpt-oss"), "<|end|><|start|>assistant"
+    begun = {
+        "messages": [*ASK, {"role": "assistant", "content": "Hel"}],
+        "continue_final_message": True,
+    }
+    call = " to=functions.now<|channel|>commentary json<|message|>{}"
+    assert await own.read(f"lo{onward}{call}", tools=TOOLS, **begun) == ("", "lo", [("now", {})])
+    text = THOUGHTS["gpt-oss"].replace("Hm.", "a")
+    assert await own.read(text, max_reasoning_tokens=2) == ("a", "4", [])
 
 
 async def test_a_grammar_applies_to_harmonys_final_channel(model):

@@ -152,13 +152,66 @@ async def test_conditions_and_recursion(model):
         assert await passes(model, function(schema, strict=True), arguments) == valid, arguments
 
 
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        (
+            {"properties": {"x": {"anyOf": [INTEGER | {"minimum": 1}, {"const": "auto"}]}}},
+            [{"x": 5}, {"x": "auto"}],
+            [{"x": 0}],
+        ),
+        (
+            {"properties": {"x": {"type": ["number", "string"]}, "y": {"minimum": 0}}},
+            [{"x": 1e-7, "y": 5}],
+            [],
+        ),
+        (
+            {"properties": {"zip": TEXT, "p": TEXT | {"pattern": "(^$)|(^a+$)"}}},
+            [{"zip": "12345", "p": "a"}],
+            [{"other": 1}],
+        ),
+        (
+            {
+                "properties": {"zip": TEXT},
+                "anyOf": [{"properties": {"v": x}} for x in (TEXT, INTEGER)],
+            },
+            [{"zip": "12345"}],
+            [],
+        ),
+        ({"properties": {"a": TEXT}, "patternProperties": {"^x_": INTEGER}}, [{"x_1": 1}], []),
+        ({"type": "object", "dependentRequired": {"a": ["b"]}}, [{"c": 1}], [{"a": 1}]),
+    ],
+    ids=["bounds or a word", "exponent", "anchors", "alternatives", "patterns", "dependent"],
+)
+async def test_one_awkward_part_leaves_the_rest_of_a_schema_standing(model, schema, right, wrong):
+    verdicts = [await passes(model, function(schema), each) for each in right + wrong]
+    assert verdicts == [True] * len(right) + [False] * len(wrong)
+
+
+async def test_what_bare_text_cannot_hold_never_strands_a_call(xml):
+    word = "a\n</parameter>"
+    assert await random_call(xml, taking({"enum": [word]}), 0) == {"x": word}
+    assert await passes(xml, function({"type": "object"}), {"xml:lang": "en"})
+    swallowing = Grammar("lark", 'start: "(" start ")" | /[^()]+/', "format")
+    open_ended = {"properties": {"y": INTEGER}, "additionalProperties": True}
+    for declared, named in [
+        (taking(TEXT, extras=Extras(swallowing)), "recursion"),
+        (
+            function({"anyOf": [{"properties": {"x": INTEGER}}, open_ended]}, strict=True),
+            "x differs",
+        ),
+    ]:
+        with pytest.raises(RequestError, match=named):
+            await xml.kit(tools=[declared])
+
+
 PATCH = r"""
 start: "*** Begin" LF line+ "*** End" LF?  // a comment
 line: ("+" | "-") /(.*)/ LF -> changed
 %import common.LF
 """
 SUMS = r"""
-start: term ("+" term)*
+start: term ("\x2b" term)*
 ?term: INT | "(" start ")" | "\"" "a".."c" "\""
 %import common.INT
 %ignore " "

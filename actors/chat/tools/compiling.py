@@ -1,6 +1,7 @@
 """Compiles a request's tools into one grammar. Only a strict tool can get the request refused."""
 
 from collections import OrderedDict
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from stepfuse.actors.chat.tools.declarations import Function, Tools
 from stepfuse.actors.chat.tools.grammar import CallGrammar, Signature
+from stepfuse.actors.chat.tools.relaxing import types_alone
 from stepfuse.actors.grammar.compiler import Compiled, Compiler
 from stepfuse.actors.grammar.sources import Grammar
 from stepfuse.actors.hints import dropped
@@ -49,13 +51,16 @@ class ToolCompiler:
         return await self._compile(loosest, writer, "tools")
 
     async def _usable(self, function: Function, writer: CallGrammar) -> Function:
-        try:
+        if function.strict:
             await self._compile([function], writer, function.field)
-        except RequestError:
-            if function.strict:
-                raise
-            return _free_form(function)
-        return function
+            return function
+        for simpler in (function, replace(function, schema=types_alone(function.schema))):
+            with suppress(RequestError):
+                await self._compile([simpler], writer, function.field)
+                if simpler is not function:
+                    dropped("all but the types in the schema of a non-strict tool")
+                return simpler
+        return _free_form(function)
 
     async def _compile(self, functions: list[Function], writer: CallGrammar, field: str) -> Calls:
         texts = (f.schema + (f.input_grammar.text if f.input_grammar else "") for f in functions)

@@ -45,7 +45,7 @@ _COMMON = {
 
 
 def as_json_string(rules: LarkRules, grammar: Grammar) -> str:
-    definitions, is_regular = _rewritten(grammar, escapes=True)
+    definitions, is_regular = _rewritten(grammar, None)
     if is_regular:
         return _nested(rules, r'"\"" T_START "\""', definitions)
     return rf'"\"" {_nested(rules, "", definitions)} "\""'
@@ -53,7 +53,8 @@ def as_json_string(rules: LarkRules, grammar: Grammar) -> str:
 
 def as_bare_string(rules: LarkRules, grammar: Grammar, end: str, stops: Sequence[str]) -> str:
     """With its `end`."""
-    definitions, is_regular = _rewritten(grammar, escapes=False)
+    first = rules.vocabulary.pieces(end)[0]
+    definitions, is_regular = _rewritten(grammar, first if isinstance(first, str) else "")
     if not is_regular:
         return f"{_nested(rules, '', definitions)} {rules.text(end)}"
     terminal, rest = ended(rules, "T_START", end, stops)
@@ -65,8 +66,9 @@ def _nested(rules: LarkRules, terminal: str, definitions: str) -> str:
     return rules.rule(f"%lark {{\n{start}{definitions}\n}}")
 
 
-def _rewritten(grammar: Grammar, escapes: bool) -> tuple[str, bool]:
-    """Lark for a grammar's texts, as JSON escapes them or as they are, and whether it is regular.
+def _rewritten(grammar: Grammar, end: str | None) -> tuple[str, bool]:
+    """Lark for a grammar's texts, and whether it is regular. They stand as they are before the
+    plain text `end`, or with None, as JSON escapes them.
 
     A regular grammar becomes one terminal, `T_START`. The lexer never backs up, so it would
     otherwise take the backslash of a line's closing `\\n` for part of the line.
@@ -84,13 +86,15 @@ def _rewritten(grammar: Grammar, escapes: bool) -> tuple[str, bool]:
         raise ValueError(problem.splitlines()[0])
     is_regular = _is_regular(pieces)
     names = {"start": "T_START"}
+    patterns: list[str] = []
 
     def renamed(name: str) -> str:
         return names.setdefault(name, f"T_{len(names)}") if is_regular else name
 
     def regex(pattern: str, flags: str = "") -> str:
         pattern = f"(?{flags}:{pattern})" if flags else pattern
-        return f"/{''.join(_json_escaped(pattern)) if escapes else pattern}/"
+        patterns.append(pattern)
+        return f"/{''.join(_json_escaped(pattern)) if end is None else pattern}/"
 
     written = []
     for piece in pieces:
@@ -99,10 +103,10 @@ def _rewritten(grammar: Grammar, escapes: bool) -> tuple[str, bool]:
         elif piece["name"]:
             written.append(renamed(piece[0]))
         elif piece["string"] and piece[0] != '""':
-            plain = json.loads(piece[0].removesuffix("i"), strict=False)
+            plain = _unquoted(piece[0].removesuffix("i"))
             written.append(regex(regex_to_lark(re.escape(plain)), "i" * piece[0].endswith("i")))
         elif piece["range"]:
-            low, high = (ord(json.loads(end)) for end in re.findall(_STRING, piece[0]))
+            low, high = (ord(_unquoted(side)) for side in re.findall(_STRING, piece[0]))
             written.append(regex(rf"[\x{{{low:x}}}-\x{{{high:x}}}]"))
         elif piece["regex"]:
             written.append(regex(*piece[0][1:].rsplit("/", 1)))
@@ -116,7 +120,33 @@ def _rewritten(grammar: Grammar, escapes: bool) -> tuple[str, bool]:
                 )
         elif not piece["skip"]:
             written.append(piece[0])
+    if not is_regular:
+        _check_lexing(patterns, end)
     return "".join(written), is_regular
+
+
+def _unquoted(text: str) -> str:
+    as_json = re.sub(r"\\.", lambda escape: r"\u00" if escape[0] == r"\x" else escape[0], text)
+    return str(json.loads(as_json, strict=False))
+
+
+def _check_lexing(patterns: list[str], end: str | None) -> None:
+    """A regex with an open end could take the start of what follows it, and leave no way on."""
+    watched = _NEEDS_ESCAPE if end is None else end
+    matched = {}
+    for pattern in patterns:
+        atoms = [p[0] for p in _REGEX_PIECE.finditer(pattern) if not (p["group"] or p["operator"])]
+        matched[pattern] = {c for c in watched for atom in atoms if _matches(atom, c)}
+    for pattern, own in matched.items():
+        if end is None:  # all escapes begin alike
+            takes_too_much = own and own != set().union(*matched.values())
+        else:
+            takes_too_much = own and own == set(end)
+        if takes_too_much and re.search(r"(?<!\\)[*+]\)*$", pattern):
+            raise ValueError(
+                f"/{pattern}/ could run past its end in this model's calls; "
+                "write the grammar with no recursion and no %ignore"
+            )
 
 
 def _is_regular(pieces: list[re.Match[str]]) -> bool:
@@ -155,14 +185,21 @@ def _json_escaped(pattern: str) -> Iterator[str]:
         yield text
 
 
+def _matches(atom: str, character: str) -> bool:
+    return allows(_first_bytes(atom), character.encode()[0])
+
+
 @lru_cache(maxsize=1024)
+def _first_bytes(atom: str) -> bytes:
+    grammar = LLMatcher.grammar_from_lark(f"start: /{atom}/")
+    return LLMatcher(_bytes(), grammar, log_level=0).compute_bitmask()
+
+
 def _escaped_class(atom: str) -> str:
     """For a part of a regex that matches one character."""
-    grammar = LLMatcher.grammar_from_lark(f"start: /{atom}/")
-    matched = LLMatcher(_bytes(), grammar, log_level=0).compute_bitmask()
-    if not any(allows(matched, code) for code in (*range(32), *b'"\\')):
+    if not any(_matches(atom, chr(code)) for code in (*range(32), *b'"\\')):
         return atom
-    escapes = [re.escape(json.dumps(c)[1:-1]) for c in _NEEDS_ESCAPE if allows(matched, ord(c))]
+    escapes = [re.escape(json.dumps(c)[1:-1]) for c in _NEEDS_ESCAPE if _matches(atom, c)]
     return rf"(?:[{atom}&&[^\x22\\\x00-\x1f]]{''.join(f'|(?-i:{each})' for each in escapes)})"
 
 

@@ -9,13 +9,16 @@ from stepfuse.actors.chat.tools.declarations import Function
 from stepfuse.actors.chat.tools.lark import ANY_BYTES, LarkRules, Way, none_of
 from stepfuse.actors.chat.tools.relaxing import relaxed
 from stepfuse.actors.chat.tools.syntax import Joint, Pairs, Syntax
-from stepfuse.actors.chat.tools.values import BARE_KEY, NOT_FOLLOWED, ValueRules
+from stepfuse.actors.chat.tools.values import BARE_KEY, NOT_FOLLOWED, ValueRules, is_closed
 from stepfuse.actors.grammar.compiler import check_schema
 from stepfuse.actors.grammar.schemas import prepared
 from stepfuse.actors.grammar.shapes import TYPES, Opaque, Shape
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.errors import RequestError
 from stepfuse.config.settings import Whitespace
+
+_KEY_IN_TAG = r"[^<>\x22\x00-\x1f]+"
+_NUMBERS, _NUMBER_STARTS = frozenset({"integer", "number"}), "-0123456789"
 
 
 class Parameter(NamedTuple):
@@ -26,7 +29,7 @@ class Parameter(NamedTuple):
     scalars: str = ""
     """A regex for the bare texts that stand for a number, a boolean or null."""
     opens: str = ""
-    """The characters that begin a container, where it looks no different from bare text."""
+    """The characters that begin another value, where it looks no different from bare text."""
 
 
 class Signature(NamedTuple):
@@ -98,8 +101,14 @@ class _CallRules:
             kind: Joint(self._rules.text(joint.key), self._close(joint.close))
             for kind, joint in texts.items()
         }
-        calls = []
-        for shape in self._values.document.shapes(self._schema):
+        calls, shapes = [], self._values.document.shapes(self._schema)
+        # The reader tells an argument's form by its key alone, whichever alternative it is in.
+        every_key = {name: True for shape in shapes for name in shape.names}
+        for shape in shapes:
+            if len(shapes) > 1 and not is_closed(shape):
+                shape = Shape(
+                    [*shape.parts, {"properties": every_key, "additionalProperties": True}]
+                )
             for keyword in (*NOT_FOLLOWED, "enum", "const") if self._function.strict else ():
                 if shape.all(keyword):
                     raise ValueError(
@@ -120,12 +129,14 @@ class _CallRules:
         """The ways to write one argument of the shape `of`."""
         options = [shape for shape in self._values.document.shapes(schema) if shape.types]
         texts = [shape for shape in options if pairs.string_end and self._values.has_strings(shape)]
+        texts = [shape for shape in texts if strings.fits(shape, pairs.string_ends)]
         types, parameter, ways = TYPES, Parameter(bare=False), []
 
         def key(before: str) -> str:
             if name is not None:
                 return self._rules.text(name + before)
-            return f"{self._rules.lexeme(none_of(BARE_KEY, of.names))} {self._rules.text(before)}"
+            other = none_of(_KEY_IN_TAG if before[0] in '<>"' else BARE_KEY, of.names)
+            return f"{self._rules.lexeme(other)} {self._rules.text(before)}"
 
         if texts:
             if self._unproven and len(options) > 1:
@@ -150,10 +161,16 @@ class _CallRules:
         python = self._syntax.notation == "python"
         if not pairs.alike:  # Python's double quotes can hold what its bare strings can't
             return Parameter(bare=True), types if python else types - {"string"}
-        # Nothing marks a string, so only containers can be told apart by how they begin.
-        scalars = "|".join(text for shape in options for text in strings.scalars_of(shape, python))
-        opens = "[" * ("array" in types) + "{" * ("object" in types)
-        return Parameter(True, scalars, opens), types & {"array", "object"}
+        # Nothing marks a string, so other values are known by how they begin, or as a whole.
+        strict = self._function.strict
+        opens, others = "[" * ("array" in types) + "{" * ("object" in types), {"array", "object"}
+        words = [shape.values for shape in options if "string" in shape.types]
+        starts = {str(word)[:1] for listed in words for word in listed or _NUMBER_STARTS}
+        if types & _NUMBERS and starts.isdisjoint(_NUMBER_STARTS) and not self._grammar.legacy:
+            options = [Shape([*shape.parts, {"type": ["null", "boolean"]}]) for shape in options]
+            opens, others = opens + _NUMBER_STARTS, others | _NUMBERS
+        scalars = (text for shape in options for text in strings.scalars_of(shape, python, strict))
+        return Parameter(True, "|".join(scalars), opens), types & others
 
     def _bare(self, pairs: Pairs, shapes: list[Shape], parameter: Parameter) -> str:
         assert pairs.string_end

@@ -9,7 +9,7 @@ from stepfuse.actors.grammar.compiler import schema_problem
 from stepfuse.actors.grammar.conditions import rewrite_conditions
 from stepfuse.actors.grammar.numbers import LARGEST_EXACT
 from stepfuse.actors.grammar.schemas import MOST_OPTIONAL, optional_count, options, simplify
-from stepfuse.actors.grammar.shapes import TYPES, Document, Opaque, subschemas
+from stepfuse.actors.grammar.shapes import TYPES, Document, Opaque, Shape, subschemas
 from stepfuse.actors.hints import dropped
 from stepfuse.config.settings import Whitespace
 
@@ -43,6 +43,17 @@ def relaxed(text: str, whitespace: Whitespace) -> dict[str, Any]:
         _keep_what_compiles(node, "string", STRING_KEYWORDS)
         _keep_what_compiles(node, "integer" if node.get("type") == "integer" else "number", BOUNDS)
     return schema | {"x-guidance": options(whitespace, one_of_is_any_of=True)}
+
+
+def types_alone(text: str) -> str:
+    """A schema with only the type of each argument, and the names of those required."""
+    shape = Shape([json.loads(text)])
+    properties = {}
+    for name in shape.names:
+        parts = [part for part in shape.member(name)["allOf"] if isinstance(part, dict)]
+        properties[name] = {"type": sorted(Shape(parts).types)}
+    schema = {"properties": properties, "required": shape.required, "additionalProperties": True}
+    return json.dumps(schema)
 
 
 def _is_usable(keyword: str, value: Any, document: Document) -> bool:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 
 from stepfuse.actors.chat.tools.lark import LarkRules, escaped, literal, without
 from stepfuse.actors.grammar.formats import FORMATS
@@ -14,7 +14,7 @@ _SCALARS = {
     "null": "null",
     "boolean": "true|false",
     "integer": "-?(0|[1-9][0-9]{0,17})",
-    "number": r"-?(0|[1-9][0-9]{0,17})\.[0-9]{1,18}",
+    "number": r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,18}|(\.[0-9]{1,14})?e[-+][0-9]{1,2})",
 }
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 LONGEST_SCALAR = 40
@@ -29,13 +29,25 @@ def text_of(shape: Shape, strict: bool) -> str:
         texts = [escaped(value) for value in shape.values if isinstance(value, str)]
         terms.append(f"/({'|'.join(texts)})/")
     for pattern in shape.all("pattern", str):
-        terms.append(f"/{regex_to_lark(_searching(pattern), 'dw')}/")
+        term = f"/{regex_to_lark(_searching(pattern), 'dw')}/"
+        if not LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {term}")):
+            terms.append(term)
+        elif strict:
+            raise ValueError(
+                f"pattern {pattern} can't be enforced on this model's string arguments"
+            )
     for name in shape.all("format", str):
         if name in FORMATS:
             terms.append(f"/{regex_to_lark(FORMATS[name])}/")
         elif strict:
             raise ValueError(f"format {name} can't be enforced on this model's string arguments")
     return " & ".join(terms)
+
+
+def fits(shape: Shape, stops: Sequence[str]) -> bool:
+    """Whether some string of this shape has none of `stops` in it."""
+    listed = [""] if shape.values is None else [v for v in shape.values if isinstance(v, str)]
+    return any(not any(stop in value for stop in stops) for value in listed)
 
 
 def until(rules: LarkRules, text: str, end: str, stops: Sequence[str]) -> str:
@@ -52,13 +64,13 @@ def ended(rules: LarkRules, text: str, end: str, stops: Sequence[str]) -> tuple[
     return f"{without(text, stops)} {literal(first)}", rules.text(end.removeprefix(first))
 
 
-def scalars_of(shape: Shape, python: bool) -> list[str]:
+def scalars_of(shape: Shape, python: bool, strict: bool) -> list[str]:
     """Regexes for the numbers, booleans and nulls of this shape, where they look like strings."""
     if shape.values is not None:
         scalars = [json.dumps(v) for v in shape.values if type_of(v) in shape.types & set(_SCALARS)]
         found = [re.escape(text) for text in scalars if len(text) <= LONGEST_SCALAR]
     else:
-        bounded = ("integer", "number") if any(map(shape.all, BOUNDS)) else ()
+        bounded = ("integer", "number") if strict and any(map(shape.all, BOUNDS)) else ()
         found = [text for kind, text in _SCALARS.items() if kind in shape.types - set(bounded)]
     words = "|".join(found).split("|") if python else ()
     return found + [word for word, as_json in PYTHON_WORDS.items() if as_json in words]

@@ -35,6 +35,13 @@ _UNESCAPED = r"/[^'\\\x00-\x1f\x7f]*/"
 BARE_KEY = r"[^\s\x00-\x1f:,=<>{}\[\]()'\x22\\]([^\x00-\x1f:,=<>{}\[\]()'\x22\\]*)"
 
 
+def is_closed(arguments: Shape) -> bool:
+    """A tool that lists its properties gets no others, unless it asks for them."""
+    tables = arguments.all("properties", dict)
+    lists = any(not table or any(own is not False for own in table.values()) for table in tables)
+    return lists and not any(map(arguments.all, ("additionalProperties", "patternProperties")))
+
+
 class ValueRules:
     def __init__(
         self,
@@ -75,15 +82,14 @@ class ValueRules:
     ) -> tuple[list[Member], list[Way]] | None:
         """An object's named members and its others, or None if a required one can have no value.
 
-        `ways` writes one, and gets None for the name of the others. If it `closes`, a shape that
-        lists its properties has no others unless it asks for them.
+        `ways` writes one, and gets None for the name of the others.
+        If it `closes`, the shape is a call's arguments, and `is_closed` applies.
         """
         required = set(shape.required)
         members = [Member(name in required, ways(name, shape.member(name))) for name in shape.names]
         if any(member.required and not member.ways for member in members):
             return None
-        closed = closes and shape.all("properties") and not shape.all("additionalProperties")
-        others = [] if closed else ways(None, shape.member(None))
+        others = [] if closes and is_closed(shape) else ways(None, shape.member(None))
         return [member for member in members if member.ways], others
 
     def has_strings(self, shape: Shape) -> bool:
