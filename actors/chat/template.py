@@ -88,9 +88,9 @@ def _atoms(text: str) -> list[str]:
 def _with_tools_in_system(turns: Sequence[Turn], tools: Sequence[Any]) -> list[Turn]:
     """Phi-4-mini's template looks for the tools in the system message."""
     listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
-    system = [] if turns[0]["role"] == "system" else [{"role": "system", "content": ""}]
-    first, *rest = [*system, *turns]
-    return [first | {"tools": listed}, *rest]
+    if turns[0]["role"] == "system":
+        return [turns[0] | {"tools": listed}, *turns[1:]]
+    return [{"role": "system", "content": "", "tools": listed}, *turns]
 
 
 def _parts(content: str | list[dict[str, str]]) -> list[dict[str, str]]:

@@ -53,8 +53,8 @@ async def test_state_is_reused_at_message_borders(tiny):
     ]
     async with opened(tiny("hybrid"), {"memory.prefix_cache": False}) as runtime:
         want = [await runtime.generate(request) for request in requests]
-        chat, vocabulary = runtime.served.chat, runtime.served.vocabulary
-        first = vocabulary.encode(chat.render(requests[0].messages).prompt)
+        form, vocabulary = runtime.served.chat, runtime.served.vocabulary
+        first = vocabulary.encode(form.render(requests[0].messages).prompt)
     system_end = first.index(min(vocabulary.eos)) + 1
     async with opened(tiny("hybrid")) as runtime:
         got = [await runtime.generate(request) for request in requests]

@@ -1,6 +1,7 @@
 """What coding agents send: to real templates on scripted models, and to a real model."""
 
 import json
+import re
 import time
 from contextlib import contextmanager
 
@@ -303,6 +304,14 @@ def test_each_protocol_sends_its_own_events_while_a_prompt_is_read(server, monke
         "/v1/messages", json={"messages": ask, "max_tokens": 1, "stream": True}
     ).text
     assert text.index('event: ping\ndata: {"type":"ping"}') < text.index("content_block_start")
+    keyed = {"input": ask, "max_output_tokens": 2, "stream": True}
+    paused, replayed = (
+        server.http.post("/v1/responses", json=keyed, headers={"Idempotency-Key": "k"}).text
+        for _ in range(2)
+    )
+    numbered = r'id: ([\d.]+)\n.*\n.*?"sequence_number":(\d+)'
+    assert paused.count("event: response.in_progress") > 1
+    assert re.findall(numbered, paused) == re.findall(numbered, replayed) != []
     with server.anthropic().messages.stream(messages=ask, max_tokens=1, **fields) as stream:
         assert stream.get_final_message().usage.output_tokens == 1
     with server.openai.responses.stream(input=ask, max_output_tokens=1, **fields) as stream:

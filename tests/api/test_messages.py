@@ -148,7 +148,10 @@ def test_structured_output(server):
             },
             "tools[0].type",
         ),
-        ({"tools": [{"name": "a", "input_schema": {"not": {}}}]}, "tools[0].input_schema"),
+        (
+            {"tools": [{"name": "a", "input_schema": {"not": {}}, "strict": True}]},
+            "tools[0].input_schema",
+        ),
         ({"messages": [*HELLO, {"role": "assistant", "content": [THOUGHT]}]}, "messages"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"system": [IMAGE]}, "system[0]: an image"),

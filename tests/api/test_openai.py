@@ -29,7 +29,7 @@ NO_EOS = {"extra_body": {"ignore_eos": True}}
 def server(tiny):
     settings = {
         "model.max_context": 8000,
-        "server": {"keep_alive_seconds": 0.05, "limits.body_bytes": 10**6},
+        "server.limits.body_bytes": 10**6,
     }
     with serving(tiny(), settings) as running:
         yield running
@@ -371,10 +371,16 @@ def test_a_disconnect_frees_the_row(server, stream):
     assert server.runtime.batch.meters.totals["completion_tokens"] - generated < 1000
 
 
-def test_keep_alives_flow_during_a_long_prefill(server, monkeypatch):
+@pytest.fixture
+def impatient(tiny):
+    with serving(tiny(), {"server.keep_alive_seconds": 0.05}) as running:
+        yield running
+
+
+def test_keep_alives_flow_during_a_long_prefill(impatient, monkeypatch):
     step, gate = Engine.step, threading.Event()
     monkeypatch.setattr(Engine, "step", lambda *arguments: gate.wait(60) and step(*arguments))
-    with server.http.stream(
+    with impatient.http.stream(
         "POST", CHAT, json={"messages": HI, "max_tokens": 1, "stream": True}
     ) as response:
         text = ""

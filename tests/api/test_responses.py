@@ -170,7 +170,10 @@ def test_an_image_gives_what_it_does_in_the_other_protocols(tmp_path):
         ({"truncation": "auto"}, "truncation"),
         ({"include": ["file_search_call.results"]}, "include[0]"),
         ({"tools": [{"type": "local_shell"}]}, "tools[0].type"),
-        ({"tools": [TOOLS[0] | {"parameters": {"not": {}}}]}, "tools[0].parameters"),
+        (
+            {"tools": [TOOLS[0] | {"parameters": {"not": {}}, "strict": True}]},
+            "tools[0].parameters",
+        ),
         ({"tool_choice": {"type": "function", "name": "absent"}}, "tool_choice"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         (
@@ -206,7 +209,7 @@ def test_a_keyed_stream_resumes_after_any_event(server, path, body):
     def events(**headers):
         headers["Idempotency-Key"] = path
         text = server.http.post(path, json=body | {"stream": True}, headers=headers).text
-        return [event for event in text.split("\n\n")[:-1] if not event.startswith(": keep-alive")]
+        return text.replace(": keep-alive\n", "").split("\n\n")[:-1]
 
     def said(event):  # the last ones count the cached tokens
         return event.partition('"usage"')[0]

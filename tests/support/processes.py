@@ -14,6 +14,7 @@ STEPFUSE = [sys.executable, "-m", "stepfuse"]
 @contextmanager
 def served(model, *settings, program=STEPFUSE):
     """The process, and a client for it."""
+    settings = ("server.keep_alive_seconds=600", *settings)  # as in `serving`
     command = [*program, "serve", model, "--port", "0", *(f"--set={each}" for each in settings)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -92,7 +92,9 @@ def serving(model, settings=None):
 
     @asynccontextmanager
     async def running(listener):
-        async with opened(model, {"model.aliases": ["m"]} | (settings or {})) as runtime:
+        # No keep-alive event unless a test asks, so that a stream's events don't depend on time.
+        usual = {"model.aliases": ["m"], "server.keep_alive_seconds": 600}
+        async with opened(model, usual | (settings or {})) as runtime:
             stop = anyio.Event()
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(server.run, runtime, listener, stop.wait)
