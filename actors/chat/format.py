@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from stepfuse.actors.chat import instructions, reasoning
 from stepfuse.actors.chat.history import AS_TEXT, PLAINEST, Fitting, Fix, paired
 from stepfuse.actors.chat.messages import IMAGE, Turn, turns_of
-from stepfuse.actors.chat.probing import find_fitting, renders_whole
+from stepfuse.actors.chat.probing import find_fitting, find_reasoning_field, renders_whole
 from stepfuse.actors.chat.reply import Reasoning, ReplyFormat
-from stepfuse.actors.chat.template import Template
+from stepfuse.actors.chat.template import QUESTION, Template
 from stepfuse.actors.chat.tools import families
 from stepfuse.actors.chat.tools.learning import TOOLS, learn
 from stepfuse.actors.vocabulary import Vocabulary
@@ -25,7 +25,6 @@ _RESERVED = {
     *("return_dict", "return_tensors", "return_assistant_tokens_mask", "tokenizer_kwargs", "turns"),
 }
 _NOT_A_SWITCH = re.compile(r"/(no_)?think(?=[./-]?\w|>)")  # such as src/think.py
-_HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class Rendered(NamedTuple):
@@ -44,19 +43,25 @@ class ChatFormat:
         own_syntax = found.calls or learnt.syntax
         self.has_own_syntax = own_syntax is not None
         self.shows_tools = learnt.shows_tools
-        self.reply = replace(found, calls=own_syntax or families.HERMES)
+        syntax = own_syntax or families.HERMES
+        self.reply = replace(found, calls=syntax)
         self.legacy_reply = ReplyFormat(
             reasoning=reasoning.known_to_mlx_lm(template), calls=learnt.legacy, legacy=True
         )
         """The format of a checkpoint that records none."""
-        fixes, syntax = Fix(0) if own_syntax else AS_TEXT, own_syntax or families.HERMES
+        fixes = Fix(0) if own_syntax else AS_TEXT
         least = Fitting(fixes, syntax, learnt.style, found.reasoning, "reasoning_content")
         # Some templates take less once tools come in, and a plain chat shouldn't pay for that.
-        self.tool_fitting = find_fitting(template, least, TOOLS * self.shows_tools, True)
-        chat = find_fitting(template, least, (), with_calls=False)
-        self.chat_fitting = chat._replace(reasoning_field=self.tool_fitting.reasoning_field)
+        tools = TOOLS if self.shows_tools else []
+        with_tools = find_fitting(template, least, tools, with_calls=True)
+        without = find_fitting(template, least, (), with_calls=False)
+        field = find_reasoning_field(template, with_tools, tools)
+        self.tool_fitting = with_tools._replace(reasoning_field=field)
+        self.chat_fitting = without._replace(reasoning_field=field)
         self._switches, self._efforts = reasoning.switches(template), reasoning.efforts(template)
-        cited = template.attempt(_HELLO, documents=[{"title": "probe title", "text": "probe text"}])
+        cited = template.attempt(
+            [QUESTION], documents=[{"title": "probe title", "text": "probe text"}]
+        )
         self._shown_of_documents = [key for key in ("title", "text") if f"probe {key}" in cited]
 
     def effort_variables(self, effort: str | None) -> dict[str, Any]:

@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from enum import Flag, auto
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from stepfuse.actors.chat.messages import IMAGE, Turn
@@ -200,13 +202,11 @@ def _system_as_user(turns: list[Turn]) -> list[Turn]:
 
 
 def _merge_same_role(turns: list[Turn]) -> list[Turn]:
-    runs: list[list[Turn]] = []
-    for turn in turns:
-        if runs and runs[-1][0]["role"] == turn["role"] != "tool":
-            runs[-1].append(turn)
-        else:
-            runs.append([turn])
-    return [_merged(run) if len(run) > 1 else run[0] for run in runs]
+    fitted: list[Turn] = []
+    for role, group in groupby(turns, itemgetter("role")):
+        run = list(group)
+        fitted += run if role == "tool" else [_merged(run)]
+    return fitted
 
 
 def _merged(run: list[Turn]) -> Turn:
@@ -225,19 +225,14 @@ def _stray_results_as_user(turns: list[Turn]) -> list[Turn]:
 
 
 def _results_as_user(turns: list[Turn]) -> list[Turn]:
-    runs: list[list[Turn]] = []
-    for turn in turns:
-        if runs and runs[-1][0]["role"] == turn["role"] == "tool":
-            runs[-1].append(turn)
+    fitted: list[Turn] = []
+    for role, run in groupby(turns, itemgetter("role")):
+        if role == "tool":
+            tagged = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
+            fitted.append({"role": "user", "content": "\n".join(tagged)})
         else:
-            runs.append([turn])
-    wrap = "<tool_response>\n{}\n</tool_response>".format
-    return [
-        {"role": "user", "content": "\n".join(wrap(result["content"]) for result in run)}
-        if run[0]["role"] == "tool"
-        else run[0]
-        for run in runs
-    ]
+            fitted += run
+    return fitted
 
 
 def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:

@@ -14,7 +14,7 @@ from stepfuse.actors.chat.history import (
     paired,
 )
 from stepfuse.actors.chat.messages import Turn
-from stepfuse.actors.chat.template import Template
+from stepfuse.actors.chat.template import THOUGHT, Template
 from stepfuse.actors.chat.tools.learning import NAMES
 
 # System, user, assistant, empty assistant and tool's result. A digit is an assistant's turn with
@@ -23,7 +23,6 @@ _CHATS = ("su", "ssu", "suasu", "uas", "uu", "uaau", "sau", "s", "ueu")
 _TOOL_LOOPS = ("su1t", "u2tt", "u1+tau", "u1t1+t", "u1tu", "u1ts", "u1u", "uatu", "ua1ta1t")
 _ROLES = {"s": "system", "u": "user", "a": "assistant", "e": "assistant", "t": "tool"}
 _LABEL = re.compile(r"probe[0-9]+text")
-_THOUGHT = "probe thought"
 
 
 def find_fitting(
@@ -39,7 +38,7 @@ def find_fitting(
         trial = fitting._replace(fixes=fitting.fixes & ~fix | kept)
         if trial != fitting and all(renders_whole(template, trial, h, tools) for h in possible):
             fitting = trial
-    return _with_reasoning_field(template, fitting, tools)
+    return fitting
 
 
 def renders_whole(
@@ -65,16 +64,17 @@ def renders_whole(
     return bool(prompt) and in_order and prompt.count(fitting.syntax.start) >= calls
 
 
-def _with_reasoning_field(template: Template, fitting: Fitting, tools: Sequence[Any]) -> Fitting:
+def find_reasoning_field(template: Template, fitting: Fitting, tools: Sequence[Any]) -> str:
+    """Where a replayed thought must go for the template to show it."""
     question, calling, result = _history("u1t")
-    turns = [question, calling | {"reasoning_content": _THOUGHT}, result]
+    turns = [question, calling | {"reasoning_content": THOUGHT}, result]
     for field in (*REASONING_FIELDS, *["marked"] * bool(fitting.reasoning)):
         trial = fitting._replace(reasoning_field=field)
         prompt = template.attempt(trial.fit(turns), tools)
         # A template that knows no blocks may print the list as it is.
-        if _THOUGHT in prompt and not re.search("['\"]thinking['\"]", prompt):
-            return trial
-    return fitting._replace(reasoning_field="plain")
+        if THOUGHT in prompt and not re.search("['\"]thinking['\"]", prompt):
+            return field
+    return "plain"
 
 
 def _history(letters: str) -> list[Turn]:
@@ -91,7 +91,7 @@ def _history(letters: str) -> list[Turn]:
         turns.append(
             {"role": "assistant", "content": "text" * ("+" in letter), "tool_calls": calls}
         )
-    return _outline(paired(turns))
+    return paired(turns)
 
 
 def _outline(turns: list[Turn]) -> list[Turn]:
@@ -100,7 +100,7 @@ def _outline(turns: list[Turn]) -> list[Turn]:
     for turn in turns:
         turn = turn | {"content": turn["content"] and next(labels)}
         if "reasoning_content" in turn:
-            turn["reasoning_content"] = _THOUGHT
+            turn["reasoning_content"] = THOUGHT
         if "tool_calls" in turn:
             turn["tool_calls"] = [
                 call | {"function": call["function"] | {"arguments": {"a_key": next(labels)}}}

@@ -6,13 +6,12 @@ from typing import Any
 
 from stepfuse.actors.chat.history import REASONING_FIELDS, with_reasoning
 from stepfuse.actors.chat.reply import ReasoningFormat, ReplyFormat
-from stepfuse.actors.chat.template import TAG, Template, shared_start
+from stepfuse.actors.chat.template import QUESTION, TAG, THOUGHT, Template, shared_start
 from stepfuse.actors.chat.tools import families
 from stepfuse.actors.chat.tools.learning import NAMES, TOOLS, CallStyle
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra", "persistent")
 _USUAL_EFFORTS = ("low", "medium", "high")
-_QUESTION, _THOUGHT = {"role": "user", "content": "probe question"}, "probe thought"
 
 # For templates that never render a thought.
 _KNOWN = (
@@ -40,11 +39,11 @@ HARMONY = ReplyFormat(
 
 def find_format(template: Template) -> ReplyFormat:
     """All but the call syntax, which is learnt with the help of this."""
-    prompt = template.attempt([_QUESTION])
+    prompt = template.attempt([QUESTION])
     if prompt.endswith("<|start|>assistant") and "<|channel|>" in template.source:
         return HARMONY
     reasoning = _rendered(template) or _named(template)
-    answered = template.attempt([_QUESTION, {"role": "assistant", "content": "Yes"}], thinking=True)
+    answered = template.attempt([QUESTION, {"role": "assistant", "content": "Yes"}], thinking=True)
     for start, end in _FRAMES:
         if start in answered and end in answered:
             return ReplyFormat(reasoning=reasoning, content_starts=(start,), content_end=end)
@@ -58,7 +57,7 @@ def known_to_mlx_lm(template: Template) -> ReasoningFormat | None:
 
 def switches(template: Template) -> list[str]:
     """The variables that turn reasoning on and off."""
-    on, off = (template.attempt([_QUESTION], thinking=value) for value in (True, False))
+    on, off = (template.attempt([QUESTION], thinking=value) for value in (True, False))
     return ["enable_thinking", *["thinking"] * (on != off)]
 
 
@@ -69,7 +68,7 @@ def efforts(template: Template) -> list[str]:
     named = (
         e for e in EFFORTS if e in _USUAL_EFFORTS or re.search(f"['\"]{e}['\"]", template.source)
     )
-    return [effort for effort in named if template.attempt([_QUESTION], reasoning_effort=effort)]
+    return [effort for effort in named if template.attempt([QUESTION], reasoning_effort=effort)]
 
 
 def nearest_effort(effort: str, known: Sequence[str]) -> str:
@@ -88,18 +87,18 @@ def _rendered(template: Template) -> ReasoningFormat | None:
         {"content": "probe answer"},
         {"content": "", "tool_calls": [call]},
     ]
-    prompt = template.attempt([_QUESTION], TOOLS, enable_thinking=True)
+    prompt = template.attempt([QUESTION], TOOLS, enable_thinking=True)
     for ending in endings:
-        plain = template.attempt([_QUESTION, {"role": "assistant"} | ending], TOOLS)
+        plain = template.attempt([QUESTION, {"role": "assistant"} | ending], TOOLS)
         for field in REASONING_FIELDS:
-            turn = with_reasoning({"role": "assistant"} | ending, field, _THOUGHT)
-            text = template.attempt([_QUESTION, turn], TOOLS, add_generation_prompt=False)
-            before, _, after = text.partition(_QUESTION["content"])[2].partition(_THOUGHT)
+            turn = with_reasoning({"role": "assistant"} | ending, field, THOUGHT)
+            text = template.attempt([QUESTION, turn], TOOLS, add_generation_prompt=False)
+            before, _, after = text.partition(QUESTION["content"])[2].partition(THOUGHT)
             tags, end = list(TAG.finditer(before)), re.match(rf"(\s*)({TAG.pattern})(\s*)", after)
             # A tag that is there without the thought too is more likely the turn's header.
             if not (tags and end) or (tags[-1][0] in plain and "think" not in tags[-1][0].lower()):
                 continue
-            header = shared_start(prompt.partition(_QUESTION["content"])[2], before)
+            header = shared_start(prompt.partition(QUESTION["content"])[2], before)
             lead = before[len(header) : tags[-1].start()]
             start = before[tags[-1].start() :].rstrip()
             return ReasoningFormat(start, end[2], lead * lead.isspace(), end[1], end[3])
@@ -116,7 +115,7 @@ def _named(template: Template) -> ReasoningFormat | None:
     if not pairs:
         return None
     start, end = pairs[0]
-    on, off = (template.attempt([_QUESTION], enable_thinking=value) for value in (True, False))
+    on, off = (template.attempt([QUESTION], enable_thinking=value) for value in (True, False))
     opened = re.search(rf"{re.escape(start)}(\s*)\Z", on)
     closed = re.search(rf"(\n?){re.escape(end)}(\s*)\Z", off)
     before_end = (opened[1] if opened else "") or (closed[1] if closed else "")

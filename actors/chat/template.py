@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from stepfuse.config.loading import read_text
 
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 """What templates use as a marker, such as `<|im_end|>` or `[TOOL_CALLS]`."""
+QUESTION, THOUGHT = {"role": "user", "content": "probe question"}, "probe thought"
+"""What the probes of a template ask, and what they have the assistant think."""
 
 
 class Template:
@@ -30,13 +33,12 @@ class Template:
         # mlx-lm's wrapper turns thinking on, whatever a Jinja template's own default is.
         in_python = tokenizer._chat_template or tokenizer._thinking_kwarg != "enable_thinking"
         self._renderer = tokenizer if in_python else tokenizer._tokenizer
-        hello = [{"role": "user", "content": "Hello"}]
         self._no_tools: list[Any] | None = None
-        if self.present and not self.attempt(hello):
+        if self.present and not self.attempt([QUESTION]):
             self._no_tools = []  # some templates loop over the tools without a test
         if self.overridden:
             try:
-                self.render(hello)
+                self.render([QUESTION])
             except RequestError as error:
                 raise ConfigError(f"model.chat_template: {error}") from None
 
@@ -63,22 +65,17 @@ class Template:
 
 def shared_start(first: str, second: str) -> str:
     """The text that both begin with, cut between tags and never inside one."""
-    shared = []
-    for one, other in zip(_atoms(first), _atoms(second), strict=False):
-        if one != other:
-            break
-        shared.append(one)
-    return "".join(shared)
+    return "".join(_shared(_atoms(first), _atoms(second)))
 
 
 def shared_end(first: str, second: str) -> str:
     """The text that both end with, cut between tags and never inside one."""
-    shared = []
-    for one, other in zip(_atoms(first)[::-1], _atoms(second)[::-1], strict=False):
-        if one != other:
-            break
-        shared.append(one)
-    return "".join(reversed(shared))
+    return "".join(_shared(_atoms(first)[::-1], _atoms(second)[::-1])[::-1])
+
+
+def _shared(first: list[str], second: list[str]) -> list[str]:
+    pairs = zip(first, second, strict=False)
+    return [atom for atom, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
 
 def _atoms(text: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import OrderedDict
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -11,6 +10,7 @@ import anyio
 from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
+from stepfuse.actors.grammar.cache import CompileCache
 from stepfuse.actors.grammar.schemas import overlapping_one_of, prepared
 from stepfuse.actors.grammar.sources import Grammar
 from stepfuse.actors.vocabulary import Vocabulary
@@ -36,7 +36,7 @@ class Compiled:
 class Compiler:
     def __init__(self, vocabulary: Vocabulary, settings: GrammarSettings) -> None:
         self._vocabulary, self._settings = vocabulary, settings
-        self._cache: OrderedDict[tuple[str, str, str], Compiled] = OrderedDict()
+        self._cache: CompileCache[Compiled] = CompileCache(_CACHED)
         # Our own threads: slow grammars must not use up the host application's.
         self._compilers, self._maskers = anyio.CapacityLimiter(16), anyio.CapacityLimiter(64)
 
@@ -45,12 +45,7 @@ class Compiler:
     ) -> Compiled:
         """A `wide` grammar is one that we wrote from a schema, with its many alternatives."""
         key = (grammar.kind, grammar.text, whitespace)
-        if key not in self._cache:
-            self._cache.setdefault(key, await self._within_limits(grammar, whitespace, wide))
-            if len(self._cache) > _CACHED:
-                self._cache.popitem(last=False)
-        self._cache.move_to_end(key)
-        return self._cache[key]
+        return await self._cache.get(key, lambda: self._within_limits(grammar, whitespace, wide))
 
     def check_size(self, text: str, field: str) -> None:
         if len(text.encode(errors="replace")) > (size := self._settings.max_bytes):

@@ -1,6 +1,5 @@
 """Compiles a request's tools into one grammar. Only a strict tool can get the request refused."""
 
-from collections import OrderedDict
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from stepfuse.actors.chat.tools.declarations import Function, Tools
 from stepfuse.actors.chat.tools.grammar import CallGrammar, Signature
 from stepfuse.actors.chat.tools.relaxing import types_alone
+from stepfuse.actors.grammar.cache import CompileCache
 from stepfuse.actors.grammar.compiler import Compiled, Compiler
 from stepfuse.actors.grammar.sources import Grammar
 from stepfuse.actors.hints import dropped
@@ -27,16 +27,11 @@ class Calls(NamedTuple):
 class ToolCompiler:
     def __init__(self, grammars: Compiler, workers: anyio.CapacityLimiter) -> None:
         self._grammars, self._workers = grammars, workers
-        self._cache: OrderedDict[tuple[Tools, CallGrammar], Calls] = OrderedDict()
+        self._cache: CompileCache[Calls] = CompileCache(_CACHED)
 
     async def compile(self, tools: Tools, writer: CallGrammar) -> Calls:
-        key = tools, writer
-        if key not in self._cache:
-            self._cache.setdefault(key, await self._leniently(list(tools.functions), writer))
-            if len(self._cache) > _CACHED:
-                self._cache.popitem(last=False)
-        self._cache.move_to_end(key)
-        return self._cache[key]
+        functions = list(tools.functions)
+        return await self._cache.get((tools, writer), lambda: self._leniently(functions, writer))
 
     async def _leniently(self, functions: list[Function], writer: CallGrammar) -> Calls:
         try:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from stepfuse.actors.chat.template import TAG, Template, shared_end, shared_start
+from stepfuse.actors.chat.template import QUESTION, TAG, Template, shared_end, shared_start
 from stepfuse.actors.chat.tools import families
 from stepfuse.actors.chat.tools.syntax import ANY_ID, ANY_INDEX, Joint, Notation, Pairs, Syntax
 from stepfuse.config.errors import RequestError
 
 NAMES = _NAME, _OTHER = "probe_first", "probe_second"
-_QUESTION, _ANSWER = {"role": "user", "content": "probe question"}, "probe answer"
+_ANSWER = "probe answer"
 _TEXT, _NUMBER = "probe_text", 424242
 _SIMPLE = {"a_key": _TEXT, "b_key": _NUMBER}
 _ARGUMENTS = _SIMPLE | {"c_key": [{"x": "y", "z": True}], "d_key": _TEXT}
@@ -58,7 +58,7 @@ class Learnt(NamedTuple):
 
 def learn(template: Template, ends: Sequence[str], reasoning_end: str) -> Learnt:
     """`ends` are the names of the EOS tokens."""
-    parser, prompt = _mlx_lm_parser(template), template.attempt([_QUESTION], TOOLS)
+    parser, prompt = _mlx_lm_parser(template), template.attempt([QUESTION], TOOLS)
     shows_tools = all(name in prompt for name in NAMES)
     start = parser.tool_call_start if parser else ""
     for style in (CallStyle(), CallStyle(arguments_as_text=True), CallStyle(named_ids=True)):
@@ -217,9 +217,9 @@ class _Probe:
         return text[: min(ends, default=None)].rstrip()
 
     def _turn(self, fields: dict[str, Any]) -> str:
-        turns = [_QUESTION, {"role": "assistant"} | fields]
+        turns = [QUESTION, {"role": "assistant"} | fields]
         text = self._template.render(turns, TOOLS, add_generation_prompt=False)
-        return _cut(text, _QUESTION["content"])[1]
+        return _cut(text, QUESTION["content"])[1]
 
 
 def _cut(text: str, *marks: str) -> list[str]:
