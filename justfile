@@ -52,7 +52,7 @@ soak seconds="600":
 
 # For a new kind of machine, such as a Mac: parity with mlx-lm, the matrix, and then the benchmark.
 verify:
-    pytest tests/runtime/test_parity.py tests/runtime/test_readers.py tests/runtime/test_sampling.py \
+    pytest tests/runtime/models/test_parity.py tests/runtime/backends/test_attention.py tests/runtime/sampling/test_sampler.py \
         tests/api/test_real_model.py tests/test_matrix.py
     just bench --target batch-generator
 
@@ -62,7 +62,7 @@ matrix:
 
 # Tests the real chat templates under STEPFUSE_TEST_DATA, and rewrites the table in docs/templates.md.
 templates:
-    STEPFUSE_REWRITE_DOCS=1 pytest tests/actors/test_templates.py
+    STEPFUSE_REWRITE_DOCS=1 pytest tests/actors/chat/test_templates.py
 
 # Checks a tiny model of each of mlx-lm's architectures, and rewrites the table in docs/models.md.
 architectures *names:

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 import anyio
 from anyio.streams.memory import MemoryObjectSendStream
 
-from stepfuse.actors.meters import Meters
+from stepfuse.actors.metrics import Meters
 from stepfuse.config.errors import GenerationError, OverloadedError
-from stepfuse.runtime import backend
-from stepfuse.runtime.models.lora import Lora
-from stepfuse.runtime.steps import (
+from stepfuse.runtime.backends import startup
+from stepfuse.runtime.engine.messages import (
     Answer,
     Close,
     Costs,
@@ -26,10 +25,11 @@ from stepfuse.runtime.steps import (
     Question,
     Step,
 )
-from stepfuse.runtime.thread import DeviceThread
+from stepfuse.runtime.engine.thread import DeviceThread
+from stepfuse.runtime.models.lora import Lora
 
 if TYPE_CHECKING:
-    from stepfuse.runtime.engine import Engine
+    from stepfuse.runtime.engine.core import Engine
 
 Envelope = tuple[int, Question]
 
@@ -171,7 +171,7 @@ class BatchActor:
             with anyio.move_on_after(None if self._rows else IDLE_SECONDS):
                 take(await self._received.receive())
             if not messages:
-                await self.device.call(backend.give_back_memory)
+                await self.device.call(startup.give_back_memory)
                 take(await self._received.receive())
             take_waiting()
         return messages

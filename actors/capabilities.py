@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from stepfuse.actors.served import Served
+from stepfuse.actors.inputs.model_info import Served
 
 
 def capabilities(served: Served, caching: bool) -> dict[str, Any]:

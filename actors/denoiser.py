@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepfuse.actors.batch import RowChannel
-from stepfuse.actors.grammar.guide import Guide
 from stepfuse.actors.grammar.masks import Mask, allows
-from stepfuse.actors.kit import Kit
-from stepfuse.actors.proposals.trial import Trial
-from stepfuse.runtime.steps import Block, Logprob, Outcome, Step
+from stepfuse.actors.grammar.state import Guide
+from stepfuse.actors.inputs.prepared import Kit
+from stepfuse.actors.proposers.proposal import Trial
+from stepfuse.runtime.engine.messages import Block, Logprob, Outcome, Step
 
 
 class Final(NamedTuple):

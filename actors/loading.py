@@ -10,19 +10,19 @@ import msgspec
 
 from stepfuse.actors.chat.format import ChatFormat
 from stepfuse.actors.chat.template import Template
-from stepfuse.actors.media.eyes import Eyes
-from stepfuse.actors.served import Served
+from stepfuse.actors.inputs.images import Eyes
+from stepfuse.actors.inputs.model_info import Served
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.errors import ConfigError, ModelError, explain
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve
 from stepfuse.config.settings import SamplingDefaults, Settings
-from stepfuse.runtime import backend
+from stepfuse.runtime.backends import startup
+from stepfuse.runtime.engine.messages import Traits
 from stepfuse.runtime.models.files import load_failure, locate, read_json
-from stepfuse.runtime.steps import Traits
 
 if TYPE_CHECKING:
-    from stepfuse.runtime.engine import Engine
+    from stepfuse.runtime.engine.core import Engine
 
 
 @contextmanager
@@ -30,8 +30,8 @@ def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
     """Enter and leave this on the device thread."""
     folder = locate_model(settings.model.id, trusted := settings.model.trust_remote_code)
     log.info("loading", model=settings.model.id)
-    backend.import_mlx_lm()
-    from stepfuse.runtime.assembly import open_engine
+    startup.import_mlx_lm()
+    from stepfuse.runtime.engine.assembly import open_engine
     from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, why_blind
 
     config = read_json(folder / "config.json")
@@ -76,7 +76,7 @@ def locate_model(name: str, with_code: bool = False) -> Path:
 
 def composition_for(settings: Settings) -> Composition:
     """As it resolves on this device, for a model that the device's kernels can serve."""
-    return resolve(settings.composition, backend.start().kind)
+    return resolve(settings.composition, startup.start().kind)
 
 
 def _draft_folder(settings: Settings, target: Future[Any]) -> Path | None:

@@ -7,15 +7,15 @@ from functools import cached_property
 from itertools import zip_longest
 
 from stepfuse.actors.batch import RowChannel
-from stepfuse.actors.checkpoint import Progress
+from stepfuse.actors.checkpoints.checkpoint import Progress
 from stepfuse.actors.denoiser import Denoiser
-from stepfuse.actors.grammar.guide import Guide
-from stepfuse.actors.kit import Kit
-from stepfuse.actors.outbox import Outbox
-from stepfuse.actors.proposals.trial import Source, Trial
+from stepfuse.actors.grammar.state import Guide
+from stepfuse.actors.inputs.prepared import Kit
+from stepfuse.actors.output import Outbox
+from stepfuse.actors.proposers.proposal import Source, Trial
 from stepfuse.actors.types import Delta, FinishReason
 from stepfuse.config.errors import GenerationError
-from stepfuse.runtime.steps import MAX_PROPOSED, Logprob, Outcome, Step
+from stepfuse.runtime.engine.messages import MAX_PROPOSED, Logprob, Outcome, Step
 
 _LONGEST_JUMP = 256
 # Running ahead wastes a forward when it guesses wrong, so it waits for this many plain steps.

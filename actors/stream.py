@@ -9,10 +9,10 @@ import anyio
 import msgspec
 
 from stepfuse.actors.batch import RowChannel
-from stepfuse.actors.checkpoint import Checkpoint, Progress
+from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
 from stepfuse.actors.grammar.sources import Parse
-from stepfuse.actors.meters import Meters
-from stepfuse.actors.outbox import joined_calls
+from stepfuse.actors.metrics import Meters
+from stepfuse.actors.output import joined_calls
 from stepfuse.actors.request import RequestActor
 from stepfuse.actors.types import Choice, Delta, Done, Result, Usage
 from stepfuse.config.errors import GenerationError, StepfuseError

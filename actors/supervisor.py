@@ -12,27 +12,27 @@ import msgspec
 import structlog
 from anyio.abc import TaskGroup
 
-from stepfuse.actors.admission import Admission, check_choices, planned
+from stepfuse.actors.adapters import Mounts
 from stepfuse.actors.batch import BatchActor
 from stepfuse.actors.capabilities import capabilities
 from stepfuse.actors.chat.messages import images_in
 from stepfuse.actors.chat.tools.declarations import declared
-from stepfuse.actors.checkpoint import Checkpoint, check, restored
+from stepfuse.actors.checkpoints.checkpoint import Checkpoint, check, restored
+from stepfuse.actors.checkpoints.journal import Journal
 from stepfuse.actors.grammar.sources import normalise
-from stepfuse.actors.journal import Journal
-from stepfuse.actors.kit import Outfitter
+from stepfuse.actors.inputs.images import Prepared
+from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.openings import openings
+from stepfuse.actors.inputs.prepared import Outfitter
+from stepfuse.actors.inputs.processor import Admission, check_choices, planned
+from stepfuse.actors.inputs.prompts import prompt_tokens
 from stepfuse.actors.loading import load
-from stepfuse.actors.media.eyes import Prepared
-from stepfuse.actors.mounts import Mounts
-from stepfuse.actors.openings import openings
-from stepfuse.actors.prompts import prompt_tokens
-from stepfuse.actors.served import Served
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.types import Caller, Delta, Request, Result
 from stepfuse.config.errors import RequestError, UnavailableError
 from stepfuse.config.loading import Config, as_tables
 from stepfuse.config.log import log
-from stepfuse.runtime.thread import DeviceThread
+from stepfuse.runtime.engine.thread import DeviceThread
 
 T = TypeVar("T")
 _ANYONE = Caller()

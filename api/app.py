@@ -17,18 +17,19 @@ from starlette.types import Scope
 
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Caller
-from stepfuse.api import errors, playground, tokens
-from stepfuse.api.access import Keys, check_names
+from stepfuse.api import playground, tokens
 from stepfuse.api.anthropic.messages import MessageExchange
-from stepfuse.api.bodies import check_model, served_names
-from stepfuse.api.connection import Connection
-from stepfuse.api.errors import JSON
-from stepfuse.api.metrics import RuntimeCollector
+from stepfuse.api.http import errors
+from stepfuse.api.http.access import Keys, check_names
+from stepfuse.api.http.bodies import check_model, served_names
+from stepfuse.api.http.connection import Connection
+from stepfuse.api.http.errors import JSON
+from stepfuse.api.http.metrics import RuntimeCollector
+from stepfuse.api.http.replies import Decode, Reply, plainly
+from stepfuse.api.http.resumption import Resumptions, resumable
 from stepfuse.api.openai.chat import ChatExchange
 from stepfuse.api.openai.completions import CompletionExchange
 from stepfuse.api.openai.responses import ResponseExchange
-from stepfuse.api.replies import Decode, Reply, plainly
-from stepfuse.api.resumption import Resumptions, resumable
 from stepfuse.config.errors import StepfuseError
 
 _OPENAI: dict[str, Decode] = {

@@ -17,10 +17,16 @@ from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.config import Sockets
 
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.api.access import api_keys, is_loopback
 from stepfuse.api.app import application
-from stepfuse.api.connection import DROP
-from stepfuse.api.listener import Listener, allow_many_sockets, bind, cannot_listen, tls_context
+from stepfuse.api.http.access import api_keys, is_loopback
+from stepfuse.api.http.connection import DROP
+from stepfuse.api.http.listener import (
+    Listener,
+    allow_many_sockets,
+    bind,
+    cannot_listen,
+    tls_context,
+)
 from stepfuse.config.loading import Config
 from stepfuse.config.log import log
 from stepfuse.config.settings import ServerSettings

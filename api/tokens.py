@@ -7,20 +7,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepfuse.actors.checks import checked
-from stepfuse.actors.prompts import check_ids
+from stepfuse.actors.inputs.prompts import check_ids
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.anthropic import decoding
-from stepfuse.api.bodies import (
+from stepfuse.api.http.bodies import (
     check_generation_prompt,
     check_model,
     fields_in,
     reasoning_budget,
     template_variables,
 )
-from stepfuse.api.known import SAMPLING
-from stepfuse.api.renaming import renamed
-from stepfuse.api.replies import Decode
+from stepfuse.api.http.known import SAMPLING
+from stepfuse.api.http.renaming import renamed
+from stepfuse.api.http.replies import Decode
 from stepfuse.config.errors import RequestError
 
 # So that a chat's body can be counted as it is.

@@ -3,13 +3,13 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from stepfuse.runtime import backend
+from stepfuse.runtime.backends import startup
 
 pytest.register_assert_rewrite("support")
 
 # On CUDA, MLX otherwise rounds float32 products to TF32, and outputs are compared exactly.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
-backend.import_mlx_lm()  # first, so that MLX gets the fast BLAS
+startup.import_mlx_lm()  # first, so that MLX gets the fast BLAS
 
 settings.register_profile(
     "seeded",

@@ -15,7 +15,7 @@ from starlette.applications import Starlette
 from typer.testing import CliRunner
 
 import stepfuse
-from stepfuse.api import cli
+from stepfuse.api.cli import commands as cli
 from support.models import SMOL
 from support.serving import metrics_of, opened, serving
 

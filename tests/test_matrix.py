@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from stepfuse import ConfigError, GenerationError, RequestError
 from stepfuse.actors import supervisor
-from stepfuse.actors.grammar.cursor import Cursor
+from stepfuse.actors.grammar.matcher import Cursor
 from stepfuse.config.settings import CompositionSettings, DraftSettings, KVSettings
-from stepfuse.runtime import engine, execution
-from stepfuse.runtime.kv.own import Own
+from stepfuse.runtime.cache.own import Own
+from stepfuse.runtime.engine import core as engine
+from stepfuse.runtime.engine import execution
 from support import pairs
 from support.matrix import Matrix
 from support.pairs import FACTORS, FEATURES, NEEDS, REFUSED, features

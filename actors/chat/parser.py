@@ -2,8 +2,8 @@
 
 from stepfuse.actors.chat.filters import StopMatcher, Trimmer, utf8_decoder
 from stepfuse.actors.chat.tools.reader import CallReader
-from stepfuse.actors.grammar.guide import Piece, Rules
 from stepfuse.actors.grammar.markers import Stage
+from stepfuse.actors.grammar.state import Piece, Rules
 from stepfuse.actors.types import ToolCall
 
 Parsed = tuple[str, str, list[ToolCall]]

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from stepfuse.actors.chat.tools.declarations import Tools
 from stepfuse.actors.chat.tools.syntax import Syntax, Text, fixed_start
-from stepfuse.actors.grammar.guide import Stages
 from stepfuse.actors.grammar.markers import Marker, Stage
+from stepfuse.actors.grammar.state import Stages
 from stepfuse.actors.vocabulary import Vocabulary, spelt
 
 Reasoning = Literal["no", "may", "open"]

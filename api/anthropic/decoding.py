@@ -12,7 +12,7 @@ from stepfuse.actors.hints import dropped
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.anthropic.toolbox import Tool, Toolbox, ToolChoice
-from stepfuse.api.bodies import (
+from stepfuse.api.http.bodies import (
     adapter_for,
     check_model,
     fields_in,
@@ -21,7 +21,7 @@ from stepfuse.api.bodies import (
     type_of,
     unsupported,
 )
-from stepfuse.api.known import SAMPLING
+from stepfuse.api.http.known import SAMPLING
 from stepfuse.config.errors import RequestError
 
 # Claude Code begins its system prompt with this line, and changes it with every request.

@@ -9,9 +9,9 @@ from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Delta, Done, Request, Result, Usage
 from stepfuse.api.anthropic.decoding import decode
-from stepfuse.api.errors import anthropic_error
-from stepfuse.api.replies import named
-from stepfuse.api.sections import Section, Sections
+from stepfuse.api.http.errors import anthropic_error
+from stepfuse.api.http.replies import named
+from stepfuse.api.http.sections import Section, Sections
 from stepfuse.config.errors import StepfuseError
 
 _DELTAS = {

@@ -8,7 +8,7 @@ from msgspec import Struct
 from stepfuse.actors.chat.tools.declarations import Extras, described
 from stepfuse.actors.checks import checked
 from stepfuse.actors.hints import dropped
-from stepfuse.api.bodies import type_of, unsupported
+from stepfuse.api.http.bodies import type_of, unsupported
 
 _HOSTED = re.compile(r"(web_search|web_fetch|code_execution|tool_search_tool|advisor)_\w+")
 

@@ -33,7 +33,7 @@ def divergence(reference: np.ndarray, other: np.ndarray) -> float:
 
 def _score(config: Config, out: str) -> None:
     with load(config) as (engine, served):
-        from stepfuse.runtime.scoring import teacher_forced
+        from stepfuse.runtime.engine.scoring import teacher_forced
 
         # Python's own manual: prose and code that every installation has.
         tokens = served.vocabulary.encode(topics["execmodel"] + topics["compound"], True)

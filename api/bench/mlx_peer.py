@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from stepfuse.runtime import backend
+from stepfuse.runtime.backends import startup
 
 
 def serve(arguments: list[str], same_blas: bool) -> None:
     """mlx_lm.server. With `same_blas`, on a CPU it gets our sgemm and computes in float32."""
     if same_blas:
-        backend.start()
+        startup.start()
     from mlx_lm import server
 
     if same_blas:
@@ -25,7 +25,7 @@ def serve(arguments: list[str], same_blas: bool) -> None:
 
 def generate(folder: str) -> None:
     """For each line of jobs, run mlx-lm's `BatchGenerator`, and answer with a line of timings."""
-    backend.start()
+    startup.start()
     from mlx_lm.generate import BatchGenerator
 
     model, tokenizer = _load(folder)

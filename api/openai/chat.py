@@ -9,7 +9,7 @@ from stepfuse.actors.hints import dropped
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Choice, Delta, Done, Request, Result, ToolCall
-from stepfuse.api.bodies import check_generation_prompt, reasoning_budget, template_variables
+from stepfuse.api.http.bodies import check_generation_prompt, reasoning_budget, template_variables
 from stepfuse.api.openai.envelope import Envelope, scored
 from stepfuse.api.openai.fields import Body, decode
 from stepfuse.config.errors import RequestError

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, choice_grammar, json_grammar, lark_grammar
-from stepfuse.api.bodies import unsupported
+from stepfuse.api.http.bodies import unsupported
 from stepfuse.config.errors import RequestError
 
 _KINDS = ("json", "regex", "choice", "grammar")

@@ -7,10 +7,10 @@ from typing import Any
 
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import TokenLogprob, Usage
-from stepfuse.api.bodies import check_model
-from stepfuse.api.errors import openai_error
+from stepfuse.api.http.bodies import check_model
+from stepfuse.api.http.errors import openai_error
+from stepfuse.api.http.replies import data
 from stepfuse.api.openai.fields import Body
-from stepfuse.api.replies import data
 from stepfuse.config.errors import StepfuseError
 
 

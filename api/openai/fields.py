@@ -7,8 +7,8 @@ from msgspec import Struct
 from stepfuse.actors.chat.messages import joined_text
 from stepfuse.actors.checks import checked
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.api.bodies import adapter_for, fields_in
-from stepfuse.api.known import SAMPLING
+from stepfuse.api.http.bodies import adapter_for, fields_in
+from stepfuse.api.http.known import SAMPLING
 from stepfuse.api.openai import constraints
 from stepfuse.config.errors import RequestError
 

@@ -9,7 +9,7 @@ from stepfuse.actors.grammar.sources import Grammar, json_grammar
 from stepfuse.actors.hints import dropped
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
-from stepfuse.api.bodies import (
+from stepfuse.api.http.bodies import (
     adapter_for,
     check_model,
     fields_in,
@@ -17,7 +17,7 @@ from stepfuse.api.bodies import (
     template_variables,
     unsupported,
 )
-from stepfuse.api.known import SAMPLING
+from stepfuse.api.http.known import SAMPLING
 from stepfuse.api.openai.toolbox import Declared, Toolbox, flat_name
 from stepfuse.config.errors import RequestError
 

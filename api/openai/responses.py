@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Choice, Delta, Done, Request, Result, ToolCall, Usage
-from stepfuse.api.errors import openai_error
+from stepfuse.api.http.errors import openai_error
+from stepfuse.api.http.replies import named
+from stepfuse.api.http.sections import Section, Sections
 from stepfuse.api.openai.envelope import execution, scored
 from stepfuse.api.openai.items import decode
 from stepfuse.api.openai.toolbox import InputReader
-from stepfuse.api.replies import named
-from stepfuse.api.sections import Section, Sections
 from stepfuse.config.errors import StepfuseError
 
 # The start of a section's id, the stem of its events' names if any, and the key of its whole text.

@@ -12,7 +12,7 @@ from stepfuse.actors.chat.tools.declarations import Extras, described
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, lark_grammar
 from stepfuse.actors.hints import dropped
-from stepfuse.api.bodies import type_of, unsupported
+from stepfuse.api.http.bodies import type_of, unsupported
 
 _HOSTED = re.compile(
     r"(web_search|file_search|code_interpreter|image_generation|mcp|tool_search)(_preview)?[_0-9]*"

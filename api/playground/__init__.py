@@ -10,7 +10,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.api.errors import JSON
+from stepfuse.api.http.errors import JSON
 
 
 def routes(runtime: Runtime) -> list[Route]:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from stepfuse.runtime.cpu.rows import activated
-from stepfuse.runtime.cuda import kernels
+from stepfuse.runtime.backends.cpu.rows import activated
+from stepfuse.runtime.backends.cuda import kernels
 from stepfuse.runtime.models.adapters import Bank
 from stepfuse.runtime.models.projections import Projection, Projector
 from stepfuse.runtime.models.seam import Layer, Sight

@@ -9,7 +9,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from stepfuse.config.errors import ModelError
-from stepfuse.runtime.cpu.linear import pack_layers
+from stepfuse.runtime.backends.cpu.linear import pack_layers
 from stepfuse.runtime.models import seam
 from stepfuse.runtime.models.adapters import Bank
 from stepfuse.runtime.models.denoisers import CONTEXTS, denoiser_classes

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from stepfuse.runtime.cpu.linear import Panels, can_pack
-from stepfuse.runtime.cpu.rows import activated
-from stepfuse.runtime.cuda.linear import Streamed, can_stream
+from stepfuse.runtime.backends.cpu.linear import Panels, can_pack
+from stepfuse.runtime.backends.cpu.rows import activated
+from stepfuse.runtime.backends.cuda.linear import Streamed, can_stream
 
 Projection = Callable[[mx.array], mx.array]
 

@@ -13,8 +13,8 @@ from mlx_lm.models import base
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from stepfuse.config.errors import ModelError
-from stepfuse.runtime.kv.pool import Geometry
-from stepfuse.runtime.kv.reader import Attention
+from stepfuse.runtime.backends.attention import Attention
+from stepfuse.runtime.cache.tensors import Geometry
 
 Keep = Callable[[mx.array], mx.array]
 """Picks the tokens whose logits are wanted."""

@@ -10,9 +10,9 @@ from typing import Any
 import mlx.core as mx
 
 from stepfuse.config.errors import ModelError
-from stepfuse.runtime.cpu.linear import pack_layers
+from stepfuse.runtime.backends.cpu.linear import pack_layers
+from stepfuse.runtime.engine.messages import Picture
 from stepfuse.runtime.models.files import read_json
-from stepfuse.runtime.steps import Picture
 
 TEXT_MODELS = {
     "idefics3": "llama",

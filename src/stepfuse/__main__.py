@@ -1,4 +1,4 @@
-from stepfuse.api.cli import main
+from stepfuse.api.cli.commands import main
 
 if __name__ == "__main__":
     main()

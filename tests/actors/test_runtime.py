@@ -18,10 +18,10 @@ from starlette.applications import Starlette
 
 import stepfuse
 from stepfuse import Delta, Done, Request, Runtime
-from stepfuse.actors.grammar.cursor import Cursor
-from stepfuse.runtime import backend
-from stepfuse.runtime.engine import Engine
-from stepfuse.runtime.steps import Open, Sampling, Step
+from stepfuse.actors.grammar.matcher import Cursor
+from stepfuse.runtime.backends import startup
+from stepfuse.runtime.engine.core import Engine
+from stepfuse.runtime.engine.messages import Open, Sampling, Step
 from support.engines import PAGED
 from support.models import EOS, stock_greedy, tokens_for
 from support.serving import assert_same, opened, until
@@ -196,7 +196,7 @@ async def test_a_malformed_config_json_is_named(tmp_path, change):
             pass
 
 
-@pytest.mark.skipif(backend.start().kind == "cuda", reason="a GPU's memory is kept")
+@pytest.mark.skipif(startup.start().kind == "cuda", reason="a GPU's memory is kept")
 async def test_an_idle_runtime_gives_its_spare_buffers_back(tiny, monkeypatch):
     async with opened(tiny()) as runtime:
         async with runtime.stream(ENDLESS) as stream:
@@ -302,7 +302,7 @@ assert threading.active_count() == 1 and not logging.root.handlers and not struc
 assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 import resource
 limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-stepfuse.runtime.backend.import_mlx_lm()
+stepfuse.runtime.backends.startup.import_mlx_lm()
 assert resource.getrlimit(resource.RLIMIT_NOFILE) == limit
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

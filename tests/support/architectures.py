@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from stepfuse.runtime import backend
+from stepfuse.runtime.backends import startup
 
-backend.import_mlx_lm()
+startup.import_mlx_lm()
 
 import mlx.core as mx  # noqa: E402
 import mlx_lm.models  # noqa: E402

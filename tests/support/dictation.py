@@ -9,12 +9,12 @@ from mlx_lm.utils import load_tokenizer
 from stepfuse import Request
 from stepfuse.actors.chat.format import ChatFormat
 from stepfuse.actors.chat.template import Template
-from stepfuse.actors.grammar.guide import Guide
 from stepfuse.actors.grammar.masks import allows
-from stepfuse.actors.kit import Outfitter
-from stepfuse.actors.outbox import joined_calls
-from stepfuse.actors.planning import plan
-from stepfuse.actors.served import Served
+from stepfuse.actors.grammar.state import Guide
+from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.planning import plan
+from stepfuse.actors.inputs.prepared import Outfitter
+from stepfuse.actors.output import joined_calls
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.presets import resolve
 from stepfuse.config.settings import Settings

@@ -7,8 +7,8 @@ import mlx.core as mx
 import pytest
 
 from stepfuse import Config
-from stepfuse.runtime.assembly import open_engine
-from stepfuse.runtime.steps import Close, Draft, Open, Sampling, Step
+from stepfuse.runtime.engine.assembly import open_engine
+from stepfuse.runtime.engine.messages import Close, Draft, Open, Sampling, Step
 
 ON_CUDA = mx.cuda.is_available()
 needs_cuda = pytest.mark.skipif(not ON_CUDA, reason="needs an NVIDIA GPU")

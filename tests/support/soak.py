@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 
 from stepfuse.actors.batch import IDLE_SECONDS
-from stepfuse.runtime import backend
+from stepfuse.runtime.backends import startup
 
-backend.import_mlx_lm()
+startup.import_mlx_lm()
 
 from support.adapters import write_adapter  # noqa: E402
 from support.families import tool  # noqa: E402

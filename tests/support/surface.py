@@ -7,7 +7,7 @@ import typer
 
 import stepfuse
 from stepfuse.actors.stream import Stream
-from stepfuse.api import cli
+from stepfuse.api.cli import commands as cli
 from support.serving import text_string_to_metric_families
 
 # These take or give internal types.

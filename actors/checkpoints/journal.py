@@ -1,0 +1,224 @@
+"""Keeps resumable replies in SQLite, in a file or in memory, off the event loop."""
+
+import os
+import sqlite3
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
+import msgspec
+
+from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
+from stepfuse.actors.types import Delta
+from stepfuse.config.errors import UnavailableError
+from stepfuse.config.settings import CheckpointSettings, byte_count
+
+T = TypeVar("T")
+_VERSION = 1
+# Each `data` is a CRC-32 and then JSON: an `Entry` with no output, or a choice and its `Progress`.
+_TABLES = f"""
+PRAGMA auto_vacuum = FULL;
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS replies (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB UNIQUE NOT NULL,
+    touched REAL NOT NULL, bytes INTEGER NOT NULL, data BLOB NOT NULL);
+CREATE INDEX IF NOT EXISTS by_age ON replies (touched, bytes);
+CREATE TABLE IF NOT EXISTS pieces (
+    reply INTEGER NOT NULL REFERENCES replies ON DELETE CASCADE, number INTEGER NOT NULL,
+    data BLOB NOT NULL, PRIMARY KEY (reply, number)) WITHOUT ROWID;
+PRAGMA user_version = {_VERSION};
+COMMIT;
+"""
+
+
+class Entry(msgspec.Struct):
+    request: str
+    """A hash of the body that it answers."""
+    reply_id: str
+    created: int
+    checkpoint: Checkpoint
+
+
+@dataclass(eq=False)
+class Page:
+    """An entry that is being written to."""
+
+    id: int
+    pieces: int
+
+
+@dataclass(eq=False)
+class _Append:
+    page: Page
+    pieces: list[bytes]
+    done: bool = False
+    error: Exception | None = None
+
+
+class Journal:
+    """Whatever goes wrong with the store is an `UnavailableError` for the request that met it."""
+
+    def __init__(self, settings: CheckpointSettings) -> None:
+        self._folder = None if settings.dir is None else Path(settings.dir).expanduser()
+        self._limit, self._expiry = byte_count(settings.size), settings.expiry_seconds
+        self._connection: sqlite3.Connection | None = None
+        self._turn, self._thread = anyio.Lock(fast_acquire=True), anyio.CapacityLimiter(1)
+        self._waiting: list[_Append] = []
+        self._open: set[int] = set()
+        self._room = 0
+        """Bytes that can be written before the size and the ages are checked again."""
+
+    async def check(self) -> None:
+        await self._run(self._prune)
+
+    async def find(self, key: bytes) -> tuple[Entry, Page] | None:
+        return await self._run(lambda db: self._find(db, key))
+
+    async def begin(self, key: bytes, entry: Entry) -> Page:
+        def insert(db: sqlite3.Connection) -> Page:
+            data = _sealed(entry)
+            self._spend(db, len(data))
+            sql = "INSERT INTO replies (key, touched, bytes, data) VALUES (?, ?, ?, ?)"
+            return Page(db.execute(sql, (key, time.time(), len(data), data)).lastrowid or 0, 0)
+
+        return await self._run(insert)
+
+    @contextmanager
+    def keeping(self, page: Page) -> Iterator[None]:
+        """Meanwhile, it is neither evicted nor expired."""
+        self._open.add(page.id)
+        try:
+            yield
+        finally:
+            self._open.discard(page.id)
+
+    async def append(self, page: Page, deltas: Iterable[Delta]) -> None:
+        """All that wait share one transaction."""
+        mine = _Append(page, [_sealed((delta.choice, Progress.of(delta))) for delta in deltas])
+        self._waiting.append(mine)
+        with anyio.CancelScope(shield=True):  # or a retry could read before this is written
+            await anyio.lowlevel.checkpoint()  # the other replies of this forward join in
+            async with self._turn:
+                if not mine.done:
+                    batch, self._waiting = self._waiting, []
+                    await anyio.to_thread.run_sync(self._write, batch, limiter=self._thread)
+        if mine.error:
+            raise mine.error
+
+    async def close(self) -> None:
+        async with self._turn:
+            if self._connection:
+                await anyio.to_thread.run_sync(self._connection.close, limiter=self._thread)
+            self._connection = None
+
+    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        async with self._turn:
+            return await anyio.to_thread.run_sync(self._transact, work, limiter=self._thread)
+
+    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            self._connection = self._connection or self._connect()
+            with self._connection:
+                return work(self._connection)
+        except (sqlite3.Error, OSError, ValueError) as error:
+            raise UnavailableError(f"the store of resumable replies failed: {error}") from None
+
+    def _connect(self) -> sqlite3.Connection:
+        path = ":memory:"
+        if self._folder:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            path = str(self._folder / "checkpoints.sqlite")
+            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))  # its log takes the same mode
+        db = sqlite3.connect(path, check_same_thread=False, isolation_level="IMMEDIATE")
+        db.text_factory = bytes  # damage can turn a record into text that isn't UTF-8
+        try:
+            if (version := db.execute("PRAGMA user_version").fetchone()[0]) > _VERSION:
+                raise ValueError(f"its format is version {version}, from a newer stepfuse")
+            db.executescript("" if version else _TABLES)
+            # A commit survives the process's death, and doesn't wait for the disk.
+            db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+            db.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = FAST;")
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _find(self, db: sqlite3.Connection, key: bytes) -> tuple[Entry, Page] | None:
+        self._expire(db)
+        if not (row := db.execute("SELECT id, data FROM replies WHERE key = ?", (key,)).fetchone()):
+            return None
+        entry, page = _unsealed(row[1], Entry), Page(row[0], 0)
+        sql = "SELECT number, data FROM pieces WHERE reply = ? ORDER BY number"
+        for number, data in db.execute(sql, (page.id,)):
+            if number != page.pieces:
+                raise ValueError("a part of this reply is missing")
+            choice, progress = _unsealed(data, tuple[int, Progress])
+            entry.checkpoint.choices[choice].extend(progress)
+            page.pieces += 1
+        db.execute("UPDATE replies SET touched = ? WHERE id = ?", (time.time(), page.id))
+        return entry, page
+
+    def _write(self, batch: list[_Append]) -> None:
+        def insert(db: sqlite3.Connection) -> None:
+            for each in batch:
+                page, size = each.page, sum(map(len, each.pieces)) + 16 * len(each.pieces)
+                self._spend(db, size)
+                numbered = [(page.id, at, data) for at, data in enumerate(each.pieces, page.pieces)]
+                db.executemany("INSERT INTO pieces VALUES (?, ?, ?)", numbered)
+                sql = "UPDATE replies SET touched = ?, bytes = bytes + ? WHERE id = ?"
+                db.execute(sql, (time.time(), size, page.id))
+
+        try:
+            self._transact(insert)
+        except UnavailableError as error:
+            if len(batch) > 1:  # only those at fault fail
+                for each in batch:
+                    self._write([each])
+                return
+            batch[0].error = error
+        for each in batch:
+            each.page.pieces += len(each.pieces)
+            each.done = True
+
+    def _spend(self, db: sqlite3.Connection, size: int) -> None:
+        if size > self._room:
+            self._prune(db, size)
+        self._room -= size
+
+    def _expire(self, db: sqlite3.Connection) -> None:
+        old = db.execute("SELECT id FROM replies WHERE touched < ?", (time.time() - self._expiry,))
+        idle = [row for row in old.fetchall() if row[0] not in self._open]
+        db.executemany("DELETE FROM replies WHERE id = ?", idle)
+
+    def _prune(self, db: sqlite3.Connection, needed: int = 0) -> None:
+        self._expire(db)
+        (used,) = db.execute("SELECT total(bytes) FROM replies").fetchone()
+        step = min(self._limit // 16, 2**20)
+        if used + needed > self._limit:
+            for reply, size in db.execute(
+                "SELECT id, bytes FROM replies ORDER BY touched"
+            ).fetchall():
+                if used + needed + step > self._limit and reply not in self._open:
+                    db.execute("DELETE FROM replies WHERE id = ?", (reply,))
+                    used -= size
+        if used + needed > self._limit:
+            raise ValueError(
+                f"running replies need more than checkpoints.size, {self._limit} bytes"
+            )
+        self._room = min(int(self._limit - used), needed + step)
+
+
+def _sealed(value: object) -> bytes:
+    data = msgspec.json.encode(value)
+    return zlib.crc32(data).to_bytes(4, "little") + data
+
+
+def _unsealed(data: object, kind: type[T]) -> T:
+    if not isinstance(data, bytes) or data[:4] != zlib.crc32(data[4:]).to_bytes(4, "little"):
+        raise ValueError("this reply's record is damaged")
+    return msgspec.json.decode(data[4:], type=kind)

@@ -1,0 +1,1 @@
+"""Checks a request and prepares all that its actors need."""

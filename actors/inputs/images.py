@@ -1,0 +1,92 @@
+"""Prepares images as a model's tower takes them, with its own processor."""
+
+import hashlib
+from collections.abc import Sequence
+from math import isqrt
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepfuse.actors.inputs.image_sources import opened
+from stepfuse.config.errors import ModelError, RequestError
+from stepfuse.config.settings import MediaSettings
+from stepfuse.runtime.engine.messages import Picture
+
+_TILE_PIXELS = 512 * 512
+
+
+class Prepared(NamedTuple):
+    text: str
+    """What stands for the image in the prompt. It has a placeholder for each picture's tokens."""
+    pictures: list[Picture]
+
+
+class Eyes:
+    """Made on the device thread, where mlx-vlm is imported. It then needs only NumPy and PIL."""
+
+    def __init__(self, folder: Path, tiled: bool, settings: MediaSettings) -> None:
+        from mlx_vlm.models.smolvlm.processing_smolvlm import get_image_prompt_string
+        from mlx_vlm.utils import load_processor
+
+        try:
+            processor = load_processor(folder, add_detokenizer=False, trust_remote_code=False)
+        except Exception as error:
+            raise ModelError(
+                f"can't load the image processor in {folder}: {str(error)[:300]}"
+            ) from error
+        self.placeholder = str(getattr(processor.image_token, "content", processor.image_token))
+        self._images, self._settings, self._tiled = processor.image_processor, settings, tiled
+        self._tile_tokens, self._tile_text = (
+            getattr(processor, "image_seq_len", 0),
+            get_image_prompt_string,
+        )
+
+    def prepare(self, sources: Sequence[tuple[str, Any]]) -> list[Prepared]:
+        """`sources` has each image with the field that it came in."""
+        if len(sources) > (most := self._settings.max_images):
+            field = sources[most][0]
+            raise RequestError(
+                f"{field}: a request has at most {most} images (media.max_images)", field
+            )
+        prepared = []
+        for field, source in sources:
+            try:
+                image = opened(source, self._settings)
+                prepared.append(self._tiles(image) if self._tiled else self._grid(image))
+            except ValueError as error:
+                raise RequestError(f"{field}: {error}", field) from None
+        return prepared
+
+    def _tiles(self, image: Any) -> Prepared:
+        options: dict[str, Any] = {"return_row_col_info": True, "return_tensors": "np"}
+        if most := self._settings.max_tiles:
+            # A square of tiles, and one more for the whole image.
+            edge = isqrt(most - 1) * self._images.max_image_size["longest_edge"]
+            if most < 5:
+                options["do_image_splitting"] = False
+            elif edge < self._images.size["longest_edge"]:
+                options["size"] = {"longest_edge": edge}
+        out = self._images([[image]], **options)
+        rows, columns = (int(np.ravel(out[name])[0]) for name in ("rows", "cols"))
+        marks = ("<fake_token_around_image>", self.placeholder, "<global-img>")
+        text = self._tile_text(rows, columns, self._tile_tokens, *marks)
+        return Prepared(
+            text, [_picture(tile, self._tile_tokens, None) for tile in out["pixel_values"][0]]
+        )
+
+    def _grid(self, image: Any) -> Prepared:
+        most = min((self._settings.max_tiles or 2**20) * _TILE_PIXELS, self._images.max_pixels)
+        out = self._images(images=[image], max_pixels=most)
+        height, width = (
+            int(side) // self._images.merge_size for side in out["image_grid_thw"][0][1:]
+        )
+        picture = _picture(out["pixel_values"], height * width, (height, width))
+        return Prepared(self.placeholder * picture.size, [picture])
+
+
+def _picture(values: Any, size: int, grid: tuple[int, int] | None) -> Picture:
+    pixels = np.ascontiguousarray(values, np.float32)
+    digest = hashlib.sha256(pixels.data)
+    digest.update(str(grid).encode())
+    return Picture(digest.hexdigest()[:32], size, grid, pixels)

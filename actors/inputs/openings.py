@@ -1,0 +1,72 @@
+"""The messages that start a plan's rows."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from stepfuse.actors.checkpoints.checkpoint import Mismatch
+from stepfuse.actors.inputs.images import Eyes, Prepared
+from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.planning import Plan
+from stepfuse.actors.types import Caller
+from stepfuse.runtime.engine.messages import Open, Picture
+
+
+def openings(
+    plan: Plan,
+    images: Sequence[Prepared],
+    served: Served,
+    request: int,
+    caller: Caller,
+    shared: bool,
+) -> list[Open]:
+    """Unless KV is `shared`, only the choices of one request share their prompt."""
+    scope = caller.scope if shared else f"request {request}"
+    scope += f" adapter {plan.adapter}" if plan.adapter else ""
+    sampling, block_length = plan.sampling, 1
+    if plan.denoising and served.mask_token is not None:
+        # A logprob is a sample's confidence, and the mask itself is never an answer.
+        bias = sampling.logit_bias | {served.mask_token: -1e9}
+        sampling = replace(sampling, logit_bias=bias, logprobs=sampling.logprobs or 0)
+        block_length = plan.denoising.block_length
+        scope += f" blocks {block_length}"
+    ends = [at for at, token in enumerate(plan.prompt[:-1], 1) if token in served.vocabulary.eos]
+    pictures = _placed(plan, images, served)
+    return [
+        Open(
+            sampling=sampling,
+            seed=plan.seed,
+            choice=choice,
+            prompt_length=len(plan.prompt),
+            request=request,
+            caller=caller.name,
+            scope=scope,
+            block_length=block_length,
+            adapter=plan.adapter,
+            pictures=pictures,
+            # The first message's end is shared between chats, and the last's with the next turn.
+            borders=(*ends[:1], *ends[-1:]),
+        )
+        for choice in range(plan.n)
+    ]
+
+
+def _placed(
+    plan: Plan, images: Sequence[Prepared], served: Served
+) -> tuple[tuple[int, Picture], ...]:
+    pictures = [picture for image in images for picture in image.pictures]
+    if tuple(picture.hash for picture in pictures) != plan.pictures:
+        raise Mismatch(
+            "the generation began with other images, or another media.max_tiles", "images"
+        )
+    if not pictures or not isinstance(served.eyes, Eyes):
+        return ()
+    (placeholder,) = served.vocabulary.encode(served.eyes.placeholder)
+    places = [at for at, token in enumerate(plan.prompt) if token == placeholder]
+    if len(places) != sum(picture.size for picture in pictures):
+        raise Mismatch("the prompt doesn't have a place for each image", "images")
+    placed = []
+    for picture in pictures:
+        placed.append((places[0], picture))
+        del places[: picture.size]
+    return tuple(placed)

@@ -1,0 +1,198 @@
+"""Turns a request into a plan, or refuses it by the name of the field at fault."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from stepfuse.actors.chat.reply import Reasoning, ReplyFormat
+from stepfuse.actors.chat.tools.declarations import Tools, declared
+from stepfuse.actors.checks import checked
+from stepfuse.actors.grammar.sources import Grammar, Parse, normalise
+from stepfuse.actors.inputs.images import Prepared
+from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.prompts import check_ids, check_unicode, fitted, prompt_tokens
+from stepfuse.actors.types import Request
+from stepfuse.config.errors import RequestError
+from stepfuse.config.settings import DenoisingSettings, Whitespace
+from stepfuse.runtime.engine.messages import Sampling
+
+# A block can't be cut into chunks, so a long one holds up every row beside it.
+_LONGEST_BLOCK = 128
+_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class FillRule(Struct, frozen=True, forbid_unknown_fields=True):
+    after: _Stop
+    text: Annotated[str, Meta(min_length=1, max_length=65536)]
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """A request with nothing left open. Checkpoints store it."""
+
+    prompt: Annotated[tuple[int, ...], Meta(min_length=1)]
+    sampling: Sampling
+    seed: int
+    n: Annotated[int, Meta(ge=1, le=128)]
+    max_tokens: Annotated[int, Meta(ge=0)]
+    stops: tuple[_Stop, ...]
+    eos: frozenset[int]
+    score_prompt: bool
+    grammar: Grammar | None
+    whitespace: Whitespace
+    drop_leading_space: bool
+    reasoning: Reasoning
+    tools: Tools | None
+    fill: tuple[FillRule, ...]
+    prediction: tuple[int, ...]
+    nonce: int
+    """Makes its ids differ from those of a request with the same seed."""
+    adapter: str = ""
+    """The hash of its content."""
+    pictures: tuple[str, ...] = ()
+    """The hash of each."""
+    denoising: DenoisingSettings | None = None
+    suffix: tuple[int, ...] = ()
+    max_reasoning_tokens: int | None = None
+    reply: ReplyFormat | None = None
+    """None in a checkpoint that was stored before formats were recorded."""
+    stop_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0
+
+    def room(self, context: int) -> int:
+        return context - len(self.prompt) - len(self.suffix)
+
+
+class _Options(Struct, kw_only=True):
+    max_reasoning_tokens: Annotated[int, Meta(ge=0)] | None = None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=256)] = ()
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    seed: int
+    stop: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=256)] = ()
+    ignore_eos: bool = False
+    prompt_logprobs: bool = False
+    fill: Annotated[tuple[FillRule, ...], Meta(max_length=64)] = ()
+    prediction: str = ""
+    adapter: str = ""
+    suffix: str = ""
+    denoising: dict[str, Any] = {}
+
+
+def plan(
+    request: Request,
+    served: Served,
+    nonce: int,
+    adapters: Mapping[str, str],
+    images: Sequence[Prepared],
+) -> tuple[Plan, Parse | None]:
+    """A pure function. `nonce` is random, and is also the seed of a request that has none."""
+    given = {k: v for k, v in msgspec.structs.asdict(request).items() if v is not None}
+    values = {"seed": nonce, **served.defaults, **given}
+    if values.get("prompt_logprobs"):
+        values.setdefault("logprobs", 0)
+    options, sampling = checked(values, _Options), checked(values, Sampling)
+    check_ids(sampling.logit_bias, served, "logit_bias")
+    check_ids(options.stop_token_ids, served, "stop_token_ids")
+    grammar, parse = (None, None) if request.grammar is None else normalise(request.grammar)
+    shown, tools = declared(request)
+    _check_together(request, options, grammar, tools)
+    if options.adapter and options.adapter not in adapters:
+        names = ", ".join(adapters) or "none"
+        raise RequestError(
+            f"adapter: {options.adapter!r} is not mounted; those that are: {names}", "adapter"
+        )
+    if images and options.prompt_logprobs:
+        raise RequestError("prompt_logprobs can't be combined with images", "prompt_logprobs")
+    denoising = _denoising(request, options, served)
+    prompt, reasoning, reply = prompt_tokens(request, shown, images, served)
+    prompt, suffix = fitted(prompt, options.suffix, request, served)
+    room = served.traits.max_context - len(prompt) - len(suffix)
+    if denoising and options.max_tokens is None and (suffix or served.traits.context == "whole"):
+        options.max_tokens = denoising.block_length  # every step would carry the whole room
+    drops_space = request.messages is not None and served.vocabulary.adds_space
+    drops_space &= not (grammar or request.continue_final_message)
+    return Plan(
+        prompt=prompt,
+        sampling=sampling,
+        seed=options.seed,
+        n=options.n,
+        max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
+        stops=(options.stop,) if isinstance(options.stop, str) else options.stop,
+        eos=frozenset() if options.ignore_eos else served.vocabulary.eos,
+        score_prompt=options.prompt_logprobs,
+        grammar=grammar,
+        whitespace=served.whitespace,
+        drop_leading_space=drops_space,
+        reasoning=reasoning,
+        tools=tools,
+        fill=_fill(options.fill, served),
+        prediction=_prediction(options.prediction, drops_space, served),
+        nonce=nonce,
+        adapter=adapters.get(options.adapter, ""),
+        pictures=tuple(picture.hash for image in images for picture in image.pictures),
+        denoising=denoising,
+        suffix=suffix,
+        max_reasoning_tokens=options.max_reasoning_tokens,
+        reply=reply if tools else replace(reply, calls=None),
+        stop_tokens=frozenset(options.stop_token_ids),
+        min_tokens=options.min_tokens,
+    ), parse
+
+
+def _check_together(
+    request: Request, options: _Options, grammar: Grammar | None, tools: Tools | None
+) -> None:
+    if request.continue_final_message and grammar:
+        raise RequestError(f"{grammar.field} can't apply to a reply that has begun", grammar.field)
+    if options.ignore_eos and (grammar or tools):
+        other = grammar.field if grammar else "tools"
+        raise RequestError(f"ignore_eos can't be combined with {other}", "ignore_eos")
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise RequestError("min_tokens: is more than the reply may have", "min_tokens")
+    if not (request.propose is None or callable(request.propose)):
+        raise RequestError("propose: expected a function", "propose")
+
+
+def _denoising(request: Request, options: _Options, served: Served) -> DenoisingSettings | None:
+    denoises = served.traits.context != "causal"
+    idle = ("prediction", "propose", "prompt_logprobs") if denoises else ("suffix", "denoising")
+    for name in idle:
+        if getattr(request, name):
+            method = "denoises" if denoises else "is autoregressive"
+            problem = f"{name} is not supported by this model, which {method}"
+            raise RequestError(problem, name, "unsupported_parameter")
+    if not denoises:
+        return None
+    chosen = {name: value for name, value in options.denoising.items() if value is not None}
+    values = msgspec.structs.asdict(served.denoising) | chosen
+    settings = checked(values, DenoisingSettings, "denoising")
+    if settings.block_length > (limit := max(_LONGEST_BLOCK, served.denoising.block_length)):
+        field = "denoising.block_length"
+        raise RequestError(f"{field}: can be {limit} at most, unless the setting is larger", field)
+    return settings
+
+
+def _fill(rules: tuple[FillRule, ...], served: Served) -> tuple[FillRule, ...]:
+    if rules and not served.traits.composition.fill:
+        raise RequestError("fill needs the setting composition.fill", "fill")
+    vocabulary = served.vocabulary
+    for at, rule in enumerate(rules):
+        check_unicode(rule.after + rule.text, f"fill[{at}]")
+        if vocabulary.decode(vocabulary.guidance.tokenize_str(rule.text)) != rule.text:
+            field = f"fill[{at}].text"
+            raise RequestError(f"{field}: has text that the model has no tokens for", field)
+    return rules
+
+
+def _prediction(text: str, add_space: bool, served: Served) -> tuple[int, ...]:
+    context = served.traits.max_context
+    check_unicode(text, "prediction")
+    if len(text) > context * served.vocabulary.longest_token:
+        raise RequestError(
+            f"prediction: is longer than the context, {context} tokens", "prediction"
+        )
+    return tuple(served.vocabulary.guidance.tokenize_str(" " * add_space + text)) if text else ()

@@ -1,0 +1,27 @@
+"""Proposes what a function of the embedding application returns."""
+
+import inspect
+import operator
+
+from stepfuse.actors.proposers.proposal import Trial
+from stepfuse.actors.types import Propose
+from stepfuse.config.errors import GenerationError
+
+
+class Custom:
+    name = "custom"
+
+    def __init__(self, propose: Propose, vocabulary: int) -> None:
+        self._propose, self._vocabulary = propose, vocabulary
+
+    async def propose(self, trial: Trial) -> None:
+        given = self._propose(trial.tokens[:], trial.room)
+        tokens = [operator.index(t) for t in (await given if inspect.isawaitable(given) else given)]
+        for token in tokens:
+            if not 0 <= token < self._vocabulary:
+                last = self._vocabulary - 1
+                raise GenerationError(f"propose: {token} is not a token id from 0 to {last}")
+        await trial.offer_all(tokens)
+
+    def settle(self, proposed: int, accepted: int) -> None:
+        pass

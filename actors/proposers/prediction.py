@@ -1,0 +1,59 @@
+"""Proposes the reply that the caller expects, and finds its place again after a difference."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from stepfuse.actors.proposers.proposal import Trial
+
+# The longer a match, the further from the last known place it is believed.
+_REACH = {4: 2**31, 2: 96, 1: 8}
+_SURE = 8
+
+
+class Script:
+    """Some tokens, and where each short run of them ends. A request's choices share it."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self.tokens = tokens
+        self._ends: dict[tuple[int, ...], list[int]] = {}
+        for size in _REACH:
+            for end in range(size, len(tokens) + 1):
+                self._ends.setdefault(tuple(tokens[end - size : end]), []).append(end)
+
+    def ends(self, run: Sequence[int], start: int, most: int = 1) -> list[int]:
+        """The first few from `start` on, going round to the beginning."""
+        ends = self._ends.get(tuple(run), [])
+        at = bisect_left(ends, start)
+        return (ends[at : at + most] + ends[: min(at, most)])[:most]
+
+
+class Prediction:
+    name = "prediction"
+
+    def __init__(self, script: Script, prompt_length: int) -> None:
+        self._script, self._read = script, prompt_length
+        self._place = 0
+        self._run = _SURE - 1  # a reply may begin with words of its own
+        """How many of the latest tokens match those before `_place`."""
+        self._anchor = 0
+        """The last place that was sure."""
+        self._misses = 0
+
+    async def propose(self, trial: Trial) -> None:
+        script, tokens = self._script, trial.tokens
+        for token in tokens[self._read :]:
+            hit = self._place < len(script.tokens) and script.tokens[self._place] == token
+            self._place, self._run = (self._place + 1, self._run + 1) if hit else (self._place, 0)
+            self._anchor = self._place if self._run >= _SURE else self._anchor
+        self._read = len(tokens)
+        for size, reach in _REACH.items():
+            ends = script.ends(tokens[-size:], self._anchor) if size > self._run else []
+            if ends and abs(ends[0] - self._anchor) <= reach:
+                self._place, self._run = ends[0], size
+        # Each guess that fails at once makes the next need a longer match.
+        if self._run > min(self._misses, _SURE):
+            count = trial.room if self._run >= _SURE else 2 + 2 * self._run
+            await trial.offer_all(script.tokens[self._place : self._place + count])
+
+    def settle(self, proposed: int, accepted: int) -> None:
+        self._misses = 0 if accepted > 1 or accepted == proposed else self._misses + 1

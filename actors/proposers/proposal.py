@@ -1,0 +1,60 @@
+"""The interface between a request actor and its proposal sources."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from stepfuse.actors.batch import RowChannel
+from stepfuse.actors.grammar.masks import Mask, allows, only_token
+from stepfuse.actors.grammar.state import Guide
+
+
+class Trial:
+    """One step's proposals, as they are gathered. Each has passed the mask of its position."""
+
+    def __init__(
+        self,
+        row: RowChannel,
+        guide: Guide,
+        tokens: Sequence[int],
+        mask: Mask,
+        room: int,
+    ) -> None:
+        self.row, self.guide, self.room = row, guide, room
+        self.tokens = tokens
+        """The prompt and the output so far."""
+        self.proposed: list[int] = []
+        self.masks = [mask]
+
+    async def offer(self, token: int) -> bool:
+        """Add a token, unless it can't come next or there is no room."""
+        if (
+            len(self.proposed) >= self.room
+            or self.guide.ends(token)
+            or not allows(self.masks[-1], token)
+        ):
+            return False
+        self.guide.advance(token)
+        self.proposed.append(token)
+        self.masks.append(await self.guide.mask())
+        return True
+
+    async def offer_all(self, tokens: Sequence[int]) -> bool:
+        for token in tokens:
+            if not await self.offer(token):
+                return False
+        return True
+
+    async def add_forced(self) -> None:
+        """These are right whenever the proposals before them are."""
+        while (token := only_token(self.masks[-1])) is not None and await self.offer(token):
+            pass
+
+
+class Source(Protocol):
+    name: str
+
+    async def propose(self, trial: Trial) -> None:
+        """Offer tokens, or none to let the next source try."""
+
+    def settle(self, proposed: int, accepted: int) -> None:
+        """How its last proposals fared."""

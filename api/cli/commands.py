@@ -1,0 +1,108 @@
+"""The `stepfuse` command."""
+
+import logging
+import os
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import anyio
+import tomli_w
+import typer
+from typer import Argument, Option
+
+from stepfuse.actors.loading import composition_for
+from stepfuse.actors.types import Delta, Request
+from stepfuse.api import server
+from stepfuse.api.bench.command import bench
+from stepfuse.api.cli.options import configured
+from stepfuse.config.errors import StepfuseError
+from stepfuse.config.loading import Config, as_tables
+
+app = typer.Typer(
+    help="Serve language models on MLX.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+_MODEL = Argument(help="A model's name on the hub, its folder, or a .toml file of settings.")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("stepfuse"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+@configured(listens=True)
+def serve(config: Config, model: Annotated[str | None, _MODEL] = None) -> None:
+    """Serve a model over HTTP."""
+    anyio.run(server.serve, config)
+
+
+@app.command()
+@configured(listens=False)
+def generate(
+    config: Config,
+    model: Annotated[str, _MODEL],
+    prompt: Annotated[str, Argument(help="A chat message, or - to read standard input.")],
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    max_tokens: Annotated[int | None, Option(min=0, help="Most tokens to generate.")] = None,
+    temperature: Annotated[float | None, Option(min=0, help="0 is greedy.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Print one reply as it is generated."""
+    text = sys.stdin.read() if prompt == "-" else prompt
+
+    async def run() -> None:
+        async with server.opened(config) as runtime:
+            chat = runtime.served.chat.present and not raw
+            request = Request(
+                prompt=None if chat else text,
+                messages=[{"role": "user", "content": text}] if chat else None,
+                max_tokens=max_tokens,
+                temperature=temperature,
+                seed=seed,
+            )
+            logging.getLogger("stepfuse").setLevel(logging.WARNING)
+            async with runtime.stream(request) as events:
+                async for event in events:
+                    if isinstance(event, Delta):
+                        print(event.reasoning, end="", file=sys.stderr, flush=True)
+                        print(event.text, end="\n" if event.finish_reason else "", flush=True)
+
+    anyio.run(run)
+
+
+@app.command("config")
+@configured(listens=True)
+def show_config(config: Config, model: Annotated[str | None, _MODEL] = None) -> None:
+    """Print the settings in force on this device, as TOML."""
+    tables = as_tables(config)
+    tables["composition"] = {"draft": False, "paged_kv": False} | as_tables(composition_for(config))
+    if tables["server"].pop("api_keys"):
+        print("# server.api_keys is set, and left out here.")
+    print(tomli_w.dumps(tables), end="")
+
+
+app.command()(configured(listens=False)(bench))
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("stepfuse").setLevel(logging.INFO)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="stepfuse")
+    except StepfuseError as error:
+        sys.exit(f"stepfuse: {error}")

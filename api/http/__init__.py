@@ -1,0 +1,1 @@
+"""What every route shares: connections, access, bodies, errors and replies."""

@@ -1,0 +1,1 @@
+"""What differs between devices: products, attention and sampling."""

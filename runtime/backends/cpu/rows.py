@@ -1,0 +1,43 @@
+"""Functions of rows that take the vector kernels in sgemm.c where they can. MLX's are scalar."""
+
+from functools import cache
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from stepfuse.runtime.backends.cpu import blas
+
+
+def softmax(scores: mx.array) -> mx.array:
+    if not _fits(scores, 16):
+        return mx.softmax(scores, -1, precise=True)
+    return _through_sgemm(scores, gated=False)
+
+
+def activated(both: mx.array) -> mx.array:
+    """`silu(gate) * up`, from the two side by side."""
+    if _fits(both, 32):
+        return _through_sgemm(both, gated=True)
+    gate, up = mx.split(both, 2, axis=-1)
+    out: mx.array = nn.silu(gate) * up
+    return out
+
+
+def _fits(x: mx.array, multiple: int) -> bool:
+    return blas.library is not None and x.dtype == mx.float32 and x.shape[-1] % multiple == 0
+
+
+def _through_sgemm(x: mx.array, gated: bool) -> mx.array:
+    # As with packed weights, MLX only hands this view's address to cblas_sgemm.
+    size = x.shape[-1]
+    operand = mx.as_strided(mx.array(_header(gated)), (size, size // (1 + gated)), (1, size))
+    return (mx.contiguous(x).reshape(-1, size) @ operand).reshape(*x.shape[:-1], -1)
+
+
+@cache
+def _header(gated: bool) -> np.ndarray:
+    assert blas.library is not None
+    header = np.zeros(16, np.float32)
+    blas.library.stepfuse_pack(0, 0, 0, 0, gated, None, header.ctypes.data)
+    return header

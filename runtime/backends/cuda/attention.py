@@ -1,0 +1,178 @@
+"""The reader whose kernels write and read pages in place, whatever the rows' lengths."""
+
+from typing import Any, NamedTuple, cast
+
+import mlx.core as mx
+import numpy as np
+
+from stepfuse.runtime.backends.attention import Inputs, Ints, Rotary, Run
+from stepfuse.runtime.backends.cuda.kernels import kernel
+from stepfuse.runtime.cache.codecs import Affine
+from stepfuse.runtime.cache.tensors import Geometry
+
+TILE = 16
+"""Queries and keys that a warp takes at a time. Cells must hold a multiple of it."""
+
+# Enough warps to fill an H100 a few times over. Fewer tiles than this are split along their keys.
+_WARPS = 4096
+_MOST_SPLITS = 32
+
+
+def obstacle(layers: list[Geometry], has_sinks: bool) -> str | None:
+    """Why the kernels can't serve a model, if they can't."""
+    if int(mx.device_info().get("compute_capability_major", 0)) < 8:
+        return "it needs a GPU of compute capability 8.0 or later"
+    if has_sinks:
+        return "the model has attention sinks"
+    for geometry in layers:
+        if geometry.key_dim != geometry.value_dim or geometry.key_dim not in (64, 128, 256):
+            return f"the model's head size is {geometry.key_dim}, and not 64, 128 or 256"
+        if isinstance(side := geometry.codec.values, Affine) and side.bits not in (4, 8):
+            return f"it reads 4 and 8 bits, and kv_config.json asks for {side.bits}"
+    return None
+
+
+class Plan(NamedTuple):
+    """For the rows in one pool. The forward's other tokens have no place and no tile in it."""
+
+    geometry: Geometry
+    pool: int
+    splits: int
+    setup: Ints
+    places: Ints
+    """Each token's cell and offset."""
+    tiles: Ints
+    """Each tile's first query and its count, and the start and length of its page table."""
+    page_tables: Ints
+
+
+class DirectReader:
+    in_place = True
+
+    def plan(self, runs: list[Run], inputs: Inputs) -> tuple[Plan, ...]:
+        size = inputs.padded_size or sum(run.size for run in runs)
+        return tuple(self._plan(*pair, size, inputs) for pair in inputs.by_pool(runs).items())
+
+    def attention(
+        self,
+        plans: tuple[Plan, ...],
+        ints: mx.array,
+        positions: mx.array,
+        pools: list[list[mx.array]],
+    ) -> "DirectAttention":
+        return DirectAttention([_Pages(plan, ints, positions, pools[plan.pool]) for plan in plans])
+
+    def _plan(self, pool: int, runs: list[Run], size: int, inputs: Inputs) -> Plan:
+        geometry = inputs.pools[pool].geometry
+        group = geometry.heads // geometry.kv_heads
+        width = runs[0].holding.shelf.width
+        places = [(-1, 0)] * size
+        tiles: list[tuple[int, int, int, int]] = []
+        tables: list[int] = []
+        for run in runs:
+            table = [cell.index for cell in run.holding.cells]
+            places[run.first : run.first + run.size] = [
+                (table[p // width % len(table)], p % width) for p in range(run.start, run.end)
+            ]
+            end = (run.first + run.size) * group
+            for first in range(run.first * group, end, TILE):
+                tiles.append((first, min(TILE, end - first), len(tables), len(table)))
+            tables += table
+        if inputs.padded_size:
+            tiles += [(0, 0, 0, 0)] * (inputs.padded_size * -(-group // TILE) - len(tiles))
+        padded = np.zeros(max(8192, 1 << len(tables).bit_length()), np.int32)
+        padded[: len(tables)] = tables
+        fewest = 4 if inputs.padded_size else 1  # most of its tiles may be empty
+        splits = min(max(_WARPS // (len(tiles) * geometry.kv_heads), fewest), _MOST_SPLITS)
+        parts = (inputs.ints(values) for values in ([width, splits], places, tiles, padded))
+        return Plan(geometry, pool, splits, *parts)
+
+
+class DirectAttention:
+    def __init__(self, pools: list["_Pages"]) -> None:
+        self._pools = pools
+
+    def __call__(
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: Any = None
+    ) -> mx.array:
+        return self.fused(layer, mx.concatenate([q, k, v], axis=1), None, None, scale)
+
+    def fused(
+        self, layer: int, qkv: mx.array, rotary: Rotary | None, norm: mx.array | None, scale: float
+    ) -> mx.array:
+        out = self._pools[0].attend(layer, qkv, rotary, norm, scale)
+        for pool in self._pools[1:]:
+            out = mx.where(
+                pool.places[:, :1, None] < 0, out, pool.attend(layer, qkv, rotary, norm, scale)
+            )
+        return out
+
+
+class _Pages:
+    def __init__(
+        self, plan: Plan, ints: mx.array, positions: mx.array, pool: list[mx.array]
+    ) -> None:
+        self._pool, self._splits = pool, plan.splits
+        self._geometry = geometry = plan.geometry
+        self._setup, self.places = plan.setup.of(ints), plan.places.of(ints)
+        self._layout = [plan.tiles.of(ints), plan.page_tables.of(ints), positions, self._setup]
+        self._sizes: list[tuple[str, Any]] = [
+            ("T", geometry.dtype),
+            ("H", geometry.heads),
+            ("KV", geometry.kv_heads),
+            ("D", geometry.key_dim),
+        ]
+        side = geometry.codec.keys
+        bits, group = (side.bits, side.group) if isinstance(side, Affine) else (0, 32)
+        self._codec = [("BITS", bits), ("GROUP", group)]
+
+    def attend(
+        self, layer: int, qkv: mx.array, rotary: Rotary | None, norm: mx.array | None, scale: float
+    ) -> mx.array:
+        geometry, splits = self._geometry, self._splits
+        shape = (len(qkv), geometry.heads, geometry.key_dim)
+        count = len(geometry.layout)
+        # Plain keys and values stand in for the scales and biases that they lack.
+        pool = [
+            part
+            for part in self._pool[count * layer : count * (layer + 1)]
+            for _ in range(6 // count)
+        ]
+        tables = rotary.tables if rotary else qkv
+        (q,) = kernel("store", EPS=rotary.eps if rotary else 0.0)(
+            inputs=[qkv, tables, qkv if norm is None else norm, *pool, self.places, self._setup],
+            template=[
+                *self._sizes,
+                *self._codec,
+                ("ROTATE", rotary is not None),
+                ("NORM", norm is not None),
+            ],
+            grid=(-(-qkv.shape[1] // 4) * 128, len(qkv), 1),
+            threadgroup=(128, 1, 1),
+            output_shapes=[shape],
+            output_dtypes=[geometry.dtype],
+        )
+        part_type = geometry.dtype if splits == 1 else mx.float32
+        out, weight = kernel("attend", SCALE=scale)(
+            inputs=[q, *pool, *self._layout],
+            template=[
+                *self._sizes,
+                *self._codec,
+                ("Out", part_type),
+                ("WINDOW", geometry.window or 0),
+            ],
+            grid=(-(-len(self._layout[0]) * splits // 4) * 128, geometry.kv_heads, 1),
+            threadgroup=(128, 1, 1),
+            output_shapes=[(*shape[:2], splits * shape[2]), (*shape[:2], splits)],
+            output_dtypes=[part_type, mx.float32],
+        )
+        if splits > 1:
+            (out,) = kernel("merge")(
+                inputs=[out, weight, self._setup],
+                template=self._sizes,
+                grid=(q.size, 1, 1),
+                threadgroup=(shape[2], 1, 1),
+                output_shapes=[shape],
+                output_dtypes=[geometry.dtype],
+            )
+        return cast(mx.array, out)

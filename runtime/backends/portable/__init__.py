@@ -1,0 +1,1 @@
+"""The backend made of ordinary MLX operations, which runs on any device."""

@@ -1,0 +1,112 @@
+"""Starts MLX. Everything else that imports MLX is imported after `start`."""
+
+import ctypes
+import os
+import resource
+import sys
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import psutil
+
+from stepfuse.config.errors import ModelError
+from stepfuse.config.log import log
+from stepfuse.config.presets import DeviceKind
+from stepfuse.runtime.backends.cpu import blas
+
+
+class Device(NamedTuple):
+    """What the device makes cheap. A GPU pays for each operation, a CPU for each element."""
+
+    kind: DeviceKind
+    chunk: int
+    """Prompt tokens in a forward that has no decode rows."""
+    grain: int
+    """Attention widths are multiples of this, so that a compiled shape lasts."""
+    short: int
+    """Rows up to this length are padded together and read by one attention call."""
+    min_hit: int
+    """A shorter cached prefix costs more to copy than to compute."""
+    token_cost: float
+    """The time that a token usually adds to a small forward, as a share of its fixed time."""
+
+
+DEVICES = {
+    "cpu": Device("cpu", chunk=256, grain=32, short=256, min_hit=1, token_cost=0.12),
+    "cuda": Device("cuda", chunk=2048, grain=256, short=4096, min_hit=32, token_cost=0.005),
+    "metal": Device("metal", chunk=1024, grain=256, short=4096, min_hit=1, token_cost=0.1),
+}
+
+CUDA_REMEDY = (
+    "uv pip uninstall mlx-cpu && uv pip install --reinstall-package mlx-cuda-13 mlx-cuda-13"
+)
+
+
+@cache
+def start() -> Device:
+    if sys.platform == "linux" and not _has_cuda_build():
+        try:
+            blas.install()
+        except blas.BlasUnavailable as reason:
+            log.warning(f"matrix products will be 10 to 50 times slower: {reason}")
+        if Path("/proc/driver/nvidia/version").exists():
+            log.warning(f"this machine has an NVIDIA GPU, but MLX's CPU build; run: {CUDA_REMEDY}")
+    # Otherwise MLX's CUDA build raises once a cache of plans has missed some hundreds of times,
+    # which any server's varied lengths will make it do.
+    os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+    try:
+        import mlx.core as mx
+    except ImportError as error:
+        raise ModelError(f"MLX can't be loaded: {error}") from error
+    if mx.default_device() == mx.cpu:
+        return DEVICES["cpu"]
+    return DEVICES["metal" if mx.metal.is_available() else "cuda"]
+
+
+def import_mlx_lm() -> None:
+    """Importing mlx_lm cuts the process's hard limit on open files to 4,096. Don't let it."""
+    start()
+    with mock.patch.object(resource, "setrlimit"):
+        import mlx_lm  # noqa: F401
+
+
+def free_memory(device: Device) -> int:
+    import mlx.core as mx
+
+    if device.kind == "cuda":
+        return int(mx.device_info()["free_memory"])
+    free = int(psutil.virtual_memory().available)
+    if device.kind == "metal":
+        allowed = int(mx.device_info()["max_recommended_working_set_size"])
+        return min(free, allowed - mx.get_active_memory())
+    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if os.access(name, os.R_OK) and (limit := Path(name).read_text().strip()).isdecimal():
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free
+
+
+def give_back_memory() -> None:
+    """MLX and the C library both keep what was freed. Other programs need main memory too."""
+    import mlx.core as mx
+
+    if start().kind != "cuda":
+        mx.clear_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _has_cuda_build() -> bool:
+    """Both builds install one library file, so the file says which is in place."""
+    for name in ("mlx-cuda-13", "mlx-cuda-12"):
+        try:
+            files = metadata.files(name) or []
+        except metadata.PackageNotFoundError:
+            continue
+        library = next((file for file in files if file.name == "libmlx.so"), None)
+        path = Path(str(library.locate())) if library else None
+        if path and path.exists() and path.stat().st_size > 100 * 2**20:
+            return True
+    return False

@@ -1,0 +1,205 @@
+"""The prefix cache's folder. It is only a cache: whatever is wrong with a file makes it a miss.
+
+A prefix is one safetensors file. It has `tokens`, and as `GROUP.PART` the bytes of each array of
+its KV. The metadata's `stepfuse` entry is a `_Header` in JSON, and `crc32` covers that and them.
+"""
+
+import os
+import secrets
+import time
+import zlib
+from array import array
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import mlx.core as mx
+import msgspec
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from stepfuse.config.errors import ConfigError
+from stepfuse.config.log import log
+from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens
+from stepfuse.runtime.cache.store import Extract, Extractable, Saved
+
+_SHORTEST = 32
+_MOST_UNWRITTEN = 2**30
+_FAULTS = (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError)
+
+
+class _Group(msgspec.Struct):
+    reach: int
+    coded: bool
+    types: list[str]
+
+
+class _Header(msgspec.Struct):
+    version: Literal[1]
+    scope: str
+    """It begins with the key of the model and its KV scheme."""
+    floor: int
+    groups: list[_Group]
+
+
+class _File:
+    def __init__(self, cache: "DiskCache", path: Path, floor: int, size: int) -> None:
+        self.path, self.floor, self.size = path, floor, size
+        self.written: Future[None] | None = None
+        self._cache = cache
+        cache.used += size
+
+    def release(self) -> None:
+        self._cache.used -= self.size
+        self._cache.writer.submit(self.path.unlink, missing_ok=True)
+
+
+class DiskCache:
+    """`limit` covers the whole folder, with the files of other models and schemes."""
+
+    def __init__(self, folder: Path, limit: int, key: str) -> None:
+        self.used = 0
+        self.writer = ThreadPoolExecutor(1, "stepfuse-disk")
+        self._folder, self._limit, self._key = folder, limit, key
+        self._index = PrefixIndex[_File]()
+        self._unwritten: list[_File] = []
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+                raise PermissionError(0, "Permission denied")
+            found = sorted((_age(path), path) for path in folder.glob("prefix-*.kv*"))
+        except OSError as error:
+            problem = f"can't use {folder}: {error.strerror}"
+            raise ConfigError(f"memory.prefix_cache_dir: {problem}") from None
+        for _, path in reversed(found):
+            self._adopt(path)
+        self._make_room(0)
+
+    def put(self, prefix: Prefix[Saved], wait: bool) -> None:
+        scope, length = self._key + prefix.scope, len(prefix.tokens)
+        if known := self._index.covering(scope, prefix.tokens, prefix.floor):
+            self._touch(known)
+            return
+        self._unwritten = [
+            file for file in self._unwritten if file.written and not file.written.done()
+        ]
+        if sum(file.size for file in self._unwritten) > _MOST_UNWRITTEN:
+            if not wait:
+                return
+            self.writer.submit(lambda: None).result()
+        extracts = [cast(Extractable, saved).extract(length) for saved in prefix.saved] * (
+            length >= _SHORTEST
+        )
+        size = (
+            sum(part.nbytes + 200 for each in extracts for part in each.tensors) + 4 * length + 500
+        )
+        if not extracts or size > self._limit:
+            return
+        tensors = {"tokens": np.array(prefix.tokens, np.int32)}
+        for group, extract in enumerate(extracts):
+            for at, part in enumerate(extract.tensors):
+                tensors[f"{group}.{at}"] = np.array(mx.contiguous(part).view(mx.uint8))
+        groups = [
+            _Group(e.reach, e.coded, [_name(part.dtype) for part in e.tensors]) for e in extracts
+        ]
+        header = msgspec.json.encode(_Header(1, scope, prefix.floor, groups)).decode()
+        self._make_room(size)
+        file = _File(self, self._folder / f"prefix-{secrets.token_hex(12)}.kv", prefix.floor, size)
+        self._index.add(Prefix(scope, prefix.tokens, [file]))
+        file.written = self.writer.submit(_write, file.path, header, tensors)
+        self._unwritten.append(file)
+
+    def has(self, scope: str, tokens: Tokens, least: int) -> bool:
+        return self._index.find(self._key + scope, tokens)[1] >= least
+
+    def get(self, scope: str, tokens: Tokens) -> tuple[list[Extract], int] | None:
+        prefix, length = self._index.find(self._key + scope, tokens)
+        if not prefix:
+            return None
+        (file,) = prefix.saved
+        try:
+            if file.written:
+                file.written.result()
+            extracts = _read(file.path)
+        except _FAULTS as error:
+            log.warning("dropping a cached prefix", file=str(file.path), reason=str(error))
+            self._index.remove(prefix)
+            return None
+        self._touch(prefix)
+        return extracts, length
+
+    def close(self) -> None:
+        self.writer.shutdown()
+
+    def _adopt(self, path: Path) -> None:
+        if path.suffix != ".kv":
+            if _age(path) > 3600:  # a write that was cut short, and not another process's
+                self.writer.submit(path.unlink, missing_ok=True)
+            return
+        try:
+            with safetensors.safe_open(path, "numpy") as stored:
+                header = msgspec.json.decode(stored.metadata()["stepfuse"], type=_Header)
+                tokens = array("i", stored.get_tensor("tokens").tobytes())
+            file = _File(self, path, header.floor, path.stat().st_size)
+        except _FAULTS as error:
+            log.warning("dropping a cached prefix", file=str(path), reason=str(error))
+            self.writer.submit(path.unlink, missing_ok=True)
+        else:
+            self._index.add(Prefix(header.scope, tokens, [file]))
+
+    def _touch(self, prefix: Prefix[_File]) -> None:
+        self._index.touch(prefix)
+        self.writer.submit(os.utime, prefix.saved[0].path)
+
+    def _make_room(self, size: int) -> None:
+        while self.used + size > self._limit and (oldest := self._index.oldest()):
+            self._index.remove(oldest)
+
+
+def _age(path: Path) -> float:
+    with suppress(OSError):
+        return time.time() - path.stat().st_mtime
+    return 0.0
+
+
+def _name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def _checksum(header: str, tensors: dict[str, np.ndarray]) -> str:
+    crc = zlib.crc32(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(tensor.data, zlib.crc32(f"{name}{tensor.shape}".encode(), crc))
+    return str(crc)
+
+
+def _write(path: Path, header: str, tensors: dict[str, np.ndarray]) -> None:
+    partial = path.with_suffix(".kv-partial")
+    content = safetensors.numpy.save(
+        tensors, {"stepfuse": header, "crc32": _checksum(header, tensors)}
+    )
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(content)
+        partial.replace(path)
+    except OSError as error:
+        log.warning("can't write a cached prefix", file=str(path), reason=error.strerror)
+        partial.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> list[Extract]:
+    with safetensors.safe_open(path, "numpy") as stored:  # which checks the file's structure
+        metadata = stored.metadata()
+    tensors: Any = mx.load(str(path), format="safetensors")  # with no copy on the way
+    mx.eval(tensors)
+    views = {name: np.asarray(tensor) for name, tensor in tensors.items()}
+    if metadata["crc32"] != _checksum(metadata["stepfuse"], views):
+        raise ValueError("its checksum is wrong")
+    extracts = []
+    for at, group in enumerate(msgspec.json.decode(metadata["stepfuse"], type=_Header).groups):
+        types = enumerate(group.types)
+        parts = [tensors[f"{at}.{part}"].view(getattr(mx, name)) for part, name in types]
+        extracts.append(Extract(parts, group.reach, group.coded))
+    return extracts

@@ -1,0 +1,293 @@
+"""One byte budget over live sequences and cached prefixes. Plain Python: no tensor is touched."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol, cast
+
+from stepfuse.runtime.cache.block_pool import Budget, NoRoom, Shelf
+from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens, common_length
+from stepfuse.runtime.cache.slabs import SlabStore
+from stepfuse.runtime.cache.store import Extract, Holding, Saved, Shelved, Store
+from stepfuse.runtime.engine.messages import Picture
+
+# Waiting a forward for another row to compute a shared prefix must save at least this many tokens.
+_WORTH_WAITING = 16
+_WORTH_READING = 32
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Tokens, of which the first `length` are in the KV. Without holdings, `length` is 0."""
+
+    stores: list[Store]
+    scope: str
+    tokens: Tokens = field(default_factory=lambda: array("i"))
+    length: int = 0
+    holdings: list[Holding] = field(default_factory=list)
+    lasting: bool = False
+    """Its KV may go to the archive, and come from it."""
+    adapter: str = ""
+    pictures: tuple[tuple[int, Picture], ...] = ()
+    stops: tuple[int, ...] = ()
+    """Lengths at which a forward must end, so that its state can be saved there."""
+    block_length: int = 1
+    """A token's KV depends on its whole block, so `length` is a multiple of this."""
+    unsettled_from: int | None = None
+    """Tokens from here on may be taken back. Proposals always may, and aren't in `tokens`."""
+
+    @property
+    def settled(self) -> int:
+        return len(self.tokens) if self.unsettled_from is None else self.unsettled_from
+
+    @property
+    def shelved(self) -> list[Shelved]:
+        """The holdings of a packed model's sequence."""
+        return cast(list[Shelved], self.holdings)
+
+    @property
+    def behind(self) -> int:
+        return len(self.tokens) - self.length
+
+    @property
+    def floor(self) -> int:
+        return max(holding.floor for holding in self.holdings)
+
+
+class Archive(Protocol):
+    """Where prefixes go when they leave memory."""
+
+    def put(self, prefix: Prefix[Saved], wait: bool) -> None:
+        """Without `wait`, it may be dropped if too much is being written."""
+
+    def has(self, scope: str, tokens: Tokens, least: int) -> bool: ...
+
+    def get(self, scope: str, tokens: Tokens) -> tuple[list[Extract], int] | None:
+        """The longest match and its length, unless that turns out to be damaged."""
+
+    def close(self) -> None: ...
+
+
+class Memory:
+    def __init__(
+        self,
+        budget: Budget,
+        stores: list[Store],
+        caching: bool,
+        min_hit: int,
+        archive: Archive | None = None,
+    ) -> None:
+        self._archive = archive
+        self.budget = budget
+        self.prefixes = PrefixIndex[Saved]()
+        self._stores = stores
+        self._caching = caching
+        self._min_hit = min_hit
+        self._live: dict[Sequence, None] = {}
+
+    def longest_row(self, stores: list[Store], limit: int) -> int:
+        """The most tokens, up to `limit`, that one row can hold within the budget."""
+
+        def cost(length: int) -> int:
+            return sum(store.bytes_for(length) for store in stores)
+
+        return bisect_right(range(1, limit + 1), self.budget.limit, key=cost)
+
+    def should_wait(self, sequence: Sequence, reusable: int, busy: list[Sequence]) -> bool:
+        """Whether one of `busy` is about to compute much of what `sequence` needs."""
+        tokens = sequence.tokens[:reusable]
+        coming = 0
+        for other in busy:
+            if other.scope == sequence.scope and other.behind:
+                shared = common_length(tokens, other.tokens)
+                if shared > other.length:
+                    coming = max(coming, shared)
+        worth = max(_WORTH_WAITING, self._min_hit)
+        return coming >= worth and coming - self._best_source(sequence, tokens)[1] >= worth
+
+    def expect(self, starting: list[Sequence]) -> None:
+        """Growing a slab row by row would fill and copy it once for every size on the way."""
+        for store in self._stores:
+            if isinstance(store, SlabStore):
+                own = (each for each in starting if any(store is its for its in each.stores))
+                store.expect(len(each.tokens) for each in own)
+
+    def reserve(self, sequence: Sequence, end: int, reusable: int = 0) -> bool:
+        """Make room up to `end`, evicting as needed. False if only preemption would help.
+
+        A sequence that holds nothing starts from a match on its first `reusable` tokens.
+        """
+        if sequence.holdings:
+            return self._with_room(lambda: self._extend(sequence, end))
+        if (
+            self._archive
+            and sequence.lasting
+            and self._recall(self._archive, sequence, end, reusable)
+        ):
+            return True
+        return self._with_room(lambda: self._start(sequence, end, reusable)) or (
+            # A live source can't be evicted, and copying it needs room of its own.
+            reusable > 0 and self._with_room(lambda: self._start(sequence, end, 0))
+        )
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer what a sequence has computed to later ones."""
+        if not self._caching or sequence.length < self._min_hit:
+            return
+        tokens = sequence.tokens[: sequence.length]
+        if known := self.prefixes.covering(sequence.scope, tokens, sequence.floor):
+            self.prefixes.touch(known)
+            return
+
+        def keep() -> None:
+            self.prefixes.add(self._save(sequence, sequence.length))
+
+        # Nothing is evicted for a copy that the running rows leave no room for.
+        held = (
+            store.bytes_for(row.length) for row in (*self._live, sequence) for store in row.stores
+        )
+        if _shortage(keep) and not (sum(held) <= self.budget.limit and self._with_room(keep)):
+            lent = Prefix[Saved](sequence.scope, tokens, [*sequence.holdings])
+            if self._archive and sequence.lasting:
+                self._archive.put(lent, wait=False)
+
+    def release(self, sequence: Sequence) -> None:
+        for holding in sequence.holdings:
+            holding.release()
+        sequence.holdings, sequence.length = [], 0
+        self._live.pop(sequence, None)
+
+    def relax(self) -> None:
+        for shelf in self._shelves():
+            shelf.relax()
+
+    def clear(self, scope: str = "") -> None:
+        """Forget the KV of every scope that begins so."""
+        for sequence in [each for each in self._live if each.scope.startswith(scope)]:
+            self.release(sequence)
+        for prefix in [each for each in self.prefixes if each.scope.startswith(scope)]:
+            self.prefixes.remove(prefix)
+        self.relax()
+
+    def close(self) -> None:
+        if self._archive:
+            while self._evict(wait=True):
+                pass
+            self._archive.close()
+
+    def _evict(self, wait: bool = False) -> bool:
+        if prefix := self.prefixes.oldest():
+            if self._archive and prefix.lasting:
+                self._archive.put(prefix, wait)
+            self.prefixes.remove(prefix)
+        return prefix is not None
+
+    def _recall(self, archive: Archive, sequence: Sequence, end: int, reusable: int) -> bool:
+        """Start from the archive, if it has much more than memory has."""
+        scope, tokens = sequence.scope, sequence.tokens[:reusable]
+        least = self._best_source(sequence, tokens)[1] + _WORTH_READING
+        # Room is tried first, or a row that waits for memory would read its file on every step.
+        if not archive.has(scope, tokens, least):
+            return False
+        if not self._with_room(lambda: self._start(sequence, end, 0)):
+            return False
+        self.release(sequence)
+        if not (found := archive.get(scope, tokens)):
+            return False
+        extracts, length = found
+        if not (length := length - length % sequence.block_length):
+            return False
+
+        def begin(at: int, holding: Holding) -> None:
+            cast(Shelved, holding).insert(extracts[at], length, end)
+
+        return self._with_room(lambda: self._begin(sequence, length, end, begin))
+
+    def _start(self, sequence: Sequence, end: int, reusable: int) -> None:
+        source, length = self._best_source(sequence, sequence.tokens[:reusable])
+        prefix = self._save(source, length) if isinstance(source, Sequence) else source
+        if isinstance(source, Prefix):
+            self.prefixes.touch(source)
+        try:
+            self._begin(
+                sequence,
+                length,
+                end,
+                lambda at, h: h.restore(prefix.saved[at], length, end) if prefix else None,
+            )
+        finally:
+            if prefix and prefix is not source:
+                prefix.release()
+
+    def _begin(
+        self, sequence: Sequence, length: int, end: int, fill: Callable[[int, Holding], None]
+    ) -> None:
+        sequence.holdings, sequence.length = [store.hold() for store in sequence.stores], length
+        try:
+            for at, holding in enumerate(sequence.holdings):
+                fill(at, holding)
+            self._extend(sequence, end)
+            self._live[sequence] = None
+        except BaseException:
+            self.release(sequence)
+            raise
+
+    def _extend(self, sequence: Sequence, end: int) -> None:
+        if end > sequence.length:
+            for holding in sequence.holdings:
+                holding.reserve(sequence.length, end)
+
+    def _best_source(
+        self, sequence: Sequence, tokens: Tokens
+    ) -> tuple[Prefix[Saved] | Sequence | None, int]:
+        scope = sequence.scope
+        best: Prefix[Saved] | Sequence | None
+        best, longest = self.prefixes.find(scope, tokens)
+        for other in self._live:
+            if other.scope == scope and other.length > longest:
+                length = min(common_length(tokens, other.tokens), other.length)
+                if length > longest and length >= other.floor:
+                    best, longest = other, length
+        longest -= longest % sequence.block_length
+        return (best, longest) if longest >= self._min_hit else (None, 0)
+
+    def _save(self, sequence: Sequence, length: int) -> Prefix[Saved]:
+        prefix = Prefix[Saved](sequence.scope, sequence.tokens[:length], [], sequence.lasting)
+        try:
+            for holding in sequence.holdings:
+                prefix.saved.append(holding.save(length))
+        except BaseException:
+            prefix.release()
+            raise
+        return prefix
+
+    def _with_room(self, attempt: Callable[[], None]) -> bool:
+        """Spare cells go first, and then cached prefixes, least recently used first."""
+        while short := _shortage(attempt):
+            others = [shelf for shelf in self._shelves() if shelf is not short.shelf]
+            if sum(shelf.trim() for shelf in others) and not self._frugal_shortage(attempt):
+                return True
+            if not self._evict():
+                return False
+        return True
+
+    def _frugal_shortage(self, attempt: Callable[[], None]) -> NoRoom | None:
+        # Otherwise the first shelf to grow could take, as spare, what the next one needs.
+        self.budget.frugal = True
+        try:
+            return _shortage(attempt)
+        finally:
+            self.budget.frugal = False
+
+    def _shelves(self) -> Iterator[Shelf]:
+        for store in self._stores:
+            yield from store.shelves()
+
+
+def _shortage(attempt: Callable[[], None]) -> NoRoom | None:
+    try:
+        attempt()
+    except NoRoom as short:
+        return short.with_traceback(None)
+    return None

@@ -1,0 +1,93 @@
+"""A store whose rows are plain up to a position, and are encoded when they reach it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stepfuse.runtime.cache.block_pool import Cell, Shelf
+from stepfuse.runtime.cache.store import Extract, Extractable, ShelvedStore
+
+
+class StagedStore:
+    """No forward may have tokens of one row on both sides of `border`."""
+
+    def __init__(self, plain: ShelvedStore, coded: ShelvedStore, border: int) -> None:
+        self.plain, self.coded, self.border, self.forgets = plain, coded, border, plain.forgets
+
+    def hold(self) -> "Staged":
+        return Staged(self)
+
+    def shelves(self) -> Iterable[Shelf]:
+        return (*self.plain.shelves(), *self.coded.shelves())
+
+    def bytes_for(self, length: int) -> int:
+        coded = self.coded.bytes_for(length) if length > self.border else 0
+        return self.plain.bytes_for(min(length, self.border)) + coded
+
+
+class _Saved(NamedTuple):
+    inner: Extractable
+    floor: int
+    coded: bool
+
+    def extract(self, length: int) -> Extract:
+        return self.inner.extract(length)._replace(coded=self.coded)
+
+    def release(self) -> None:
+        self.inner.release()
+
+
+class Staged:
+    def __init__(self, store: StagedStore) -> None:
+        self._plain, self._coded, self._border = (
+            store.plain.hold(),
+            store.coded.hold(),
+            store.border,
+        )
+        self._now = self._plain
+
+    @property
+    def shelf(self) -> Shelf:
+        return self._now.shelf
+
+    @property
+    def cells(self) -> list[Cell]:
+        return self._now.cells
+
+    @property
+    def floor(self) -> int:
+        """Queries before the border need plain KV, which an encoded row no longer has."""
+        return max(self._now.floor, self._border if self._now is self._coded else 0)
+
+    def reserve(self, start: int, end: int) -> None:
+        if end > self._border:
+            self._coded.reserve(start if self._now is self._coded else 0, end)
+        if start < self._border:
+            self._plain.reserve(start, min(end, self._border))
+        elif self._now is self._plain:
+            plain = self._plain.extract(start)
+            encoded = plain._replace(tensors=self._coded.shelf.pool.encoded(plain.tensors))
+            self._coded.insert(encoded, start, end)
+            self._plain.release()
+            self._now = self._coded
+
+    def wrote(self, end: int) -> None:
+        self._now.wrote(end)
+
+    def save(self, length: int) -> _Saved:
+        return _Saved(self._now.save(length), self.floor, self._now is self._coded)
+
+    def restore(self, saved: _Saved, length: int, end: int) -> None:
+        self._now = self._coded if saved.coded else self._plain
+        self._now.restore(saved.inner, length, end if saved.coded else min(end, self._border))
+
+    def extract(self, length: int) -> Extract:
+        return self._now.extract(length)._replace(coded=self._now is self._coded)
+
+    def insert(self, extract: Extract, length: int, end: int) -> None:
+        self._now = self._coded if extract.coded else self._plain
+        self._now.insert(extract, length, end if extract.coded else min(end, self._border))
+
+    def release(self) -> None:
+        self._plain.release()
+        self._coded.release()
+        self._now = self._plain

@@ -1,0 +1,75 @@
+"""What a KV layout offers. There is one store for each group of alike layers."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+from stepfuse.runtime.cache.block_pool import Cell, Shelf
+
+
+class Extract(NamedTuple):
+    """A copy of a row's KV that belongs to no store."""
+
+    tensors: Any
+    reach: int = 0
+    """If a window has wrapped around, its furthest write. The tensors are then the whole ring."""
+    coded: bool = False
+    """It is past `quantized_kv_start`."""
+
+
+class Saved(Protocol):
+    """A prefix that stays as it is, whatever its row does next."""
+
+    @property
+    def floor(self) -> int:
+        """The shortest length that it can be restored to. A sliding window raises this."""
+
+    def release(self) -> None: ...
+
+
+class Holding(Saved, Protocol):
+    """One row's part of a store. A method that raises NoRoom has changed nothing that matters."""
+
+    def reserve(self, start: int, end: int) -> None:
+        """Make the positions from `start` to `end` writable, and keep those before."""
+
+    def save(self, length: int) -> Saved: ...
+
+    def restore(self, saved: Any, length: int, end: int) -> None:
+        """Begin with a saved prefix's first tokens. The row will soon reach `end`."""
+
+
+class Extractable(Saved, Protocol):
+    def extract(self, length: int) -> Extract: ...
+
+
+class Shelved(Holding, Extractable, Protocol):
+    """A holding in our own pools. Position p lies in cell p // width % len(cells), at p % width."""
+
+    @property
+    def shelf(self) -> Shelf: ...
+
+    @property
+    def cells(self) -> list[Cell]: ...
+
+    def wrote(self, end: int) -> None: ...
+
+    def save(self, length: int) -> Extractable: ...
+
+    def insert(self, extract: Extract, length: int, end: int) -> None:
+        """As `restore`, from an extract."""
+
+
+class Store(Protocol):
+    forgets: bool
+    """Rows drop what lies behind a window, so the end of a prompt needs a snapshot."""
+
+    def hold(self) -> Holding: ...
+
+    def shelves(self) -> Iterable[Shelf]: ...
+
+    def bytes_for(self, length: int) -> int:
+        """What a row of this length costs when it is alone."""
+
+
+class ShelvedStore(Store, Protocol):
+    def hold(self) -> Shelved: ...

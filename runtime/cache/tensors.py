@@ -1,0 +1,111 @@
+"""The tensors behind a shelf."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from stepfuse.runtime.cache.block_pool import Cell, Medium
+from stepfuse.runtime.cache.codecs import PLAIN, Codec, Layout, Parts
+
+
+class Geometry(NamedTuple):
+    """Layers that agree on all of this form a group, and share one store."""
+
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    dtype: mx.Dtype
+    window: int | None
+    codec: Codec = PLAIN
+    band: int | None = None
+    """A token sees this far to either side. Unlike a window, it drops nothing."""
+
+    @property
+    def key_parts(self) -> int:
+        return len(self.codec.keys.layout(self.key_dim, self.dtype))
+
+    @property
+    def layout(self) -> Layout:
+        """Of one layer: its keys' parts, and then its values'."""
+        keys = self.codec.keys.layout(self.key_dim, self.dtype)
+        return keys + self.codec.values.layout(self.value_dim, self.dtype)
+
+    def encode(self, keys: mx.array, values: mx.array) -> Parts:
+        return self.codec.keys.encode(keys) + self.codec.values.encode(values)
+
+
+def medium(geometry: Geometry, layers: int, paged: bool) -> Medium:
+    head_bytes = sum(dim * dtype.size for dim, dtype in geometry.layout)
+    return Medium(
+        layers * geometry.kv_heads * head_bytes, lambda: TensorPool(geometry, layers, paged)
+    )
+
+
+class TensorPool:
+    """`arrays` has each layer's parts in turn, all `[cells, kv_heads, width, dim]`."""
+
+    def __init__(self, geometry: Geometry, layers: int, paged: bool) -> None:
+        self.arrays: list[mx.array] = []
+        self.geometry, self.paged = geometry, paged
+        self._layout = geometry.layout * layers
+
+    @cached_property
+    def addresses(self) -> list[mx.array]:
+        """One element at the start of each array, for kernels that do their own addressing.
+
+        Their shape stays the same as the pool grows, so a compiled step does too.
+        """
+        views = [array[0, 0, 0, :1] for array in self.arrays]
+        mx.eval(views)
+        return views
+
+    def resize(self, keep: Sequence[int], cells: int, width: int) -> None:
+        self.__dict__.pop("addresses", None)
+        old, self.arrays = self.arrays[::-1], []
+        index = mx.array(list(keep), mx.int32)
+        for dim, dtype in self._layout if cells else ():
+            array = mx.zeros((cells, self.geometry.kv_heads, width, dim), dtype)
+            if keep:
+                kept = old.pop()[:, :, :width]
+                kept = kept[: len(keep)] if keep[-1] == len(keep) - 1 else kept[index]
+                array[: len(keep), :, : kept.shape[2]] = kept
+                del kept
+                mx.eval(array)  # one at a time, so that two whole pools never exist at once
+            self.arrays.append(array)
+        mx.async_eval(self.arrays)
+
+    def read(self, cells: Sequence[Cell], length: int) -> Parts:
+        """Each is `[1, kv_heads, length, dim]`."""
+        # A slice alone would keep the whole pool alive, and see later writes.
+        if self.paged:
+            index = mx.array([cell.index for cell in cells])
+            copies = [array[:, :, :length][index] for array in self.arrays]
+        else:  # a product copies a slot six times as fast as a gather does on a CPU
+            slot = cells[0].index
+            copies = [array[slot : slot + 1, :, :length] * 1 for array in self.arrays]
+        if len(cells) > 1:
+            copies = [copy.swapaxes(0, 1).flatten(1, 2)[None, :, :length] for copy in copies]
+        mx.async_eval(copies)
+        return copies
+
+    def write(self, cells: Sequence[Cell], copy: Parts, length: int) -> None:
+        # MLX updates an array in place only if no view or unfinished operation shares its memory.
+        self.__dict__.pop("addresses", None)
+        mx.synchronize()
+        *whole, last = (cell.index for cell in cells)
+        for array, part in zip(self.arrays, copy, strict=True):
+            _, heads, width, dim = array.shape
+            start = len(whole) * width
+            if whole:
+                array[mx.array(whole)] = (
+                    part[0, :, :start].reshape(heads, -1, width, dim).swapaxes(0, 1)
+                )
+            array[last : last + 1, :, : length - start] = part[:, :, start:length]
+        mx.async_eval(self.arrays)
+
+    def encoded(self, copy: Parts) -> Parts:
+        layers = zip(copy[::2], copy[1::2], strict=True)
+        return [part for keys, values in layers for part in self.geometry.encode(keys, values)]

@@ -1,0 +1,1 @@
+"""The engine: its messages, its loop, the scheduler, and the input batch."""

@@ -1,0 +1,201 @@
+"""Builds an engine from a model folder and the settings, and checks it before it serves."""
+
+import gc
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import mlx.core as mx
+
+from stepfuse.config.errors import ConfigError, ModelError
+from stepfuse.config.log import log
+from stepfuse.config.presets import Composition, Quantisation, denoising, resolve, unpacked
+from stepfuse.config.settings import DenoisingSettings, MemorySettings, Settings, byte_count
+from stepfuse.runtime.backends import startup
+from stepfuse.runtime.backends.cuda import attention as direct
+from stepfuse.runtime.backends.cuda.sampling import KernelSampler
+from stepfuse.runtime.cache.block_pool import Budget
+from stepfuse.runtime.cache.disk import DiskCache
+from stepfuse.runtime.cache.manager import Memory
+from stepfuse.runtime.cache.schemes import with_codecs
+from stepfuse.runtime.cache.tensors import Geometry
+from stepfuse.runtime.engine import placement
+from stepfuse.runtime.engine.core import Engine
+from stepfuse.runtime.engine.costs import CostModel
+from stepfuse.runtime.engine.messages import MAX_PROPOSED, Traits
+from stepfuse.runtime.engine.placement import WINDOW_CHUNK
+from stepfuse.runtime.engine.runner import Lane
+from stepfuse.runtime.engine.scheduler import Scheduler
+from stepfuse.runtime.engine.warmup import warm_up
+from stepfuse.runtime.models.files import fingerprint
+from stepfuse.runtime.models.loading import Model
+from stepfuse.runtime.models.packed import Forward
+from stepfuse.runtime.models.vision import Tower, why_blind
+from stepfuse.runtime.sampling.arrays import OnDevice, OnHost
+from stepfuse.runtime.sampling.sampler import Sampler
+
+
+@contextmanager
+def open_engine(
+    folder: Path, settings: Settings, draft_folder: Path | None = None
+) -> Iterator[tuple[Engine, Traits]]:
+    device = startup.start()
+    engine, traits = _assemble(folder, draft_folder, settings, device)
+    # MLX keeps freed buffers for reuse, by default up to nearly all memory.
+    spare = 2**31 if device.kind == "cuda" else 2**29
+    before = mx.set_cache_limit(spare)
+    try:
+        with _wired(device):
+            log.info("warming up")
+            warm_up(engine, traits, device)
+            try:
+                yield engine, traits
+            finally:
+                engine.close()
+    finally:
+        vars(engine).clear()  # whoever still holds the engine must not hold the model
+        gc.collect()
+        mx.synchronize()
+        mx.clear_cache()
+        mx.set_cache_limit(before)
+
+
+def _assemble(
+    folder: Path, draft_folder: Path | None, settings: Settings, device: startup.Device
+) -> tuple[Engine, Traits]:
+    load = partial(Model, dtype=settings.model.dtype, trusted=settings.model.trust_remote_code)
+    models = [load(each) for each in (folder, draft_folder) if each]
+    model, vocabulary = models[0], models[0].vocabulary
+    composition, layers = _composition(models, settings, device)
+    tower = None if why_blind(folder) else Tower(folder, model.dtype)
+    loaded: list[placement.Loaded] = []
+    for each, own in zip(models, layers, strict=True):
+        if own:
+            try:
+                loaded.append(
+                    placement.packed(
+                        each, own, vocabulary, composition, device, None if loaded else tower
+                    )
+                )
+                continue
+            except placement.Unpackable as reason:
+                each = load(each.folder)
+                each.obstacle = str(reason)
+        why = f"this {each.kind} model keeps its own caches, since {each.obstacle}"
+        log.info(why)
+        if not loaded:
+            composition = _without_pools(settings, composition, why, tower)
+        loaded.append(placement.unpacked(each, vocabulary))
+    mx.clear_cache()
+
+    budget = Budget(_budget(settings, device))
+    stores = [each.stores(budget) for each in loaded]
+    disk = _disk(settings.memory, folder, layers[0], composition.kv)
+    memory = Memory(
+        budget, list(chain(*stores)), settings.memory.prefix_cache, device.min_hit, disk
+    )
+    asked = settings.model.max_context or model.context
+    context = memory.longest_row(stores[0], asked)
+    if context < 2:
+        least = sum(store.bytes_for(2) for store in stores[0])
+        raise ConfigError(f"memory.kv_budget is {budget.limit} bytes, and one row needs {least}")
+    lanes: list[Lane] = []
+    for (forward, _, bank), held in zip(loaded, stores, strict=True):
+        row_chunk = WINDOW_CHUNK if any(store.forgets for store in held) else context
+        border = 0 if lanes else composition.kv.quantized_kv_start
+        scheduler = Scheduler(composition, memory, device.chunk, row_chunk, border)
+        lanes.append(Lane(forward, held, scheduler, CostModel(device.token_cost), bank, tower))
+    arrays = OnHost() if device.kind == "cpu" else OnDevice()
+    kind = KernelSampler if device.kind == "cuda" else Sampler
+    sampler = kind(arrays, composition.vector_greedy_sampling)
+    traits = Traits(
+        model=fingerprint(folder, whole=False),
+        kv_scheme=_scheme_name(composition.kv, layers[0]),
+        device=device.kind,
+        dtype=str(model.dtype).rpartition(".")[2],
+        packed=isinstance(loaded[0].forward, Forward),
+        context=model.sees,
+        adaptable=loaded[0].bank.shapes,
+        vocabulary=vocabulary,
+        max_context=context,
+        context_is_budget=context < asked,
+        kv_budget=budget.limit,
+        composition=composition,
+    )
+    return Engine(lanes, composition, memory, sampler, arrays), traits
+
+
+def _composition(
+    models: list[Model], settings: Settings, device: startup.Device
+) -> tuple[Composition, list[list[Geometry]]]:
+    """With each model's layers, which are none if it can't be packed."""
+    (target, *drafters), chosen = models, settings.composition
+    denoises = target.sees != "causal"
+    if denoises:
+        composition = denoising(settings, device.kind, keeps_kv=target.sees == "blocks")
+    elif settings.denoising != DenoisingSettings():
+        raise ConfigError(f"denoising can't be set: a {target.kind} model is autoregressive")
+    elif any(drafter.sees != "causal" for drafter in drafters):
+        raise ConfigError("composition.draft.model: a model that denoises can't draft")
+    else:
+        composition = resolve(chosen, device.kind)
+    layers = [each.survey.layers if each.survey else [] for each in models]
+    if layers[0]:  # a drafter's KV stays plain: it is small, and can't change the output
+        layers[0] = with_codecs(layers[0], composition.kv, target.folder)
+    if device.kind == "cuda" and not denoises:
+        has_sinks = any(each.survey and each.survey.has_sinks for each in models)
+        composition = resolve(chosen, "cuda", direct.obstacle(list(chain(*layers)), has_sinks))
+    return composition, layers
+
+
+def _without_pools(
+    settings: Settings, composition: Composition, why: str, tower: Tower | None
+) -> Composition:
+    if tower:
+        raise ModelError(f"images need the packed forward, but {why}")
+    if settings.memory.prefix_cache_dir is not None:
+        raise ConfigError(f"memory.prefix_cache_dir can't be used: {why}")
+    return unpacked(settings.composition, composition, why)
+
+
+def _scheme_name(scheme: Quantisation, layers: list[Geometry]) -> str:
+    digest = hashlib.sha256(str([layer.codec.name for layer in layers]).encode()).hexdigest()
+    return f"{scheme.name} {digest[:12]}" if scheme.override == "config" else scheme.name
+
+
+def _budget(settings: Settings, device: startup.Device) -> int:
+    if settings.memory.kv_budget is not None:
+        return byte_count(settings.memory.kv_budget)
+    # A discrete GPU's memory is ours. Main memory is shared with everything else that runs.
+    return int(startup.free_memory(device) * (0.8 if device.kind == "cuda" else 0.5))
+
+
+def _disk(
+    settings: MemorySettings, folder: Path, layers: list[Geometry], scheme: Quantisation
+) -> DiskCache | None:
+    if settings.prefix_cache_dir is None:
+        return None
+    # Stored files are found by this key, so it may change only when their KV would.
+    shapes = [(layer.dtype.size, layer.dtype == mx.float16, layer.codec.name) for layer in layers]
+    recipe = [fingerprint(folder, whole=True), scheme.name, shapes, WINDOW_CHUNK + MAX_PROPOSED]
+    key = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]
+    limit = byte_count(settings.prefix_cache_dir_size)
+    return DiskCache(Path(settings.prefix_cache_dir).expanduser(), limit, key)
+
+
+@contextmanager
+def _wired(device: startup.Device) -> Iterator[None]:
+    """Keep macOS from paging the weights out, as mlx-lm does while it generates."""
+    if device.kind != "metal":
+        yield
+        return
+    before = mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+    try:
+        yield
+    finally:
+        mx.synchronize()
+        mx.set_wired_limit(before)

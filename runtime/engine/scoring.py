@@ -1,0 +1,33 @@
+"""Whole distributions for a text, which no step returns. For measuring KV schemes."""
+
+from array import array
+
+import mlx.core as mx
+import numpy as np
+
+from stepfuse.runtime.cache.manager import Sequence
+from stepfuse.runtime.engine.core import Engine
+from stepfuse.runtime.models.packed import Forward, Span
+
+
+def teacher_forced(engine: Engine, tokens: list[int]) -> tuple[np.ndarray, float]:
+    """Each position's logprobs, and the KV bytes that a token then takes."""
+    lane, parts = engine.lanes[0], []
+    sequence = Sequence(lane.stores, "", array("i", tokens))
+    while sequence.behind:
+        size = lane.scheduler.before_border(sequence, min(sequence.behind, 128))
+        if not engine.memory.reserve(sequence, len(tokens)):
+            raise MemoryError("the text doesn't fit in memory.kv_budget")
+        chunk = mx.array(tokens[sequence.length : sequence.length + size], mx.int32)
+        graph = lane.forward.build([Span(sequence, size, size)], chunk)
+        assert graph.logits is not None
+        mx.eval(graph.everything)
+        logits = np.array(graph.logits.astype(mx.float32))
+        logits -= logits.max(axis=1, keepdims=True)
+        parts.append(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
+        sequence.length += size
+    held = lane.stores[0].bytes_for(len(tokens))
+    if isinstance(lane.forward, Forward):
+        held = sum(holding.shelf.bytes_of(holding.cells) for holding in sequence.shelved)
+    engine.memory.release(sequence)
+    return np.concatenate(parts), held / len(tokens)

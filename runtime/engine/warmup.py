@@ -1,0 +1,107 @@
+"""Runs made-up requests before real ones, since MLX builds each kernel when it is first used."""
+
+from itertools import count
+
+from msgspec.structs import replace
+
+from stepfuse.config.errors import ModelError
+from stepfuse.runtime.backends.startup import Device
+from stepfuse.runtime.cache.block_pool import round_up
+from stepfuse.runtime.engine.core import Engine
+from stepfuse.runtime.engine.messages import (
+    Block,
+    Close,
+    Draft,
+    Drafted,
+    Failure,
+    Open,
+    Question,
+    Sampling,
+    Step,
+    Traits,
+)
+from stepfuse.runtime.models.packed import PADDED_TOKENS, SIGHTINGS_TO_COMPILE
+
+_BLOCK = 32
+_GREEDY = Sampling(temperature=0)
+_EVERYTHING = Sampling(
+    top_p=0.9, top_k=40, min_p=0.01, repetition_penalty=1.1, presence_penalty=0.1, logprobs=2
+)
+
+
+def warm_up(engine: Engine, traits: Traits, device: Device) -> None:
+    border = traits.composition.kv.quantized_kv_start
+    for position in (1, border) if border else (0,):
+        engine.move_border(position)
+        _exercise(_Drill(engine, traits), traits, device)
+        engine.reset()
+
+
+def _exercise(drill: "_Drill", traits: Traits, device: Device) -> None:
+    most = traits.composition.max_rows
+    if device.kind == "cpu":
+        # A CPU builds only fused elementwise kernels, which vary with shapes only at 1.
+        for rows in {1, min(2, most)}:
+            drill.run([2] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 1)
+    else:
+        for rows in sorted({min(round_up(size), most) for size in range(1, most + 1)}):
+            drill.run([4] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 2)
+        for length in sorted({round_up(size) for size in range(8, device.chunk + 1)}):
+            for _ in range(SIGHTINGS_TO_COMPILE if length <= PADDED_TOKENS else 1):
+                drill.run([length], _GREEDY, 1)
+        for sampling in (_GREEDY, Sampling(), Sampling(top_p=0.9), _EVERYTHING):
+            for lengths in ([100], [40, 300, 300], [100] * 12):
+                for masked in (False, True):
+                    drill.run(lengths, sampling, 2, masked)
+
+
+class _Drill:
+    def __init__(self, engine: Engine, traits: Traits) -> None:
+        self._engine, self._traits, self._ids = engine, traits, count(-(2**40))
+
+    def run(self, lengths: list[int], sampling: Sampling, steps: int, masked: bool = False) -> None:
+        """Rows of one length have one prompt, so that prefixes are shared as well."""
+        traits = self._traits
+        steps = min(steps, traits.max_context - 1)
+        masks = (b"\xff" * -(-traits.vocabulary // 8),) * masked
+        block = None
+        if traits.context != "causal":
+            steps, sampling = 1, replace(sampling, logprobs=sampling.logprobs or 0)
+            size = min(_BLOCK, traits.max_context - 1)
+            block = Block(
+                tokens=(0,) * size, masked=(0, size - 1), least=1, threshold=1, in_order=False
+            )
+        room = traits.max_context - (len(block.tokens) if block else steps)
+        messages: list[tuple[int, Question]] = []
+        left = {}
+        scope = f"warm-up {next(self._ids)}"
+        for length in lengths:
+            row, size = next(self._ids), min(length, room)
+            left[row] = steps
+            opening = Open(
+                sampling=sampling,
+                seed=0,
+                choice=0,
+                prompt_length=size,
+                request=row,
+                scope=scope,
+                lasting=False,
+            )
+            prompt = (length % traits.vocabulary,) * size
+            first = Step(known=prompt, masks=masks, ahead=steps > 1, block=block)
+            messages += [(row, opening), (row, first)]
+        while messages or any(left.values()):
+            answers, messages = self._engine.step(messages).answers, []
+            self._engine.run_ahead()
+            for row, answer in answers.items():
+                if isinstance(answer, Failure):
+                    raise ModelError(f"warming up, {answer.reason}")
+                if isinstance(answer, Drafted):
+                    messages.append((row, Step(known=(0,))))
+                    continue
+                left[row] -= 1
+                if traits.composition.draft and left[row] == 1:
+                    messages.append((row, Draft(known=(0,), count=SIGHTINGS_TO_COMPILE + 1)))
+                    continue
+                step = Step(known=answer.tokens, masks=masks, ahead=left[row] > 1)
+                messages.append((row, step if left[row] else Close()))

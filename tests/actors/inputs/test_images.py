@@ -1,0 +1,198 @@
+"""Images: parity with mlx-vlm, reuse, the other features, and what is refused."""
+
+import asyncio
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+from PIL import Image, ImageDraw
+
+from stepfuse import Request, RequestError
+from stepfuse.actors.inputs import image_sources
+from stepfuse.config.settings import MediaSettings
+from stepfuse.runtime.models.files import locate
+from support.serving import assert_same, opened, serving
+from support.sight import QWEN, asking, data_url, encoded, noise, reference, write_qwen
+
+pytestmark = pytest.mark.anyio
+WIDE, TALL = noise(0, 196, 84), noise(1, 56, 140)
+GREEDY = {"temperature": 0, "logprobs": 0, "max_tokens": 10, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return {kind: write_qwen(tmp_path_factory.mktemp(kind), kind) for kind in QWEN}
+
+
+@pytest.mark.parametrize("kind", list(QWEN))
+async def test_qwen_vl_equals_mlx_vlm_in_chunks_beside_other_rows(qwen, kind):
+    asked = [
+        (asking("One ", WIDE, "and", TALL, "?"), [WIDE, TALL]),
+        (asking(TALL, "What?"), [TALL]),
+    ]
+    settings = {"composition": {"mixed_prefill": True, "mixed_token_budget": 7, "paged_kv": True}}
+    async with opened(qwen[kind], settings) as runtime:
+        text = Request(prompt="The river", **GREEDY | {"max_tokens": 60})
+        alone = await runtime.generate(text)
+        async with runtime.stream(text) as beside:
+            await anext(beside)
+            got = await asyncio.gather(
+                *(runtime.generate(Request(messages=m, **GREEDY)) for m, _ in asked)
+            )
+            assert_same(await beside.result(), alone)
+        assert runtime.capabilities["media_batch"]
+    for result, (messages, images) in zip(got, asked, strict=True):
+        length, tokens, logprobs = reference(qwen[kind], messages, images, 10)
+        assert (result.usage.prompt_tokens, result.tokens) == (length, tokens)
+        assert [entry.logprob for entry in result.logprobs] == pytest.approx(logprobs, abs=2e-3)
+
+
+async def test_smolvlm_describes_a_picture_as_mlx_vlm_does():
+    model, image = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (640, 480), "white")
+    ImageDraw.Draw(image).ellipse((170, 90, 470, 390), "red")
+    messages = asking(image, "What colour is the circle? Answer in a sentence.")
+    async with opened(model, {"media.max_tiles": 1}) as runtime:
+        result = await runtime.generate(Request(messages=messages, temperature=0, max_tokens=8))
+        eyes = runtime.served.eyes
+        for most, tiles in ((None, 13), (5, 5), (9, 5), (10, 10)):
+            eyes._settings = MediaSettings(max_tiles=most)
+            assert len(eyes.prepare([("", image)])[0].pictures) == tiles
+    length, tokens, _ = reference(
+        locate(model), messages, [image], len(result.tokens), do_image_splitting=False
+    )
+    assert "red" in result.text.lower()
+    assert (result.usage.prompt_tokens, result.tokens) == (length, tokens)
+
+
+async def test_a_follow_up_skips_encoder_and_prefill_and_another_image_never_hits(qwen):
+    def request(image, question):
+        return Request(messages=asking(image, question), **GREEDY)
+
+    async with opened(qwen["qwen2_vl"]) as runtime:
+        first = await runtime.generate(request(WIDE, "What?"))
+        again = await runtime.generate(request(encoded(WIDE), "And why?"))
+        assert (runtime.batch.load.encoded_pictures, again.usage.cached_tokens > 21) == (1, True)
+        moved = Request(messages=asking("Look: ", WIDE), **GREEDY)
+        assert (await runtime.generate(moved)).usage.cached_tokens < 6
+        assert runtime.batch.load.encoded_pictures == 1
+        changed = WIDE.copy()
+        changed.putpixel((195, 83), (1, 2, 3))
+        other = await runtime.generate(request(changed, "What?"))
+        assert (other.usage.prompt_tokens, other.usage.cached_tokens < 6) == (
+            first.usage.prompt_tokens,
+            True,
+        )
+        assert runtime.capabilities["media_prefix_cache"]
+
+
+async def test_image_rows_take_grammars_speculation_and_checkpoints(qwen, tiny):
+    schema = {"type": "array", "items": {"enum": ["the morning tide", "the river"]}, "minItems": 4}
+    request = Request(
+        messages=asking(WIDE, "<|image_pad|>?"),
+        grammar=schema,
+        seed=0,
+        logprobs=1,
+        repetition_penalty=1.2,
+        max_tokens=40,
+    )
+    async with opened(qwen["qwen3_vl"]) as runtime:
+        want = await runtime.generate(request)
+    async with opened(
+        qwen["qwen3_vl"], {"composition": {"preset": "auto", "draft": {"model": tiny()}}}
+    ) as runtime:
+        async with runtime.stream(request) as events:
+            await anext(events), await anext(events)
+            checkpoint = events.checkpoint()
+            got = await events.result()
+        assert_same(got, want)
+        assert min(got.usage.forced_tokens, got.usage.proposed_tokens) > 0
+        async with runtime.resume(checkpoint, images=[WIDE]) as events:
+            assert_same(await events.result(), want)
+        for images in ([], [TALL]):
+            with pytest.raises(RequestError, match="other images"):
+                async with runtime.resume(checkpoint, images=images):
+                    pass
+        with pytest.raises(RequestError, match="prompt_logprobs"):
+            await runtime.generate(replace(request, prompt_logprobs=True))
+
+
+def test_formats_rotation_and_transparency():
+    def pixels(image, kind="PNG", **options):
+        return np.array(
+            image_sources.opened(data_url(encoded(image, kind, **options)), MediaSettings())
+        )
+
+    assert (pixels(WIDE, "WEBP", lossless=True) == np.array(WIDE)).all()
+    assert (pixels(Image.new("L", (2, 2), 90)) == 90).all()
+    assert (pixels(Image.new("I;16", (2, 2), 257 * 90)) == 90).all()
+    assert (pixels(Image.new("RGBA", (2, 2), (0, 0, 0, 0))) == 255).all()
+    half, exif = Image.new("RGB", (64, 32)), Image.Exif()
+    half.paste("white", (0, 0, 32, 32))
+    exif[0x0112] = 6  # to be shown turned clockwise
+    turned = pixels(half, "JPEG", exif=exif)
+    assert (turned.shape, turned[8, 16, 0] > 240, turned[56, 16, 0] < 15) == (
+        (64, 32, 3),
+        True,
+        True,
+    )
+
+
+@pytest.fixture
+def host():
+    """A server of the test's own on loopback, and the paths that it was asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            moves = {
+                "/near": "/image",
+                "/far": f"http://localhost:{self.server.server_port}/hidden",
+            }
+            self.send_response(302 if self.path in moves else 200)
+            self.send_header("location", moves.get(self.path, ""))
+            self.end_headers()
+            self.wfile.write(bytes(10**5) if self.path == "/large" else encoded(TALL))
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def test_over_http_with_its_limits(qwen, tiny, host):
+    (address, asked), png = host, data_url(encoded(TALL))
+    media = {"allowed_hosts": [address], "max_images": 2, "max_bytes": 50_000, "max_pixels": 10**5}
+
+    def post(server, *urls, **headers):
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 5, "seed": 0}
+        reply = server.http.post("/v1/chat/completions", json=body, headers=headers).json()
+        return (
+            reply["choices"][0]["message"]["content"]
+            if "choices" in reply
+            else reply["error"]["message"]
+        )
+
+    with serving(qwen["qwen2_vl"], {"media": media}) as server:
+        want = post(server, png)
+        assert post(server, f"http://{address}/near") == want
+        assert [post(server, png, **{"Idempotency-Key": "a"}) for _ in range(2)] == [want] * 2
+        refusals = {
+            "not in media.allowed_hosts": [f"http://{address}/far"],
+            "media.max_bytes": [f"http://{address}/large"],
+            "media.max_pixels": [data_url(encoded(Image.new("1", (4000, 4000))))],
+            "media.max_images": [png] * 3,
+            "not a whole image": [png[:2000]],
+            "begins with data:": ["picture.png"],
+            "expected a URL": [5],
+        }
+        for complaint, urls in refusals.items():
+            assert complaint in post(server, *urls)
+    assert asked == ["/near", "/image", "/far", "/large"]
+    with pytest.raises(ValueError, match="allowed_hosts"):
+        image_sources.opened(f"http://{address}/image", MediaSettings())
+    with serving(tiny()) as server:
+        assert "llama models are served for text only" in post(server, png)

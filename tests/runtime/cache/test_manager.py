@@ -1,0 +1,195 @@
+"""The allocator and the prefix index as a state machine, with lists in place of tensors.
+
+A position's fake KV is the whole prefix that led to it, as real KV depends on it. So a leak, a
+write to a shared page, or a hit on the wrong prefix each show up as a wrong value or a wrong sum.
+"""
+
+from array import array
+from collections import Counter
+from functools import partial
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from stepfuse.runtime.cache.block_pool import Budget, Medium
+from stepfuse.runtime.cache.manager import Memory, Sequence
+from stepfuse.runtime.cache.pages import Pages, PageStore
+from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex
+from stepfuse.runtime.cache.slabs import Copy, SlabStore
+from stepfuse.runtime.cache.staged import StagedStore
+
+WINDOW, SLACK = 3, 5
+few_tokens = st.lists(st.integers(0, 1), min_size=1, max_size=12)
+
+
+class ListPool:
+    def __init__(self):
+        self.cells = []
+
+    def resize(self, keep, cells, width):
+        kept = [(self.cells[index] + [None] * width)[:width] for index in keep]
+        self.cells = kept + [[None] * width for _ in range(cells - len(keep))]
+
+    def read(self, cells, length):
+        return [value for cell in cells for value in self.cells[cell.index]][:length]
+
+    def write(self, cells, copy, length):
+        width = len(self.cells[0])
+        assert length <= min(len(copy), width * len(cells))
+        for at, value in enumerate(copy[:length]):
+            self.cells[cells[at // width].index][at % width] = value
+
+    def encoded(self, copy):
+        return copy
+
+
+class ListArchive:
+    def __init__(self):
+        self.index = PrefixIndex()
+
+    def put(self, prefix, wait):
+        entry = Floor(prefix.floor)
+        entry.extracts = [saved.extract(len(prefix.tokens)) for saved in prefix.saved]
+        self.index.add(Prefix(prefix.scope, prefix.tokens, [entry]))
+
+    def has(self, scope, tokens, least):
+        return self.index.find(scope, tokens)[1] > 0
+
+    def get(self, scope, tokens):
+        prefix, length = self.index.find(scope, tokens)
+        return prefix.saved[0].extracts, length
+
+
+def place(holding, position):
+    width = holding.shelf.width
+    return holding.cells[position // width % len(holding.cells)], position % width
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        paged=st.booleans(),
+        windows=st.booleans(),
+        limit=st.sampled_from([40, 90, 10_000]),
+        border=st.sampled_from([0, 0, 6, 11]),
+        archived=st.booleans(),
+    )
+    def build(self, paged, windows, limit, border, archived):
+        self.budget, kind, self.border = Budget(limit), Medium(1, ListPool), border
+        makers = [partial(PageStore if paged else SlabStore, kind, self.budget, 4)]
+        makers += [partial(SlabStore, kind, self.budget, 4, WINDOW, SLACK)] * windows
+        self.stores = [StagedStore(make(), make(), border) if border else make() for make in makers]
+        self.memory = Memory(self.budget, self.stores, True, 1, ListArchive() if archived else None)
+        self.rows, self.seen = [], [[]]
+
+    def pick(self, data):
+        return data.draw(st.sampled_from(self.rows))
+
+    @rule(data=st.data(), tail=few_tokens, scope=st.sampled_from("aaab"))
+    def arrive(self, data, tail, scope):
+        tokens = data.draw(st.sampled_from(self.seen)) + tail
+        self.rows.append(Sequence(self.stores, scope, array("i", tokens), lasting=True))
+        self.advance(self.rows[-1], 0)
+
+    @precondition(lambda self: self.rows)
+    @rule(data=st.data(), more=few_tokens, rejected=st.integers(0, 2))
+    def step(self, data, more, rejected):
+        row = self.pick(data)
+        row.tokens.extend(more)
+        self.advance(row, rejected)
+
+    def advance(self, row, rejected):
+        rejected *= not len(row.tokens) <= self.border < len(row.tokens) + rejected
+        end = len(row.tokens) + rejected
+        if not self.memory.reserve(row, end, len(row.tokens) - 1):
+            others = any(other.holdings for other in self.rows if other is not row)
+            assert others or end > self.memory.longest_row(self.stores, 1000), (
+                "a row that fits alone was refused"
+            )
+            return
+        while row.behind:
+            size = min(row.behind, SLACK - 2)
+            if row.length < self.border:
+                size = min(size, self.border - row.length)
+            if not self.memory.reserve(row, end):
+                return
+            for position in range(row.length, row.length + size + rejected * (size == row.behind)):
+                for holding in row.holdings:
+                    cell, offset = place(holding, position)
+                    assert cell.refs == 1, "a write to a shared page"
+                    real = position < len(row.tokens)
+                    value = (row.scope, row.tokens[: position + 1]) if real else "rejected"
+                    holding.shelf.pool.cells[cell.index][offset] = value
+                    holding.wrote(position + 1)
+            row.length += size
+        self.seen.append(row.tokens.tolist())
+
+    @precondition(lambda self: self.rows)
+    @rule(data=st.data(), publish=st.booleans(), release=st.booleans(), leave=st.booleans())
+    def pause_or_end(self, data, publish, release, leave):
+        row = self.pick(data)
+        if publish:
+            self.memory.publish(row)
+        if release or leave:
+            self.memory.release(row)
+            self.memory.relax()
+        if leave:
+            self.rows.remove(row)
+
+    @rule()
+    def evict(self):
+        self.memory._evict()
+
+    @invariant()
+    def every_row_reads_its_own_kv(self):
+        for row in self.rows:
+            for holding, store in zip(row.holdings, self.stores, strict=False):
+                first = max(row.length - WINDOW + 1, 0) if store.forgets else 0
+                for position in range(first, row.length):
+                    cell, offset = place(holding, position)
+                    value = holding.shelf.pool.cells[cell.index][offset]
+                    assert value == (row.scope, row.tokens[: position + 1])
+
+    @invariant()
+    def the_books_balance(self):
+        saved = [part for prefix in self.memory.prefixes._sorted for part in prefix.saved]
+        saved = [getattr(part, "inner", part) for part in saved]
+        holders = [h for row in self.rows for h in row.holdings]
+        if self.border:
+            holders = [stage for holder in holders for stage in (holder._plain, holder._coded)]
+        holders += [part for part in saved if isinstance(part, Pages)]
+        references = Counter(cell for holder in holders for cell in holder.cells)
+        assert all(cell.refs == count for cell, count in references.items())
+        shelves = [shelf for store in self.stores for shelf in store.shelves()]
+        assert sum(map(len, shelves)) == len(references)
+        held = sum(len(cell) for shelf in shelves for cell in shelf.pool.cells)
+        held += sum(len(part.content.tensors) for part in saved if isinstance(part, Copy))
+        assert held == self.budget.used <= self.budget.limit
+
+    def teardown(self):
+        if hasattr(self, "memory"):
+            self.memory.clear()
+            assert self.budget.used == 0
+
+
+TestMemory = Machine.TestCase
+TestMemory.settings = settings(max_examples=500, stateful_step_count=30)
+
+
+class Floor:
+    def __init__(self, floor):
+        self.floor = floor
+
+    def release(self):
+        pass
+
+
+@given(st.lists(st.tuples(few_tokens, st.integers(0, 6)), max_size=12), few_tokens)
+def test_the_index_finds_the_longest_usable_match(entries, query):
+    index, best = PrefixIndex(), 0
+    for tokens, floor in entries:
+        index.add(Prefix("", array("i", tokens), [Floor(floor)]))
+        common = max(n for n in range(min(len(tokens), len(query)) + 1) if tokens[:n] == query[:n])
+        best = max(best, common if common >= floor else 0)
+    assert index.find("", array("i", query))[1] == best
+    assert index.find("other", array("i", query)) == (None, 0)

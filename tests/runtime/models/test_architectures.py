@@ -1,0 +1,93 @@
+"""A dozen of the sweep's architectures, and what models with their own caches can do."""
+
+import pytest
+
+from stepfuse import ConfigError
+from stepfuse.runtime.cache import own
+from stepfuse.runtime.models import fused
+from support import architectures
+from support.engines import driving
+from support.models import stock_greedy, tokens_for
+
+PROMPT = tokens_for(0, 40)
+
+
+@pytest.mark.parametrize(
+    ("name", "served"),
+    [
+        *(
+            (name, "packed")
+            for name in ("qwen3_moe", "mixtral", "gpt_oss", "phi3", "cohere2", "glm4")
+        ),
+        *(
+            (name, "grouped")
+            for name in ("qwen3_5", "mamba2", "deepseek_v3", "gemma2", "falcon_h1")
+        ),
+        ("llama4", "alone"),
+    ],
+)
+def test_batched_logprobs_equal_the_stock_models(tmp_path, name, served):
+    assert architectures.check(architectures.write(tmp_path, name)) == served
+
+
+def test_a_model_that_fails_the_probe_keeps_its_own_caches(tiny, monkeypatch):
+    monkeypatch.setattr(fused.Rotation, "__call__", lambda self, heads, norm: heads)
+    with driving(tiny()) as driver:
+        assert not driver.traits.packed
+        assert driver.generate(PROMPT, 8) == stock_greedy(tiny(), PROMPT, 8)
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "gemma2"])
+def test_rejection_at_each_position_with_a_drafter_of_the_same_kind(tiny, kind):
+    want = stock_greedy(tiny(kind), PROMPT, 50)
+    with driving(tiny(kind), {"composition.draft.model": tiny(kind)}) as driver:
+        row = driver.start(PROMPT)
+        got = list(driver.settle()[row].tokens)
+        before = driver.load.forward_tokens
+        for accepted in (0, 1, 2, 3, 0, 0, 0, 1, 2, 2, 2, 2, 3, 1):
+            driver.draft(row, got[-1:], 3)
+            proposed = list(driver.settle()[row].tokens)
+            assert proposed == want[len(got) : len(got) + 3]
+            proposed[accepted:] = [token + 1 for token in proposed[accepted:]]
+            outcome = driver.ask(row, got[-1:], proposed=tuple(proposed))
+            got += outcome.tokens
+            assert (outcome.rejected_at, outcome.target_length) == (accepted, 39 + len(got))
+        assert got == want[: len(got)]
+        assert driver.load.forward_tokens - before < 14 * (4 + 8), "a rollback should be short"
+
+
+def test_decode_rows_share_one_call_and_are_merged_once(tiny, monkeypatch):
+    merges, merge = [], own.Batch.__init__
+    with driving(tiny("hybrid")) as driver:
+        monkeypatch.setattr(own.Batch, "__init__", lambda *a: merges.append(len(a[1])) or merge(*a))
+        got = {driver.start(tokens_for(size, size)): [] for size in (5, 9, 30)}
+        for _ in range(10):
+            for row, outcome in driver.settle().items():
+                got[row] += outcome.tokens
+                driver.send(row, outcome.tokens)
+        assert merges == [3]
+        assert list(got.values()) == [
+            stock_greedy(tiny("hybrid"), tokens_for(n, n), 10) for n in (5, 9, 30)
+        ]
+        driver.close(*got)
+        driver.tick()
+        driver.engine.reset()
+        assert driver.load.kv_bytes == 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"composition.paged_kv": True},
+        {"composition.kv.override": 8},
+        {"composition.compiled_decode": True},
+    ],
+    ids=str,
+)
+def test_what_needs_our_own_kv_is_refused_by_name(tiny, settings):
+    name = next(iter(settings)).removesuffix(".override")
+    with (
+        pytest.raises(ConfigError, match=f"{name} can't be used: this"),
+        driving(tiny("mamba"), settings),
+    ):
+        pass
