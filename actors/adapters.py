@@ -8,18 +8,18 @@ from pathlib import Path
 import anyio
 
 from stepfuse.config.errors import ConfigError, RequestError
-from stepfuse.runtime.engine.messages import Traits
+from stepfuse.runtime.engine.messages import EngineInfo
 from stepfuse.runtime.models.lora import Lora, read_lora
 
 
-class Mounts:
+class AdapterRegistry:
     def __init__(
-        self, traits: Traits, taken: Iterable[str], keep: Callable[[list[Lora]], Awaitable[None]]
+        self, info: EngineInfo, taken: Iterable[str], keep: Callable[[list[Lora]], Awaitable[None]]
     ) -> None:
         """`keep` has the engine hold exactly the adapters given."""
         self.names: dict[str, str] = {}
         """From an adapter's name to its content's hash. It is replaced, and never changed."""
-        self._shapes, self._taken, self._keep = traits.adaptable, set(taken), keep
+        self._shapes, self._taken, self._keep = info.adaptable, set(taken), keep
         self._held: dict[str, Lora] = {}
         self._users: Counter[str] = Counter()
         self._turn = anyio.Lock()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import anyio
 from anyio.streams.memory import MemoryObjectSendStream
 
-from stepfuse.actors.metrics import Meters
+from stepfuse.actors.metrics import Metrics
 from stepfuse.config.errors import GenerationError, OverloadedError
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.engine.messages import (
@@ -18,8 +18,8 @@ from stepfuse.runtime.engine.messages import (
     Costs,
     Draft,
     Drafted,
+    EngineStats,
     Failure,
-    Load,
     Open,
     Outcome,
     Question,
@@ -91,8 +91,8 @@ class RowChannel:
 
 class BatchActor:
     def __init__(self, engine: "Engine", device: DeviceThread, capacity: int) -> None:
-        self.load, self._costs = Load(), Costs()
-        self.device, self.meters = device, Meters()
+        self.stats, self._costs = EngineStats(), Costs()
+        self.device, self.metrics = device, Metrics()
         self._engine, self._capacity = engine, capacity
         self._held: Counter[str] = Counter()
         self._rows: dict[int, RowChannel] = {}
@@ -128,9 +128,9 @@ class BatchActor:
             messages = await self._gather(answered, busy)
             step = partial(self._engine.step, messages)
             report = await self.device.call(step, then=self._engine.run_ahead)
-            self.load, self._costs, busy = report.load, report.costs, report.busy
+            self.stats, self._costs, busy = report.stats, report.costs, report.busy
             if report.shares:
-                self.meters.forward(report.shares)
+                self.metrics.forward(report.shares)
             answered = {
                 row
                 for row, answer in report.answers.items()

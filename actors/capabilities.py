@@ -4,13 +4,13 @@ from typing import Any
 
 import msgspec
 
-from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.model_info import ModelInfo
 
 
-def capabilities(served: Served, caching: bool) -> dict[str, Any]:
-    traits, composition = served.traits, served.traits.composition
-    sees = not isinstance(served.eyes, str)
-    method = "autoregressive" if traits.context == "causal" else "denoising"
+def capabilities(model: ModelInfo, caching: bool) -> dict[str, Any]:
+    composition = model.composition
+    sees = not isinstance(model.image_processor, str)
+    method = "autoregressive" if model.context == "causal" else "denoising"
     return {
         "method": method,
         "grouped_methods": [method, *["speculative"] * bool(composition.draft)],
@@ -26,10 +26,10 @@ def capabilities(served: Served, caching: bool) -> dict[str, Any]:
         "speculative_logprobs": method == "autoregressive",
         "media_batch": sees,
         "media_prefix_cache": sees and caching,
-        "packed": traits.packed,
-        "device": traits.device,
-        "dtype": traits.dtype,
-        "max_context": traits.max_context,
-        "kv_budget": traits.kv_budget,
+        "packed": model.packed,
+        "device": model.device,
+        "dtype": model.dtype,
+        "max_context": model.max_context,
+        "kv_budget": model.kv_budget,
         "composition": msgspec.to_builtins(composition),
     }

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.grammar.masks import Mask, allows
-from stepfuse.actors.grammar.state import Guide
-from stepfuse.actors.inputs.prepared import Kit
-from stepfuse.actors.proposers.proposal import Trial
-from stepfuse.runtime.engine.messages import Block, Logprob, Outcome, Step
+from stepfuse.actors.grammar.state import GrammarState
+from stepfuse.actors.inputs.prepared import PreparedPrompt
+from stepfuse.actors.proposers.proposal import Proposal
+from stepfuse.runtime.engine.messages import Logprob, MaskedSpan, Outcome, Step
 
 
 class Final(NamedTuple):
@@ -21,20 +21,20 @@ class Denoiser:
     """A step depends on the block's revealed positions, which no checkpoint has. So a resumed
     choice denoises its last block again, and this keeps a text and a guide of its own."""
 
-    def __init__(self, kit: Kit, given: Sequence[int]) -> None:
+    def __init__(self, prepared: PreparedPrompt, given: Sequence[int]) -> None:
         """`given` is the reply so far."""
-        plan, rules, traits = kit.plan, kit.rules, kit.served.traits
+        plan, rules, model = prepared.plan, prepared.rules, prepared.model
         assert plan.denoising
-        assert kit.served.mask_token is not None
-        self._plan, self._options, self._composition = plan, plan.denoising, traits.composition
-        self._mask_token, self._context = kit.served.mask_token, traits.max_context
-        self._caches = traits.context == "blocks"
+        assert prepared.model.mask_token is not None
+        self._plan, self._options, self._composition = plan, plan.denoising, model.composition
+        self._mask_token, self._context = prepared.model.mask_token, model.max_context
+        self._caches = model.context == "blocks"
         # With no suffix to see, a block-causal model needs nothing past the current block.
         self._rolls = self._caches and not plan.suffix
         budgeted = rules.stages.closing and rules.reasoning_budget is not None
         masked = rules.content or rules.calls or rules.stages.needs_marker or rules.min_tokens
         self._in_order = bool(masked or rules.fills or budgeted)
-        self._guide, self._text = Guide(rules), list(plan.prompt)
+        self._grammar, self._text = GrammarState(rules), list(plan.prompt)
         self._given = [*plan.prompt, *given]
         self._revealed: dict[int, Final] = {}
         self._over = False
@@ -43,7 +43,7 @@ class Denoiser:
 
     async def advance(self, row: RowChannel) -> tuple[list[Final], Outcome | None]:
         """A jump, or else a step. Returns the new end of the reply, and any forward's outcome."""
-        mask = await self._guide.mask() if self._in_order else None
+        mask = await self._grammar.mask() if self._in_order else None
         outcome, start = None, len(self._text)
         if forced := await self._forced(row, mask):
             # A jump needs no forward, except for the logprobs that its tokens have while masked.
@@ -66,15 +66,15 @@ class Denoiser:
         start = position - (position - origin) % size
         return range(start, start + size)
 
-    async def _forced(self, row: RowChannel, mask: Mask) -> Trial | None:
-        composition, guide, plan = self._composition, self._guide, self._plan
-        if not mask or not (composition.grammar_jump or (composition.fill and guide.filling)):
+    async def _forced(self, row: RowChannel, mask: Mask) -> Proposal | None:
+        composition, grammar, plan = self._composition, self._grammar, self._plan
+        if not mask or not (composition.grammar_jump or (composition.fill and grammar.filling)):
             return None
         end = min(self._block_at(len(self._text)).stop, len(plan.prompt) + plan.max_tokens)
-        trial = Trial(row, guide, self._text, mask, end - len(self._text))
-        with guide.trying():
-            await trial.add_forced()
-        return trial if trial.proposed else None
+        proposal = Proposal(row, grammar, self._text, mask, end - len(self._text))
+        with grammar.trying():
+            await proposal.add_forced()
+        return proposal if proposal.proposed else None
 
     def _step(self, row: RowChannel, masks: tuple[Mask, ...], only_masks: bool) -> Step:
         plan, text, options = self._plan, self._text, self._options
@@ -90,14 +90,14 @@ class Denoiser:
         )
         masked = [at - start for at in gap[: current.stop - len(text)] if at not in self._revealed]
         least = -(-options.block_length // (options.max_steps or options.block_length))
-        block = Block(
+        block = MaskedSpan(
             tokens=(*text[start:], *shown, *plan.suffix),
             masked=tuple(masked[: len(masks)] if only_masks else masked),
             least=len(masks) if only_masks else least,
             threshold=options.threshold,
             in_order=self._in_order,
         )
-        return Step(known=tuple(text[row.sent : start]), block=block, masks=masks)
+        return Step(known=tuple(text[row.sent : start]), masked_span=block, masks=masks)
 
     def _reveal(self, position: int, token: int, logprob: Logprob | None, forced: bool) -> None:
         wanted = self._plan.sampling.logprobs is not None
@@ -107,7 +107,7 @@ class Denoiser:
         finals: list[Final] = []
         while not self._over and (final := self._revealed.pop(len(self._text), None)):
             # Only a step's first token was sampled under a mask. The others must pass theirs now.
-            if self._in_order and finals and not allows(await self._guide.mask(), final.token):
+            if self._in_order and finals and not allows(await self._grammar.mask(), final.token):
                 self._revealed.clear()
                 break
             # What the reader already has stands, even if rounding now favours another token.
@@ -118,7 +118,7 @@ class Denoiser:
 
     def _append(self, token: int) -> None:
         self._text.append(token)
-        ends = self._guide.ends(token)
+        ends = self._grammar.ends(token)
         if self._in_order and not ends:
-            self._guide.advance(token)
-        self._over = ends or self._guide.complete
+            self._grammar.advance(token)
+        self._over = ends or self._grammar.complete

@@ -10,15 +10,15 @@ import msgspec
 
 from stepfuse.actors.chat.format import ChatFormat
 from stepfuse.actors.chat.template import Template
-from stepfuse.actors.inputs.images import Eyes
-from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.images import ImageProcessor
+from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.errors import ConfigError, ModelError, explain
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve
 from stepfuse.config.settings import SamplingDefaults, Settings
 from stepfuse.runtime.backends import startup
-from stepfuse.runtime.engine.messages import Traits
+from stepfuse.runtime.engine.messages import EngineInfo
 from stepfuse.runtime.models.files import load_failure, locate, read_json
 
 if TYPE_CHECKING:
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
+def load(settings: Settings) -> Iterator[tuple["Engine", ModelInfo]]:
     """Enter and leave this on the device thread."""
     folder = locate_model(settings.model.id, trusted := settings.model.trust_remote_code)
     log.info("loading", model=settings.model.id)
     startup.import_mlx_lm()
     from stepfuse.runtime.engine.assembly import open_engine
-    from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, why_blind
+    from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, why_no_images
 
     config = read_json(folder / "config.json")
     generation = read_json(folder / "generation_config.json")
@@ -45,27 +45,28 @@ def load(settings: Settings) -> Iterator[tuple["Engine", Served]]:
         tokenizing = aside.submit(_tokenizer, folder, trusted)
         early = aside.submit(lambda: _vocabulary(tokenizing.result(), declared, sources))
         draft_folder = _draft_folder(settings, tokenizing)
-        engine, traits = stack.enter_context(open_engine(folder, settings, draft_folder))
+        engine, info = stack.enter_context(open_engine(folder, settings, draft_folder))
         aside.shutdown()
         tokenizer = tokenizing.result()
-        if declared == traits.vocabulary:
+        if declared == info.vocab_size:
             vocabulary = early.result()
         else:  # a few architectures pad their heads, or name the size otherwise
-            vocabulary = _vocabulary(tokenizer, traits.vocabulary, sources)
+            vocabulary = _vocabulary(tokenizer, info.vocab_size, sources)
         if sighted and (own := read_json(folder / "chat_template.json").get("chat_template")):
             tokenizer.chat_template, tokenizer.has_chat_template = own, True
-        denoises = traits.context != "causal"
-        served = Served(
-            traits=traits,
+        denoises = info.context != "causal"
+        model = ModelInfo(
+            **msgspec.structs.asdict(info),
             vocabulary=vocabulary,
             chat=ChatFormat(Template(tokenizer, settings.model.chat_template, sighted), vocabulary),
             defaults=defaults,
             whitespace=settings.grammar.whitespace,
-            eyes=why_blind(folder) or Eyes(folder, rope_axes(config) is None, settings.media),
-            mask_token=_mask_token(config, tokenizer, traits) if denoises else None,
+            image_processor=why_no_images(folder)
+            or ImageProcessor(folder, rope_axes(config) is None, settings.media),
+            mask_token=_mask_token(config, tokenizer, info) if denoises else None,
             denoising=settings.denoising,
         )
-        yield engine, served
+        yield engine, model
 
 
 def locate_model(name: str, with_code: bool = False) -> Path:
@@ -98,11 +99,11 @@ def _draft_folder(settings: Settings, target: Future[Any]) -> Path | None:
     return folder
 
 
-def _mask_token(config: dict[str, Any], tokenizer: Any, traits: Traits) -> int:
+def _mask_token(config: dict[str, Any], tokenizer: Any, info: EngineInfo) -> int:
     from stepfuse.runtime.models.denoisers import LLADA_MASK_TOKEN
 
     for token in (config.get("mask_token_id"), tokenizer.mask_token_id, LLADA_MASK_TOKEN):
-        if token is not None and token in range(traits.vocabulary):
+        if token is not None and token in range(info.vocab_size):
             return int(token)
     raise ModelError("the model has no mask token: set mask_token_id in its config.json")
 

@@ -13,7 +13,7 @@ def _histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram
     return Histogram(f"stepfuse_{name}", meaning, buckets=buckets, registry=None)
 
 
-class Meters:
+class Metrics:
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         """The usage of ended requests."""
@@ -37,5 +37,5 @@ class Meters:
 
     def forward(self, shares: list[Share]) -> None:
         self.rows.observe(len(shares))
-        self.tokens.observe(sum(share.known + share.riders for share in shares))
+        self.tokens.observe(sum(share.known + share.uncommitted for share in shares))
         self.recent.append((self.recent[-1][0] + 1 if self.recent else 1, shares))

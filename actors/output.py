@@ -9,12 +9,14 @@ from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.runtime.engine.messages import Logprob
 
 
-class Outbox:
+class OutputProcessor:
     """A token that was forced waits here for the forward that scores it, if logprobs are wanted."""
 
-    def __init__(self, index: int, plan: Plan, vocabulary: Vocabulary, singly: bool) -> None:
-        """With `singly`, a delta has one token or the ending, however the tokens came."""
-        self._index, self._vocabulary, self._singly = index, vocabulary, singly
+    def __init__(
+        self, index: int, plan: Plan, vocabulary: Vocabulary, one_token_deltas: bool
+    ) -> None:
+        """With `one_token_deltas`, a delta has one token or the ending, however the tokens came."""
+        self._index, self._vocabulary, self._singly = index, vocabulary, one_token_deltas
         self._with_logprobs = plan.sampling.logprobs is not None
         self._unscored_prompt = len(plan.prompt) - 1 if plan.score_prompt else 0
         self._tokens: list[tuple[int, Parsed, str]] = []

@@ -9,46 +9,54 @@ from itertools import zip_longest
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.checkpoints.checkpoint import Progress
 from stepfuse.actors.denoiser import Denoiser
-from stepfuse.actors.grammar.state import Guide
-from stepfuse.actors.inputs.prepared import Kit
-from stepfuse.actors.output import Outbox
-from stepfuse.actors.proposers.proposal import Source, Trial
+from stepfuse.actors.grammar.state import GrammarState
+from stepfuse.actors.inputs.prepared import PreparedPrompt
+from stepfuse.actors.output import OutputProcessor
+from stepfuse.actors.proposers.proposal import Proposal, Proposer
 from stepfuse.actors.types import Delta, FinishReason
 from stepfuse.config.errors import GenerationError
 from stepfuse.runtime.engine.messages import MAX_PROPOSED, Logprob, Outcome, Step
 
 _LONGEST_JUMP = 256
 # Running ahead wastes a forward when it guesses wrong, so it waits for this many plain steps.
-_CALM = 16
+_PLAIN_STEPS_TO_RUN_AHEAD = 16
 
 
 class RequestActor:
-    def __init__(self, kit: Kit, choice: int, index: int, singly: bool) -> None:
+    def __init__(
+        self, prepared: PreparedPrompt, choice: int, index: int, one_token_deltas: bool
+    ) -> None:
         """`choice` counts within its request, and `index` within its stream."""
         self.usage: Counter[str] = Counter()
-        self._kit, self._plan, self._composition = kit, kit.plan, kit.composition
-        self._tokens = array("i", kit.plan.prompt)
-        self._guide, self._parser, self._sources = (
-            Guide(kit.rules),
-            kit.parser(choice),
-            kit.sources(),
+        self._prepared, self._plan, self._composition = (
+            prepared,
+            prepared.plan,
+            prepared.composition,
         )
-        self._outbox = Outbox(index, kit.plan, kit.rules.vocabulary, singly)
-        self._left = kit.plan.max_tokens
+        self._tokens = array("i", prepared.plan.prompt)
+        self._grammar, self._parser, self._proposers = (
+            GrammarState(prepared.rules),
+            prepared.parser(choice),
+            prepared.proposers(),
+        )
+        self._output = OutputProcessor(
+            index, prepared.plan, prepared.rules.vocabulary, one_token_deltas
+        )
+        self._left = prepared.plan.max_tokens
         self._finish: FinishReason | None = None if self._left else "length"
         self._ended = False
-        self._calm = 0 if kit.restless else _CALM
+        self._plain_steps = 0 if prepared.expects_speculation else _PLAIN_STEPS_TO_RUN_AHEAD
 
     def replay(self, progress: Progress) -> list[Delta]:
         """Take up where a checkpoint left off. Returns the deltas up to there."""
         if progress.prompt_logprobs:
-            self._outbox.score(progress.prompt_logprobs)
+            self._output.score(progress.prompt_logprobs)
         deltas = []
         for token, logprob in zip_longest(progress.tokens, progress.logprobs):
             if self._finish:
                 raise GenerationError("it has tokens after its end")
             self._commit(token, logprob, "resumed")
-            deltas += self._outbox.take()
+            deltas += self._output.take()
         if progress.finished:
             if not self._finish:
                 self._commit(min(self._plan.eos or self._plan.stop_tokens), None, "resumed")
@@ -58,75 +66,77 @@ class RequestActor:
     async def run(self, row: RowChannel, emit: Callable[[list[Delta]], Awaitable[None]]) -> None:
         while True:
             await self._jump()
-            if self._finish and not self._outbox.unscored:
+            if self._finish and not self._output.unscored:
                 row.close()  # before a slow reader can keep it
                 await emit(self._last())
                 return
-            await emit(self._outbox.take())
+            await emit(self._output.take())
             await self._advance(row)
 
     async def _advance(self, row: RowChannel) -> None:
-        trial, source = await self._propose(row)
-        self._settle(trial, source, await row.ask(self._step(row, trial)))
+        proposal, proposer = await self._propose(row)
+        self._settle(proposal, proposer, await row.ask(self._step(row, proposal)))
 
     def _last(self) -> list[Delta]:
         assert self._finish
         ended, self._ended = self._ended, True
         if ended:
             return []
-        rest = self._parser.flush(self._guide.rest())
-        return self._outbox.last(rest, self._finish, self._parser.stopped)
+        rest = self._parser.flush(self._grammar.rest())
+        return self._output.last(rest, self._finish, self._parser.stopped)
 
     async def _jump(self) -> None:
         """Commit the tokens that have no alternative. They ride in the next step as known."""
-        composition, guide = self._composition, self._guide
+        composition, grammar = self._composition, self._grammar
         for _ in range(_LONGEST_JUMP):
-            wanted = composition.grammar_jump or (composition.fill and guide.filling)
-            if self._finish or not wanted or (token := await guide.forced()) is None:
+            wanted = composition.grammar_jump or (composition.fill and grammar.filling)
+            if self._finish or not wanted or (token := await grammar.forced()) is None:
                 return
             self._commit(token, None, "forced")
-            self._calm = 0
+            self._plain_steps = 0
 
-    async def _propose(self, row: RowChannel) -> tuple[Trial, Source | None]:
-        """The first source that has anything to offer makes this step's proposals."""
-        mask = None if self._finish else await self._guide.mask()
+    async def _propose(self, row: RowChannel) -> tuple[Proposal, Proposer | None]:
+        """The first proposer that has anything to offer makes this step's proposals."""
+        mask = None if self._finish else await self._grammar.mask()
         room = 0 if self._finish else min(self._left - 1, MAX_PROPOSED)
         if (plain := self._composition.kv.quantized_kv_start - len(self._tokens)) >= 0:
             room = min(room, plain)  # one forward can't read a row both plain and encoded
-        trial = Trial(row, self._guide, self._tokens, mask, room)
-        for source in self._sources if room else ():
-            with self._guide.trying():
-                await source.propose(trial)
-                if trial.proposed:
-                    await trial.add_forced()
-                    return trial, source
-        return trial, None
+        proposal = Proposal(row, self._grammar, self._tokens, mask, room)
+        for proposer in self._proposers if room else ():
+            with self._grammar.trying():
+                await proposer.propose(proposal)
+                if proposal.proposed:
+                    await proposal.add_forced()
+                    return proposal, proposer
+        return proposal, None
 
-    def _step(self, row: RowChannel, trial: Trial) -> Step:
-        self._calm = 0 if trial.proposed else self._calm + 1
+    def _step(self, row: RowChannel, proposal: Proposal) -> Step:
+        self._plain_steps = 0 if proposal.proposed else self._plain_steps + 1
         return Step(
             known=tuple(self._tokens[row.sent :]),
-            proposed=tuple(trial.proposed),
-            masks=tuple(trial.masks) if any(trial.masks) else (),
-            score=self._outbox.unscored,
-            ahead=self._calm > _CALM and self._left > 1 and not self._finish,
+            proposed=tuple(proposal.proposed),
+            masks=tuple(proposal.masks) if any(proposal.masks) else (),
+            score=self._output.unscored,
+            ahead=self._plain_steps > _PLAIN_STEPS_TO_RUN_AHEAD
+            and self._left > 1
+            and not self._finish,
         )
 
-    def _settle(self, trial: Trial, source: Source | None, outcome: Outcome) -> None:
-        self._outbox.score(outcome.known_logprobs)
+    def _settle(self, proposal: Proposal, proposer: Proposer | None, outcome: Outcome) -> None:
+        self._output.score(outcome.known_logprobs)
         self._count(outcome)
         before = self._left
         for at, token in enumerate(outcome.tokens):
             if not self._finish:
-                name = source.name if source and at < outcome.rejected_at else "sampled"
+                name = proposer.name if proposer and at < outcome.rejected_at else "sampled"
                 self._commit(token, outcome.logprobs[at] if outcome.logprobs else None, name)
-        if source:
-            proposed, kept = len(trial.proposed), min(outcome.rejected_at, before - self._left)
-            source.settle(proposed, outcome.rejected_at)
+        if proposer:
+            proposed, kept = len(proposal.proposed), min(outcome.rejected_at, before - self._left)
+            proposer.settle(proposed, outcome.rejected_at)
             self.usage.update(proposed_tokens=proposed, accepted_tokens=kept)
-            self._kit.meters.proposed[source.name] += proposed
-            self._kit.meters.accepted[source.name] += kept
-            if source.name == "prediction":
+            self._prepared.metrics.proposed[proposer.name] += proposed
+            self._prepared.metrics.accepted[proposer.name] += kept
+            if proposer.name == "prediction":
                 self.usage.update(
                     accepted_prediction_tokens=kept, rejected_prediction_tokens=proposed - kept
                 )
@@ -140,11 +150,13 @@ class RequestActor:
         self._left -= 1
         self.usage["completion_tokens"] += 1
         self.usage["forced_tokens"] += source == "forced"
-        if not (ends := self._guide.ends(token)):
+        if not (ends := self._grammar.ends(token)):
             self._tokens.append(token)
-            self._outbox.add(token, self._parser.feed(self._guide.advance(token)), logprob, source)
-            self.usage["reasoning_tokens"] = self._guide.reasoning_tokens
-        if ends or self._parser.stopped or self._guide.complete:
+            self._output.add(
+                token, self._parser.feed(self._grammar.advance(token)), logprob, source
+            )
+            self.usage["reasoning_tokens"] = self._grammar.reasoning_tokens
+        if ends or self._parser.stopped or self._grammar.complete:
             self._finish = "tool_calls" if self._parser.called else "stop"
         elif not self._left:
             self._finish = "length"
@@ -155,7 +167,7 @@ class DenoisingActor(RequestActor):
 
     @cached_property
     def _denoiser(self) -> Denoiser:
-        return Denoiser(self._kit, self._tokens[len(self._plan.prompt) :])
+        return Denoiser(self._prepared, self._tokens[len(self._plan.prompt) :])
 
     async def _jump(self) -> None:
         pass

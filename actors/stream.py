@@ -11,7 +11,7 @@ import msgspec
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
 from stepfuse.actors.grammar.sources import Parse
-from stepfuse.actors.metrics import Meters
+from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.output import joined_calls
 from stepfuse.actors.request import RequestActor
 from stepfuse.actors.types import Choice, Delta, Done, Result, Usage
@@ -94,12 +94,12 @@ class Stream:
             total["cached_tokens"] -= sum(usage["cached_tokens"] for usage in own[1:])
         return Usage(**total)
 
-    async def run(self, meters: Meters, arrived: float) -> None:
+    async def run(self, metrics: Metrics, arrived: float) -> None:
         """Never raises: whatever goes wrong ends this stream alone."""
         with self._scope:
             async with anyio.create_task_group() as tasks:
                 for actor, row in self._choices:
-                    tasks.start_soon(self._run_choice, actor, row, meters, arrived)
+                    tasks.start_soon(self._run_choice, actor, row, metrics, arrived)
             self.end(Done(usage=self.usage))
 
     def end(self, ending: Done | StepfuseError) -> None:
@@ -122,15 +122,15 @@ class Stream:
         self._unread.put_nowait(None)
 
     async def _run_choice(
-        self, actor: RequestActor, row: RowChannel, meters: Meters, last: float
+        self, actor: RequestActor, row: RowChannel, metrics: Metrics, last: float
     ) -> None:
-        meter = meters.first_token
+        meter = metrics.first_token
 
         async def emit(deltas: list[Delta]) -> None:
             nonlocal meter, last
             if deltas and deltas[0].tokens:
                 meter.observe((now := time.monotonic()) - last)
-                meter, last = meters.inter_token, now
+                meter, last = metrics.inter_token, now
             for delta in deltas:
                 if self._ending is None:
                     await self._unread.put(delta)

@@ -12,7 +12,7 @@ import msgspec
 import structlog
 from anyio.abc import TaskGroup
 
-from stepfuse.actors.adapters import Mounts
+from stepfuse.actors.adapters import AdapterRegistry
 from stepfuse.actors.batch import BatchActor
 from stepfuse.actors.capabilities import capabilities
 from stepfuse.actors.chat.messages import images_in
@@ -20,8 +20,8 @@ from stepfuse.actors.chat.tools.declarations import declared
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, check, restored
 from stepfuse.actors.checkpoints.journal import Journal
 from stepfuse.actors.grammar.sources import normalise
-from stepfuse.actors.inputs.images import Prepared
-from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.images import PreparedImage
+from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.openings import openings
 from stepfuse.actors.inputs.prepared import Outfitter
 from stepfuse.actors.inputs.processor import Admission, check_choices, planned
@@ -42,20 +42,25 @@ class Runtime:
     """A served model. Get one from `Runtime.open`, and use it on the event loop that opened it."""
 
     def __init__(
-        self, config: Config, served: Served, batch: BatchActor, journal: Journal, tasks: TaskGroup
+        self,
+        config: Config,
+        model: ModelInfo,
+        batch: BatchActor,
+        journal: Journal,
+        tasks: TaskGroup,
     ) -> None:
         self.config = config
         self.journal = journal
-        self.served = served
+        self.model_info = model
         self.batch = batch
         self.stopped: str | None = None
         """Why no request is admitted any more."""
         self._tasks = tasks
         self._planners, self._viewers = anyio.CapacityLimiter(8), anyio.CapacityLimiter(4)
-        self._mounts = Mounts(
-            served.traits, (config.model.id, *config.model.aliases), batch.keep_adapters
+        self._adapters = AdapterRegistry(
+            model, (config.model.id, *config.model.aliases), batch.keep_adapters
         )
-        self._outfitter = Outfitter(served, config.grammar, self._planners, batch.meters)
+        self._outfitter = Outfitter(model, config.grammar, self._planners, batch.metrics)
         self._streams: set[Stream] = set()
         self._numbers = count()
         self._batching = anyio.CancelScope()
@@ -67,7 +72,7 @@ class Runtime:
         config = _config(source)
         device, loaded = DeviceThread(), ExitStack()
         try:
-            engine, served = await device.call(lambda: loaded.enter_context(load(config)))
+            engine, model = await device.call(lambda: loaded.enter_context(load(config)))
         except BaseException as error:
             # A load can't be interrupted. If we are cancelled, it cleans up behind us.
             with anyio.move_on_after(None if isinstance(error, Exception) else 0, shield=True):
@@ -78,7 +83,7 @@ class Runtime:
         raised: BaseException | None = None
         try:
             async with anyio.create_task_group() as tasks:
-                runtime = cls(config, served, batch, journal, tasks)
+                runtime = cls(config, model, batch, journal, tasks)
                 tasks.start_soon(runtime._run_batch)
                 try:
                     await runtime._check_journal()
@@ -98,20 +103,20 @@ class Runtime:
 
     @property
     def capabilities(self) -> dict[str, Any]:
-        return capabilities(self.served, self.config.memory.prefix_cache)
+        return capabilities(self.model_info, self.config.memory.prefix_cache)
 
     @property
     def adapters(self) -> list[str]:
-        return list(self._mounts.names)
+        return list(self._adapters.names)
 
     async def mount_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
         """Replaces any of that name. Running requests keep the one that they began with."""
         self._check_running()
-        await self._mounts.mount(name, folder)
+        await self._adapters.mount(name, folder)
 
     async def unmount_adapter(self, name: str) -> None:
         self._check_running()
-        await self._mounts.unmount(name)
+        await self._adapters.unmount(name)
 
     async def generate(self, request: Request) -> Result:
         async with self.stream(request) as events:
@@ -123,15 +128,15 @@ class Runtime:
 
     @asynccontextmanager
     async def stream_together(
-        self, requests: Sequence[Request], singly: bool = False, caller: Caller = _ANYONE
+        self, requests: Sequence[Request], one_token_deltas: bool = False, caller: Caller = _ANYONE
     ) -> AsyncIterator[Stream]:
         """One stream for several requests, with their choices numbered one after the other."""
         arrived = time.monotonic()
         images = [await self._prepared(images_in(request.messages)) for request in requests]
         admission = await self._off_loop(
-            lambda: planned(requests, images, self.served, self._mounts.names)
+            lambda: planned(requests, images, self.model_info, self._adapters.names)
         )
-        with closing(await self._admit(admission, caller, singly, arrived)) as stream:
+        with closing(await self._admit(admission, caller, one_token_deltas, arrived)) as stream:
             yield stream
 
     @asynccontextmanager
@@ -141,7 +146,7 @@ class Runtime:
         """Go on from a stream's `checkpoint()` or its JSON text, given the same images."""
         start = await self._off_loop(lambda: restored(checkpoint))
         sources = [(f"images[{at}]", image) for at, image in enumerate(images)]
-        async with self.replay(start, sources, singly=False) as stream:
+        async with self.replay(start, sources, one_token_deltas=False) as stream:
             yield stream
 
     @asynccontextmanager
@@ -149,22 +154,22 @@ class Runtime:
         self,
         start: Checkpoint,
         images: list[tuple[str, Any]],
-        singly: bool,
+        one_token_deltas: bool,
         caller: Caller = _ANYONE,
     ) -> AsyncIterator[Stream]:
         arrived, plans = time.monotonic(), len(start.plans)
-        await self._off_loop(lambda: check(start, self.served, self._mounts.names.values()))
+        await self._off_loop(lambda: check(start, self.model_info, self._adapters.names.values()))
         grammar, prepared = start.plans[0].grammar, await self._prepared(images)
         parse = normalise(grammar)[1] if grammar else None
         admission = Admission(start, [prepared] * plans, [None] * plans, parse)
-        with closing(await self._admit(admission, caller, singly, arrived)) as stream:
+        with closing(await self._admit(admission, caller, one_token_deltas, arrived)) as stream:
             yield stream
 
     async def tokenize(self, request: Request, framed: bool) -> tuple[int, ...]:
         """The prompt that a request would have, even if that is too long."""
         images = await self._prepared(images_in(request.messages))
         return await self._off_loop(
-            lambda: prompt_tokens(request, declared(request)[0], images, self.served, framed)[0]
+            lambda: prompt_tokens(request, declared(request)[0], images, self.model_info, framed)[0]
         )
 
     @property
@@ -183,35 +188,41 @@ class Runtime:
         self._batching.cancel()
 
     async def _admit(
-        self, admission: Admission, caller: Caller, singly: bool, arrived: float
+        self, admission: Admission, caller: Caller, one_token_deltas: bool, arrived: float
     ) -> Stream:
         start, number, config = admission.start, next(self._numbers), self.config
         check_choices(len(start.choices), config.server.limits.queue, caller)
-        actors = await admission.actors(self._outfitter, self.served.traits.max_context, singly)
+        actors = await admission.actors(
+            self._outfitter, self.model_info.max_context, one_token_deltas
+        )
         rows = [
             row
             for each, own in zip(start.plans, admission.images, strict=True)
-            for row in openings(each, own, self.served, number, caller, config.memory.prefix_cache)
+            for row in openings(
+                each, own, self.model_info, number, caller, config.memory.prefix_cache
+            )
         ]
         read: list[list[Delta]] = [[] for _ in actors]
         if admission.begun:
             read = await self._off_loop(lambda: admission.replay(actors))
         self._check_running()
-        self._mounts.check(each.adapter for each in start.plans)
+        self._adapters.check(each.adapter for each in start.plans)
         choices = list(zip(actors, self.batch.open(rows, caller.share), strict=True))
         stream = Stream(start, read, choices, admission.parse)
         self._streams.add(stream)
-        self._mounts.count((each.adapter for each in start.plans), 1)
+        self._adapters.count((each.adapter for each in start.plans), 1)
         self._tasks.start_soon(self._run_stream, stream, number, arrived)
         return stream
 
-    async def _prepared(self, images: list[tuple[str, Any]]) -> list[Prepared]:
+    async def _prepared(self, images: list[tuple[str, Any]]) -> list[PreparedImage]:
         if not images:
             return []
-        if isinstance(eyes := self.served.eyes, str):
-            raise RequestError(f"{images[0][0]}: an image can't be taken: {eyes}", images[0][0])
+        if isinstance(image_processor := self.model_info.image_processor, str):
+            raise RequestError(
+                f"{images[0][0]}: an image can't be taken: {image_processor}", images[0][0]
+            )
         return await anyio.to_thread.run_sync(
-            eyes.prepare, images, abandon_on_cancel=True, limiter=self._viewers
+            image_processor.prepare, images, abandon_on_cancel=True, limiter=self._viewers
         )
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
@@ -233,14 +244,14 @@ class Runtime:
         if "request_id" not in structlog.contextvars.get_contextvars():
             structlog.contextvars.bind_contextvars(request_id=number)
         try:
-            await stream.run(self.batch.meters, arrived)
+            await stream.run(self.batch.metrics, arrived)
         finally:
             stream.end(UnavailableError("the runtime is closed"))
             self._streams.discard(stream)
-            self.batch.meters.totals.update(msgspec.structs.asdict(stream.usage), requests=1)
+            self.batch.metrics.totals.update(msgspec.structs.asdict(stream.usage), requests=1)
         if adapters := [each.adapter for each in stream.plans if each.adapter]:
-            self._mounts.count(adapters, -1)
-            await self._mounts.tidy()
+            self._adapters.count(adapters, -1)
+            await self._adapters.tidy()
 
     async def _run_batch(self) -> None:
         try:

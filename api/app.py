@@ -111,7 +111,7 @@ def _described(runtime: Runtime) -> list[Route]:
 
     def card(name: str) -> dict[str, Any]:
         described = {"id": name, "object": "model", "created": started, "owned_by": "stepfuse"}
-        return described | {"max_model_len": runtime.served.traits.max_context}
+        return described | {"max_model_len": runtime.model_info.max_context}
 
     async def models(_: Request) -> Response:
         return JSON({"object": "list", "data": list(map(card, served_names(runtime)))})

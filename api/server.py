@@ -123,7 +123,7 @@ async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitabl
         # On Python 3.12 and later, hypercorn waits for ever on a client that doesn't read.
         tasks.cancel_scope.deadline = anyio.current_time() + 2 * _GOODBYE_SECONDS
 
-    traits = runtime.served.traits
+    traits = runtime.model_info
     url = f"http{'s' * options.ssl_enabled}://{f'[{host}]' if ':' in host else host}:{port}"
     log.info("ready", url=url, device=traits.device, dtype=traits.dtype, context=traits.max_context)
     vars(hypercorn_run)["TCPServer"] = _Connection

@@ -69,23 +69,23 @@ async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
         documents=body.documents,
         continue_final_message=body.continue_final_message,
     )
-    tokens, served = await runtime.tokenize(request, framed is not False), runtime.served
-    spellings = (served.vocabulary.spellings[token] for token in tokens)
+    tokens, model = await runtime.tokenize(request, framed is not False), runtime.model_info
+    spellings = (model.vocabulary.spellings[token] for token in tokens)
     names = (
         [each.decode(errors="backslashreplace") for each in spellings]
         if body.return_token_strs
         else None
     )
-    context = served.traits.max_context
+    context = model.max_context
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
 
 
 async def detokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
     body = checked(fields_in(raw, _Tokens.__struct_fields__), _Tokens)
     check_model(body.model, runtime)
-    check_ids(tuple(body.tokens), runtime.served, "tokens")
+    check_ids(tuple(body.tokens), runtime.model_info, "tokens")
     return {
-        "prompt": await anyio.to_thread.run_sync(runtime.served.vocabulary.text_of, body.tokens)
+        "prompt": await anyio.to_thread.run_sync(runtime.model_info.vocabulary.text_of, body.tokens)
     }
 
 

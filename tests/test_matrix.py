@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from stepfuse import ConfigError, GenerationError, RequestError
 from stepfuse.actors import supervisor
-from stepfuse.actors.grammar.matcher import Cursor
+from stepfuse.actors.grammar.matcher import Matcher
 from stepfuse.config.settings import CompositionSettings, DraftSettings, KVSettings
-from stepfuse.runtime.cache.own import Own
+from stepfuse.runtime.cache.own import OwnCaches
 from stepfuse.runtime.engine import core as engine
 from stepfuse.runtime.engine import execution
 from support import pairs
@@ -48,8 +48,8 @@ def test_the_cases_have_every_pair_and_every_setting():
 async def test_each_output_equals_its_plain_solo_run(matrix, number):
     cases = BATCHES[number]
     runtime = await matrix.check(cases)
-    load, meters = runtime.batch.load, runtime.batch.meters
-    assert max(len(shares) for _, shares in meters.recent) > 1
+    load, metrics = runtime.batch.stats, runtime.batch.metrics
+    assert max(len(shares) for _, shares in metrics.recent) > 1
     assert bool(load.preemptions) == bool(cases[0]["preemption"])
     assert load.draft_forwards or cases[0]["draft"] != "draft"
 
@@ -86,12 +86,12 @@ FAULTS = {
     "a recurrent state's rollback": (
         "hybrid",
         [["propose"]],
-        lambda patch: patch.setattr(Own, "rewind", lambda _, to: to),
+        lambda patch: patch.setattr(OwnCaches, "rewind", lambda _, to: to),
     ),
     "the grammar's rollback": (
         "full attention",
         [["grammar", "propose"]],
-        lambda patch: patch.setattr(Cursor, "roll_back", lambda _: None),
+        lambda patch: patch.setattr(Matcher, "roll_back", lambda _: None),
     ),
     "the masks": ("full attention", [["grammar", "propose"]], use_the_first_mask_throughout),
     "the adapter in the cache key": (

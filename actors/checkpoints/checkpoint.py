@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec import Struct
 
-from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.planning import Plan
 from stepfuse.actors.inputs.prompts import check_ids
 from stepfuse.actors.types import Delta, TokenLogprob
@@ -68,10 +68,10 @@ def restored(data: Mapping[str, Any] | str | bytes) -> Checkpoint:
         raise _damaged(str(error)) from None
 
 
-def check(checkpoint: Checkpoint, served: Served, adapters: Container[str]) -> None:
+def check(checkpoint: Checkpoint, model: ModelInfo, adapters: Container[str]) -> None:
     """That it can go on here, and give what it would have given."""
-    traits, scheme = served.traits, served.traits.kv_scheme
-    if checkpoint.model != traits.model:
+    scheme = model.kv_scheme
+    if checkpoint.model != model.fingerprint:
         raise Mismatch("the generation began on another model", "checkpoint")
     if checkpoint.kv_scheme != scheme:
         problem = (
@@ -84,12 +84,12 @@ def check(checkpoint: Checkpoint, served: Served, adapters: Container[str]) -> N
         raise _damaged("it has the wrong number of choices")
     owners = (plan for plan in checkpoint.plans for _ in range(plan.n))
     for plan, done in zip(owners, checkpoint.choices, strict=True):
-        if bool(plan.denoising) == (traits.context == "causal"):
+        if bool(plan.denoising) == (model.context == "causal"):
             raise _damaged("it has another method than the model")
         if plan.tools and plan.reply and not plan.reply.calls:
             raise _damaged("it has tools, and no syntax for their calls")
-        if max(1, len(done.tokens)) > plan.room(traits.max_context):
-            problem = f"the generation is longer than the context, {traits.max_context} tokens"
+        if max(1, len(done.tokens)) > plan.room(model.max_context):
+            problem = f"the generation is longer than the context, {model.max_context} tokens"
             raise RequestError(problem, "checkpoint", "context_length_exceeded")
         scored = len(done.tokens) if plan.sampling.logprobs is not None else 0
         if len(done.logprobs) != scored or len(done.tokens) > plan.max_tokens:
@@ -98,7 +98,7 @@ def check(checkpoint: Checkpoint, served: Served, adapters: Container[str]) -> N
         named = [token for entry in entries for token in (entry.token, *dict(entry.top))]
         given = (*plan.prompt, *plan.suffix, *plan.prediction, *plan.sampling.logit_bias)
         ids = (*given, *plan.eos, *plan.stop_tokens, *done.tokens, *named)
-        check_ids(ids, served, "checkpoint")
+        check_ids(ids, model, "checkpoint")
 
 
 def _plain(logprob: TokenLogprob) -> Logprob:

@@ -45,7 +45,7 @@ class Entry(msgspec.Struct):
 
 
 @dataclass(eq=False)
-class Page:
+class JournalChunk:
     """An entry that is being written to."""
 
     id: int
@@ -54,7 +54,7 @@ class Page:
 
 @dataclass(eq=False)
 class _Append:
-    page: Page
+    chunk: JournalChunk
     pieces: list[bytes]
     done: bool = False
     error: Exception | None = None
@@ -76,30 +76,32 @@ class Journal:
     async def check(self) -> None:
         await self._run(self._prune)
 
-    async def find(self, key: bytes) -> tuple[Entry, Page] | None:
+    async def find(self, key: bytes) -> tuple[Entry, JournalChunk] | None:
         return await self._run(lambda db: self._find(db, key))
 
-    async def begin(self, key: bytes, entry: Entry) -> Page:
-        def insert(db: sqlite3.Connection) -> Page:
+    async def begin(self, key: bytes, entry: Entry) -> JournalChunk:
+        def insert(db: sqlite3.Connection) -> JournalChunk:
             data = _sealed(entry)
             self._spend(db, len(data))
             sql = "INSERT INTO replies (key, touched, bytes, data) VALUES (?, ?, ?, ?)"
-            return Page(db.execute(sql, (key, time.time(), len(data), data)).lastrowid or 0, 0)
+            return JournalChunk(
+                db.execute(sql, (key, time.time(), len(data), data)).lastrowid or 0, 0
+            )
 
         return await self._run(insert)
 
     @contextmanager
-    def keeping(self, page: Page) -> Iterator[None]:
+    def keeping(self, chunk: JournalChunk) -> Iterator[None]:
         """Meanwhile, it is neither evicted nor expired."""
-        self._open.add(page.id)
+        self._open.add(chunk.id)
         try:
             yield
         finally:
-            self._open.discard(page.id)
+            self._open.discard(chunk.id)
 
-    async def append(self, page: Page, deltas: Iterable[Delta]) -> None:
+    async def append(self, chunk: JournalChunk, deltas: Iterable[Delta]) -> None:
         """All that wait share one transaction."""
-        mine = _Append(page, [_sealed((delta.choice, Progress.of(delta))) for delta in deltas])
+        mine = _Append(chunk, [_sealed((delta.choice, Progress.of(delta))) for delta in deltas])
         self._waiting.append(mine)
         with anyio.CancelScope(shield=True):  # or a retry could read before this is written
             await anyio.lowlevel.checkpoint()  # the other replies of this forward join in
@@ -148,30 +150,32 @@ class Journal:
             raise
         return db
 
-    def _find(self, db: sqlite3.Connection, key: bytes) -> tuple[Entry, Page] | None:
+    def _find(self, db: sqlite3.Connection, key: bytes) -> tuple[Entry, JournalChunk] | None:
         self._expire(db)
         if not (row := db.execute("SELECT id, data FROM replies WHERE key = ?", (key,)).fetchone()):
             return None
-        entry, page = _unsealed(row[1], Entry), Page(row[0], 0)
+        entry, chunk = _unsealed(row[1], Entry), JournalChunk(row[0], 0)
         sql = "SELECT number, data FROM pieces WHERE reply = ? ORDER BY number"
-        for number, data in db.execute(sql, (page.id,)):
-            if number != page.pieces:
+        for number, data in db.execute(sql, (chunk.id,)):
+            if number != chunk.pieces:
                 raise ValueError("a part of this reply is missing")
             choice, progress = _unsealed(data, tuple[int, Progress])
             entry.checkpoint.choices[choice].extend(progress)
-            page.pieces += 1
-        db.execute("UPDATE replies SET touched = ? WHERE id = ?", (time.time(), page.id))
-        return entry, page
+            chunk.pieces += 1
+        db.execute("UPDATE replies SET touched = ? WHERE id = ?", (time.time(), chunk.id))
+        return entry, chunk
 
     def _write(self, batch: list[_Append]) -> None:
         def insert(db: sqlite3.Connection) -> None:
             for each in batch:
-                page, size = each.page, sum(map(len, each.pieces)) + 16 * len(each.pieces)
+                chunk, size = each.chunk, sum(map(len, each.pieces)) + 16 * len(each.pieces)
                 self._spend(db, size)
-                numbered = [(page.id, at, data) for at, data in enumerate(each.pieces, page.pieces)]
+                numbered = [
+                    (chunk.id, at, data) for at, data in enumerate(each.pieces, chunk.pieces)
+                ]
                 db.executemany("INSERT INTO pieces VALUES (?, ?, ?)", numbered)
                 sql = "UPDATE replies SET touched = ?, bytes = bytes + ? WHERE id = ?"
-                db.execute(sql, (time.time(), size, page.id))
+                db.execute(sql, (time.time(), size, chunk.id))
 
         try:
             self._transact(insert)
@@ -182,7 +186,7 @@ class Journal:
                 return
             batch[0].error = error
         for each in batch:
-            each.page.pieces += len(each.pieces)
+            each.chunk.pieces += len(each.pieces)
             each.done = True
 
     def _spend(self, db: sqlite3.Connection, size: int) -> None:

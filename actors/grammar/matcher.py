@@ -15,27 +15,27 @@ _QUICK_SECONDS, _VERY_SLOW_SECONDS = 0.002, 0.02
 _QUICK_RUN = 32
 
 
-class Cursor:
+class Matcher:
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled
-        self._matcher = compiled.matcher.deep_copy()
+        self._parser = compiled.matcher.deep_copy()
         self._marked = False
         self._at_mark: LLMatcher | None = None
 
     @property
     def complete(self) -> bool:
         """Nothing but the end can follow."""
-        return self._matcher.is_stopped()
+        return self._parser.is_stopped()
 
     def advance(self, token: int) -> None:
         """Never pass an EOS: the matcher would report success and record nothing."""
         if self._marked and not self._at_mark:
-            self._at_mark = self._matcher.deep_copy()
-        self._matcher.consume_token(token)
+            self._at_mark = self._parser.deep_copy()
+        self._parser.consume_token(token)
         self._check()
 
     def accepts(self, tokens: list[int]) -> bool:
-        return self._matcher.validate_tokens(tokens) == len(tokens)
+        return self._parser.validate_tokens(tokens) == len(tokens)
 
     def mark(self) -> None:
         self._marked = True
@@ -43,11 +43,11 @@ class Cursor:
     def roll_back(self) -> None:
         """To the mark. llguidance's own rollback keeps a cached mask, which can then be given for
         another state. A copy of the matcher costs about as much as a mask."""
-        self._matcher, self._at_mark, self._marked = self._at_mark or self._matcher, None, False
+        self._parser, self._at_mark, self._marked = self._at_mark or self._parser, None, False
 
     def forced_bytes(self) -> bytes:
         """Text that must come next, though perhaps in more than one split into tokens."""
-        return self._matcher.compute_ff_bytes()
+        return self._parser.compute_ff_bytes()
 
     async def mask(self) -> bytes:
         if self._compiled.quick_masks >= _QUICK_RUN:
@@ -58,7 +58,7 @@ class Cursor:
 
     def _timed_mask(self) -> bytes:
         began = time.thread_time()
-        mask = self._matcher.compute_bitmask()
+        mask = self._parser.compute_bitmask()
         compiled, seconds = self._compiled, time.thread_time() - began
         if seconds < _QUICK_SECONDS:
             compiled.quick_masks += 1
@@ -71,7 +71,5 @@ class Cursor:
 
     def _check(self) -> None:
         # An error is silent and permanent, and otherwise looks like a normal end.
-        if self._matcher.is_error():
-            raise GenerationError(
-                f"the grammar failed: {self._matcher.get_error().splitlines()[0]}"
-            )
+        if self._parser.is_error():
+            raise GenerationError(f"the grammar failed: {self._parser.get_error().splitlines()[0]}")

@@ -15,7 +15,7 @@ from stepfuse.actors.grammar.masks import (
     mask_of,
     only_token,
 )
-from stepfuse.actors.grammar.matcher import Cursor
+from stepfuse.actors.grammar.matcher import Matcher
 from stepfuse.actors.vocabulary import FIRST_MARK, Vocabulary
 
 Piece = tuple[Stage, str]
@@ -71,30 +71,30 @@ class _Place(NamedTuple):
     reasoning_tokens: int = 0
 
 
-class Guide:
+class GrammarState:
     def __init__(self, rules: Rules) -> None:
         self._rules, self._exits, self._vocabulary = rules, rules.stages.exits, rules.vocabulary
-        self._cursors: dict[Stage, Cursor] = {}
+        self._matchers: dict[Stage, Matcher] = {}
         if rules.content:
-            content = Cursor(rules.content)
-            self._cursors = {Stage.CONTENT: content, Stage.FRAMED_CONTENT: content}
+            content = Matcher(rules.content)
+            self._matchers = {Stage.CONTENT: content, Stage.FRAMED_CONTENT: content}
         if rules.calls:
-            self._cursors[Stage.CALLS] = Cursor(rules.calls)
+            self._matchers[Stage.CALLS] = Matcher(rules.calls)
         self._recent = max((len(rule.after) for rule in rules.fills), default=0)
         self._place = self._budgeted(_Place(rules.stages.first))
         self._mask: tuple[Mask] | None = None
 
     @property
-    def cursor(self) -> Cursor | None:
+    def matcher(self) -> Matcher | None:
         """The grammar that is in force."""
         stage = self._place.stage
-        return self._cursors.get(Stage.CONTENT if stage.is_opening else stage)
+        return self._matchers.get(Stage.CONTENT if stage.is_opening else stage)
 
     @property
     def complete(self) -> bool:
         """Nothing but the end can follow."""
-        cursor = self._cursors.get(self._place.stage)
-        return cursor is not None and cursor.complete
+        matcher = self._matchers.get(self._place.stage)
+        return matcher is not None and matcher.complete
 
     @property
     def filling(self) -> bool:
@@ -149,21 +149,21 @@ class Guide:
     def trying(self) -> Iterator[None]:
         """Whatever is taken inside is rolled back."""
         place = self._place
-        for cursor in self._cursors.values():
-            cursor.mark()
+        for matcher in self._matchers.values():
+            matcher.mark()
         yield
         self._place, self._mask = place, None
-        for cursor in self._cursors.values():
-            cursor.roll_back()
+        for matcher in self._matchers.values():
+            matcher.roll_back()
 
     def _take(self, stage: Stage, held: str, token: int | None) -> tuple[list[Piece], Stage, str]:
         """The pieces of `held` and then `token`, with the stage after them and what it holds."""
         text = held if token is None else held + self._vocabulary.symbols[token]
-        if cursor := self._cursors.get(stage):
+        if matcher := self._matchers.get(stage):
             for each in self._vocabulary.tokens_of(held) if held else ():
-                cursor.advance(each)
+                matcher.advance(each)
             if token is not None:
-                cursor.advance(token)
+                matcher.advance(token)
             return [(stage, text)], stage, ""
         markers = self._exits.get(stage, ())
         if not stage.is_opening:
@@ -202,15 +202,15 @@ class Guide:
         rules = self._rules
         if rules.stages.needs_marker or not (rules.content and held):
             return not rules.stages.needs_marker
-        return Cursor(rules.content).accepts(self._vocabulary.tokens_of(held))
+        return Matcher(rules.content).accepts(self._vocabulary.tokens_of(held))
 
     async def _compute_mask(self) -> Mask:
         rules, place, size = self._rules, self._place, self._vocabulary.size
         stage = place.stage
         if stage.is_opening and (rules.content or rules.stages.needs_marker):
             mask: Mask = await self._opening_mask()
-        elif cursor := self._cursors.get(stage):
-            mask = await cursor.mask()
+        elif matcher := self._matchers.get(stage):
+            mask = await matcher.mask()
         else:
             must_go_on = stage is Stage.REASONING and (rules.content or rules.must_call)
             banned = rules.eos if must_go_on else frozenset()
@@ -233,7 +233,7 @@ class Guide:
             return mask_of(nexts, self._vocabulary.size)
         if not held:
             return also_allowing(content.first, nexts)
-        cursor = Cursor(content)
+        matcher = Matcher(content)
         for token in self._vocabulary.tokens_of(held):
-            cursor.advance(token)
-        return also_allowing(await cursor.mask(), nexts)
+            matcher.advance(token)
+        return also_allowing(await matcher.mask(), nexts)

@@ -11,18 +11,18 @@ import numpy as np
 from stepfuse.actors.inputs.image_sources import opened
 from stepfuse.config.errors import ModelError, RequestError
 from stepfuse.config.settings import MediaSettings
-from stepfuse.runtime.engine.messages import Picture
+from stepfuse.runtime.engine.messages import ImageInput
 
 _TILE_PIXELS = 512 * 512
 
 
-class Prepared(NamedTuple):
+class PreparedImage(NamedTuple):
     text: str
     """What stands for the image in the prompt. It has a placeholder for each picture's tokens."""
-    pictures: list[Picture]
+    inputs: list[ImageInput]
 
 
-class Eyes:
+class ImageProcessor:
     """Made on the device thread, where mlx-vlm is imported. It then needs only NumPy and PIL."""
 
     def __init__(self, folder: Path, tiled: bool, settings: MediaSettings) -> None:
@@ -42,7 +42,7 @@ class Eyes:
             get_image_prompt_string,
         )
 
-    def prepare(self, sources: Sequence[tuple[str, Any]]) -> list[Prepared]:
+    def prepare(self, sources: Sequence[tuple[str, Any]]) -> list[PreparedImage]:
         """`sources` has each image with the field that it came in."""
         if len(sources) > (most := self._settings.max_images):
             field = sources[most][0]
@@ -58,7 +58,7 @@ class Eyes:
                 raise RequestError(f"{field}: {error}", field) from None
         return prepared
 
-    def _tiles(self, image: Any) -> Prepared:
+    def _tiles(self, image: Any) -> PreparedImage:
         options: dict[str, Any] = {"return_row_col_info": True, "return_tensors": "np"}
         if most := self._settings.max_tiles:
             # A square of tiles, and one more for the whole image.
@@ -71,22 +71,22 @@ class Eyes:
         rows, columns = (int(np.ravel(out[name])[0]) for name in ("rows", "cols"))
         marks = ("<fake_token_around_image>", self.placeholder, "<global-img>")
         text = self._tile_text(rows, columns, self._tile_tokens, *marks)
-        return Prepared(
-            text, [_picture(tile, self._tile_tokens, None) for tile in out["pixel_values"][0]]
+        return PreparedImage(
+            text, [_image_input(tile, self._tile_tokens, None) for tile in out["pixel_values"][0]]
         )
 
-    def _grid(self, image: Any) -> Prepared:
+    def _grid(self, image: Any) -> PreparedImage:
         most = min((self._settings.max_tiles or 2**20) * _TILE_PIXELS, self._images.max_pixels)
         out = self._images(images=[image], max_pixels=most)
         height, width = (
             int(side) // self._images.merge_size for side in out["image_grid_thw"][0][1:]
         )
-        picture = _picture(out["pixel_values"], height * width, (height, width))
-        return Prepared(self.placeholder * picture.size, [picture])
+        image_input = _image_input(out["pixel_values"], height * width, (height, width))
+        return PreparedImage(self.placeholder * image_input.size, [image_input])
 
 
-def _picture(values: Any, size: int, grid: tuple[int, int] | None) -> Picture:
+def _image_input(values: Any, size: int, grid: tuple[int, int] | None) -> ImageInput:
     pixels = np.ascontiguousarray(values, np.float32)
     digest = hashlib.sha256(pixels.data)
     digest.update(str(grid).encode())
-    return Picture(digest.hexdigest()[:32], size, grid, pixels)
+    return ImageInput(digest.hexdigest()[:32], size, grid, pixels)

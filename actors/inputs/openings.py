@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from stepfuse.actors.checkpoints.checkpoint import Mismatch
-from stepfuse.actors.inputs.images import Eyes, Prepared
-from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.images import ImageProcessor, PreparedImage
+from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.planning import Plan
 from stepfuse.actors.types import Caller
-from stepfuse.runtime.engine.messages import Open, Picture
+from stepfuse.runtime.engine.messages import ImageInput, Open
 
 
 def openings(
     plan: Plan,
-    images: Sequence[Prepared],
-    served: Served,
+    images: Sequence[PreparedImage],
+    model: ModelInfo,
     request: int,
     caller: Caller,
     shared: bool,
@@ -24,14 +24,14 @@ def openings(
     scope = caller.scope if shared else f"request {request}"
     scope += f" adapter {plan.adapter}" if plan.adapter else ""
     sampling, block_length = plan.sampling, 1
-    if plan.denoising and served.mask_token is not None:
+    if plan.denoising and model.mask_token is not None:
         # A logprob is a sample's confidence, and the mask itself is never an answer.
-        bias = sampling.logit_bias | {served.mask_token: -1e9}
+        bias = sampling.logit_bias | {model.mask_token: -1e9}
         sampling = replace(sampling, logit_bias=bias, logprobs=sampling.logprobs or 0)
         block_length = plan.denoising.block_length
         scope += f" blocks {block_length}"
-    ends = [at for at, token in enumerate(plan.prompt[:-1], 1) if token in served.vocabulary.eos]
-    pictures = _placed(plan, images, served)
+    ends = [at for at, token in enumerate(plan.prompt[:-1], 1) if token in model.vocabulary.eos]
+    pictures = _placed(plan, images, model)
     return [
         Open(
             sampling=sampling,
@@ -43,7 +43,7 @@ def openings(
             scope=scope,
             block_length=block_length,
             adapter=plan.adapter,
-            pictures=pictures,
+            images=pictures,
             # The first message's end is shared between chats, and the last's with the next turn.
             borders=(*ends[:1], *ends[-1:]),
         )
@@ -52,16 +52,16 @@ def openings(
 
 
 def _placed(
-    plan: Plan, images: Sequence[Prepared], served: Served
-) -> tuple[tuple[int, Picture], ...]:
-    pictures = [picture for image in images for picture in image.pictures]
+    plan: Plan, images: Sequence[PreparedImage], model: ModelInfo
+) -> tuple[tuple[int, ImageInput], ...]:
+    pictures = [picture for image in images for picture in image.inputs]
     if tuple(picture.hash for picture in pictures) != plan.pictures:
         raise Mismatch(
             "the generation began with other images, or another media.max_tiles", "images"
         )
-    if not pictures or not isinstance(served.eyes, Eyes):
+    if not pictures or not isinstance(model.image_processor, ImageProcessor):
         return ()
-    (placeholder,) = served.vocabulary.encode(served.eyes.placeholder)
+    (placeholder,) = model.vocabulary.encode(model.image_processor.placeholder)
     places = [at for at, token in enumerate(plan.prompt) if token == placeholder]
     if len(places) != sum(picture.size for picture in pictures):
         raise Mismatch("the prompt doesn't have a place for each image", "images")

@@ -11,8 +11,8 @@ from stepfuse.actors.chat.reply import Reasoning, ReplyFormat
 from stepfuse.actors.chat.tools.declarations import Tools, declared
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, Parse, normalise
-from stepfuse.actors.inputs.images import Prepared
-from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.images import PreparedImage
+from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.prompts import check_ids, check_unicode, fitted, prompt_tokens
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
@@ -84,19 +84,19 @@ class _Options(Struct, kw_only=True):
 
 def plan(
     request: Request,
-    served: Served,
+    model: ModelInfo,
     nonce: int,
     adapters: Mapping[str, str],
-    images: Sequence[Prepared],
+    images: Sequence[PreparedImage],
 ) -> tuple[Plan, Parse | None]:
     """A pure function. `nonce` is random, and is also the seed of a request that has none."""
     given = {k: v for k, v in msgspec.structs.asdict(request).items() if v is not None}
-    values = {"seed": nonce, **served.defaults, **given}
+    values = {"seed": nonce, **model.defaults, **given}
     if values.get("prompt_logprobs"):
         values.setdefault("logprobs", 0)
     options, sampling = checked(values, _Options), checked(values, Sampling)
-    check_ids(sampling.logit_bias, served, "logit_bias")
-    check_ids(options.stop_token_ids, served, "stop_token_ids")
+    check_ids(sampling.logit_bias, model, "logit_bias")
+    check_ids(options.stop_token_ids, model, "stop_token_ids")
     grammar, parse = (None, None) if request.grammar is None else normalise(request.grammar)
     shown, tools = declared(request)
     _check_together(request, options, grammar, tools)
@@ -107,13 +107,13 @@ def plan(
         )
     if images and options.prompt_logprobs:
         raise RequestError("prompt_logprobs can't be combined with images", "prompt_logprobs")
-    denoising = _denoising(request, options, served)
-    prompt, reasoning, reply = prompt_tokens(request, shown, images, served)
-    prompt, suffix = fitted(prompt, options.suffix, request, served)
-    room = served.traits.max_context - len(prompt) - len(suffix)
-    if denoising and options.max_tokens is None and (suffix or served.traits.context == "whole"):
+    denoising = _denoising(request, options, model)
+    prompt, reasoning, reply = prompt_tokens(request, shown, images, model)
+    prompt, suffix = fitted(prompt, options.suffix, request, model)
+    room = model.max_context - len(prompt) - len(suffix)
+    if denoising and options.max_tokens is None and (suffix or model.context == "whole"):
         options.max_tokens = denoising.block_length  # every step would carry the whole room
-    drops_space = request.messages is not None and served.vocabulary.adds_space
+    drops_space = request.messages is not None and model.vocabulary.adds_space
     drops_space &= not (grammar or request.continue_final_message)
     return Plan(
         prompt=prompt,
@@ -122,18 +122,18 @@ def plan(
         n=options.n,
         max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
         stops=(options.stop,) if isinstance(options.stop, str) else options.stop,
-        eos=frozenset() if options.ignore_eos else served.vocabulary.eos,
+        eos=frozenset() if options.ignore_eos else model.vocabulary.eos,
         score_prompt=options.prompt_logprobs,
         grammar=grammar,
-        whitespace=served.whitespace,
+        whitespace=model.whitespace,
         drop_leading_space=drops_space,
         reasoning=reasoning,
         tools=tools,
-        fill=_fill(options.fill, served),
-        prediction=_prediction(options.prediction, drops_space, served),
+        fill=_fill(options.fill, model),
+        prediction=_prediction(options.prediction, drops_space, model),
         nonce=nonce,
         adapter=adapters.get(options.adapter, ""),
-        pictures=tuple(picture.hash for image in images for picture in image.pictures),
+        pictures=tuple(picture.hash for image in images for picture in image.inputs),
         denoising=denoising,
         suffix=suffix,
         max_reasoning_tokens=options.max_reasoning_tokens,
@@ -157,8 +157,8 @@ def _check_together(
         raise RequestError("propose: expected a function", "propose")
 
 
-def _denoising(request: Request, options: _Options, served: Served) -> DenoisingSettings | None:
-    denoises = served.traits.context != "causal"
+def _denoising(request: Request, options: _Options, model: ModelInfo) -> DenoisingSettings | None:
+    denoises = model.context != "causal"
     idle = ("prediction", "propose", "prompt_logprobs") if denoises else ("suffix", "denoising")
     for name in idle:
         if getattr(request, name):
@@ -168,18 +168,18 @@ def _denoising(request: Request, options: _Options, served: Served) -> Denoising
     if not denoises:
         return None
     chosen = {name: value for name, value in options.denoising.items() if value is not None}
-    values = msgspec.structs.asdict(served.denoising) | chosen
+    values = msgspec.structs.asdict(model.denoising) | chosen
     settings = checked(values, DenoisingSettings, "denoising")
-    if settings.block_length > (limit := max(_LONGEST_BLOCK, served.denoising.block_length)):
+    if settings.block_length > (limit := max(_LONGEST_BLOCK, model.denoising.block_length)):
         field = "denoising.block_length"
         raise RequestError(f"{field}: can be {limit} at most, unless the setting is larger", field)
     return settings
 
 
-def _fill(rules: tuple[FillRule, ...], served: Served) -> tuple[FillRule, ...]:
-    if rules and not served.traits.composition.fill:
+def _fill(rules: tuple[FillRule, ...], model: ModelInfo) -> tuple[FillRule, ...]:
+    if rules and not model.composition.fill:
         raise RequestError("fill needs the setting composition.fill", "fill")
-    vocabulary = served.vocabulary
+    vocabulary = model.vocabulary
     for at, rule in enumerate(rules):
         check_unicode(rule.after + rule.text, f"fill[{at}]")
         if vocabulary.decode(vocabulary.guidance.tokenize_str(rule.text)) != rule.text:
@@ -188,11 +188,11 @@ def _fill(rules: tuple[FillRule, ...], served: Served) -> tuple[FillRule, ...]:
     return rules
 
 
-def _prediction(text: str, add_space: bool, served: Served) -> tuple[int, ...]:
-    context = served.traits.max_context
+def _prediction(text: str, add_space: bool, model: ModelInfo) -> tuple[int, ...]:
+    context = model.max_context
     check_unicode(text, "prediction")
-    if len(text) > context * served.vocabulary.longest_token:
+    if len(text) > context * model.vocabulary.longest_token:
         raise RequestError(
             f"prediction: is longer than the context, {context} tokens", "prediction"
         )
-    return tuple(served.vocabulary.guidance.tokenize_str(" " * add_space + text)) if text else ()
+    return tuple(model.vocabulary.guidance.tokenize_str(" " * add_space + text)) if text else ()

@@ -15,41 +15,41 @@ from stepfuse.actors.chat.tools.reader import CallReader
 from stepfuse.actors.chat.tools.syntax import Syntax
 from stepfuse.actors.grammar.compiler import Compiler
 from stepfuse.actors.grammar.state import Rule, Rules
-from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.planning import Plan
-from stepfuse.actors.metrics import Meters
-from stepfuse.actors.proposers.acceptance import Odds
-from stepfuse.actors.proposers.custom import Custom
-from stepfuse.actors.proposers.draft_model import Drafter
-from stepfuse.actors.proposers.echo import Echo, Index, index_of
-from stepfuse.actors.proposers.grammar import Outline, outline_of
-from stepfuse.actors.proposers.prediction import Prediction, Script
-from stepfuse.actors.proposers.proposal import Source
+from stepfuse.actors.metrics import Metrics
+from stepfuse.actors.proposers.acceptance import AcceptanceRate
+from stepfuse.actors.proposers.custom import CustomProposer
+from stepfuse.actors.proposers.draft_model import DraftModelProposer
+from stepfuse.actors.proposers.echo import EchoProposer, Index, index_of
+from stepfuse.actors.proposers.grammar import GrammarProposer, outline_of
+from stepfuse.actors.proposers.prediction import PredictionProposer, TokenIndex
+from stepfuse.actors.proposers.proposal import Proposer
 from stepfuse.actors.types import Propose
 from stepfuse.config.presets import Composition
 from stepfuse.config.settings import GrammarSettings
 
 
 @dataclass
-class Kit:
+class PreparedPrompt:
     plan: Plan
-    served: Served
+    model: ModelInfo
     rules: Rules
     syntax: Syntax | None
     signatures: list[Signature]
-    draft_odds: Odds
-    meters: Meters
+    draft_acceptance: AcceptanceRate
+    metrics: Metrics
     propose: Propose | None
-    prediction: Script | None = None
+    prediction: TokenIndex | None = None
     echo: Index | None = None
-    outline: Script | None = None
+    outline: TokenIndex | None = None
 
     @property
     def composition(self) -> Composition:
-        return self.served.traits.composition
+        return self.model.composition
 
     @property
-    def restless(self) -> bool:
+    def expects_speculation(self) -> bool:
         """Its first steps will probably bring more than the token that was sampled."""
         composition, bound = self.composition, self.rules.content or self.rules.must_call
         jumps = bound and (composition.grammar_jump or composition.grammar_proposals)
@@ -66,49 +66,49 @@ class Kit:
             calls = CallReader(self.syntax, self.signatures, self.rules.vocabulary, name_call)
         return ReplyParser(self.rules, self.plan.stops, self.plan.drop_leading_space, calls)
 
-    def sources(self) -> list[Source]:
+    def proposers(self) -> list[Proposer]:
         """One choice's, likeliest to be right first."""
         vocabulary, length, draft = (
             self.rules.vocabulary,
             len(self.plan.prompt),
             self.composition.draft,
         )
-        sources: list[Source | None] = [
-            Custom(self.propose, vocabulary.size) if self.propose else None,
-            Prediction(self.prediction, length) if self.prediction else None,
-            Echo(self.echo, length) if self.echo is not None else None,
-            Drafter(draft, self.draft_odds) if draft else None,
-            Outline(self.outline, vocabulary, length) if self.outline else None,
+        proposers: list[Proposer | None] = [
+            CustomProposer(self.propose, vocabulary.size) if self.propose else None,
+            PredictionProposer(self.prediction, length) if self.prediction else None,
+            EchoProposer(self.echo, length) if self.echo is not None else None,
+            DraftModelProposer(draft, self.draft_acceptance) if draft else None,
+            GrammarProposer(self.outline, vocabulary, length) if self.outline else None,
         ]
-        return [source for source in sources if source]
+        return [proposer for proposer in proposers if proposer]
 
 
 class Outfitter:
     def __init__(
         self,
-        served: Served,
+        model: ModelInfo,
         settings: GrammarSettings,
         workers: anyio.CapacityLimiter,
-        meters: Meters,
+        metrics: Metrics,
     ) -> None:
-        self._served, self._workers, self._meters = served, workers, meters
-        self._grammars = Compiler(served.vocabulary, settings)
+        self._model, self._workers, self._metrics = model, workers, metrics
+        self._grammars = Compiler(model.vocabulary, settings)
         self._tools = ToolCompiler(self._grammars, workers)
-        self._stages = StageBuilder(served.vocabulary)
-        self._draft_odds = Odds(0.7, weight=4, memory=64)
+        self._stages = StageBuilder(model.vocabulary)
+        self._draft_acceptance = AcceptanceRate(0.7, weight=4, memory=64)
 
-    async def kit(self, plan: Plan, propose: Propose | None) -> Kit:
-        served, tools, composition = self._served, plan.tools, self._served.traits.composition
-        reply = plan.reply or served.chat.legacy_reply
+    async def prepared(self, plan: Plan, propose: Propose | None) -> PreparedPrompt:
+        model, tools, composition = self._model, plan.tools, self._model.composition
+        reply = plan.reply or model.chat.legacy_reply
         content, calls = None, None
         if plan.grammar:
             self._grammars.check_size(plan.grammar.text, plan.grammar.field)
             content = await self._grammars.compile(plan.grammar, plan.whitespace)
         if tools and reply.calls:
-            writer = CallGrammar(reply.calls, tools.parallel, reply.legacy, served.vocabulary)
+            writer = CallGrammar(reply.calls, tools.parallel, reply.legacy, model.vocabulary)
             calls = await self._tools.compile(tools, writer)
         rules = Rules(
-            served.vocabulary,
+            model.vocabulary,
             self._stages.build(reply, plan.reasoning, tools, content is not None),
             eos=plan.eos,
             stop_tokens=plan.stop_tokens,
@@ -120,27 +120,36 @@ class Outfitter:
             fills=tuple(Rule(rule.after.encode(), rule.text.encode()) for rule in plan.fill),
         )
         signatures = calls.signatures if calls else []
-        kit = Kit(
-            plan, served, rules, reply.calls, signatures, self._draft_odds, self._meters, propose
+        prepared = PreparedPrompt(
+            plan,
+            model,
+            rules,
+            reply.calls,
+            signatures,
+            self._draft_acceptance,
+            self._metrics,
+            propose,
         )
         if (
             plan.prediction
             or composition.echo
             or (composition.grammar_proposals and (content or calls))
         ):
-            await anyio.to_thread.run_sync(self._index, kit, limiter=self._workers)
-        return kit
+            await anyio.to_thread.run_sync(self._index, prepared, limiter=self._workers)
+        return prepared
 
-    def _index(self, kit: Kit) -> None:
-        plan, composition = kit.plan, kit.composition
-        kit.prediction = Script(plan.prediction) if plan.prediction else None
-        kit.echo = index_of(plan.prompt) if composition.echo else None
+    def _index(self, prepared: PreparedPrompt) -> None:
+        plan, composition = prepared.plan, prepared.composition
+        prepared.prediction = TokenIndex(plan.prediction) if plan.prediction else None
+        prepared.echo = index_of(plan.prompt) if composition.echo else None
         if composition.grammar_proposals and (plan.grammar or plan.tools):
             schemas = [
-                each.schema for each in kit.signatures if kit.syntax and not kit.syntax.pairs
+                each.schema
+                for each in prepared.signatures
+                if prepared.syntax and not prepared.syntax.pairs
             ]
-            compact = bool(kit.syntax and kit.syntax.compact)
+            compact = bool(prepared.syntax and prepared.syntax.compact)
             if plan.grammar and plan.grammar.kind == "json":
                 schemas.insert(0, json.loads(plan.grammar.text))
                 compact = plan.whitespace == "compact"
-            kit.outline = outline_of(schemas, compact, self._served.vocabulary)
+            prepared.outline = outline_of(schemas, compact, self._model.vocabulary)

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
 from stepfuse.actors.grammar.sources import Parse
-from stepfuse.actors.inputs.images import Prepared
-from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.images import PreparedImage
+from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.planning import plan
 from stepfuse.actors.inputs.prepared import Outfitter
 from stepfuse.actors.request import DenoisingActor, RequestActor
@@ -21,19 +21,23 @@ class Admission(NamedTuple):
     """A checkpoint, and what no checkpoint holds."""
 
     start: Checkpoint
-    images: Sequence[list[Prepared]]
+    images: Sequence[list[PreparedImage]]
     proposers: Sequence[Propose | None]
     """Like `images`, one for each plan."""
     parse: Parse | None
 
-    async def actors(self, outfitter: Outfitter, context: int, singly: bool) -> list[RequestActor]:
-        """One for each choice. With `singly`, each delta has one token."""
+    async def actors(
+        self, outfitter: Outfitter, context: int, one_token_deltas: bool
+    ) -> list[RequestActor]:
+        """One for each choice. With `one_token_deltas`, each delta has one token."""
         actors: list[RequestActor] = []
         for each, propose in zip(self.start.plans, self.proposers, strict=True):
             room = min(each.max_tokens, each.room(context))  # it may have begun with more
-            kit = await outfitter.kit(replace(each, max_tokens=room), propose)
+            prepared = await outfitter.prepared(replace(each, max_tokens=room), propose)
             kind = DenoisingActor if each.denoising else RequestActor
-            actors += [kind(kit, at, len(actors) + at, singly) for at in range(each.n)]
+            actors += [
+                kind(prepared, at, len(actors) + at, one_token_deltas) for at in range(each.n)
+            ]
         return actors
 
     @property
@@ -51,19 +55,19 @@ class Admission(NamedTuple):
 
 def planned(
     requests: Sequence[Request],
-    images: list[list[Prepared]],
-    served: Served,
+    images: list[list[PreparedImage]],
+    model: ModelInfo,
     adapters: Mapping[str, str],
 ) -> Admission:
     pairs = [
-        plan(request, served, secrets.randbits(63), adapters, own)
+        plan(request, model, secrets.randbits(63), adapters, own)
         for request, own in zip(requests, images, strict=True)
     ]
     plans = [each for each, _ in pairs]
     start = Checkpoint(
         version=1,
-        model=served.traits.model,
-        kv_scheme=served.traits.kv_scheme,
+        model=model.fingerprint,
+        kv_scheme=model.kv_scheme,
         plans=plans,
         choices=[Progress() for each in plans for _ in range(each.n)],
     )

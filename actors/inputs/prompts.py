@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from stepfuse.actors.chat.reply import Reasoning, ReplyFormat
 from stepfuse.actors.checks import checked
-from stepfuse.actors.inputs.images import Eyes, Prepared
-from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.inputs.images import ImageProcessor, PreparedImage
+from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
 
@@ -35,8 +35,8 @@ class Prompt(NamedTuple):
 def prompt_tokens(
     request: Request,
     tools: list[dict[str, Any]],
-    images: Sequence[Prepared],
-    served: Served,
+    images: Sequence[PreparedImage],
+    model: ModelInfo,
     framed: bool = True,
 ) -> Prompt:
     """There may be any number. `framed` lets the tokenizer add a BOS and the like to a text."""
@@ -49,49 +49,49 @@ def prompt_tokens(
         if getattr(request, name) and request.messages is None:
             raise RequestError(f"{name} needs messages", name)
     if isinstance(options.prompt, str):
-        return Prompt(encoded(options.prompt, "prompt", served, framed))
+        return Prompt(encoded(options.prompt, "prompt", model, framed))
     if options.prompt is not None:
         return Prompt(options.prompt)
-    variables = served.chat.effort_variables("none" if request.max_reasoning_tokens == 0 else None)
+    variables = model.chat.effort_variables("none" if request.max_reasoning_tokens == 0 else None)
     variables |= options.chat_template_kwargs or {}
     continues = bool(options.continue_final_message)
-    text, reasoning, reply = served.chat.render(
+    text, reasoning, reply = model.chat.render(
         request.messages, tools, variables, continues, options.documents or ()
     )
-    if images and isinstance(served.eyes, Eyes):
-        first, *rest = text.split(served.eyes.placeholder)
+    if images and isinstance(model.image_processor, ImageProcessor):
+        first, *rest = text.split(model.image_processor.placeholder)
         if len(rest) != len(images):
             raise RequestError("messages: the chat template leaves an image out", "messages")
         text = first + "".join(image.text + part for image, part in zip(images, rest, strict=True))
     # A chat template writes its own BOS.
-    return Prompt(encoded(text, "messages", served), reasoning, reply)
+    return Prompt(encoded(text, "messages", model), reasoning, reply)
 
 
-def encoded(text: str, field: str, served: Served, framed: bool = False) -> tuple[int, ...]:
-    if len(text) > served.traits.max_context * served.vocabulary.longest_token:
-        raise _too_long(f"{len(text)} characters", field, served)
+def encoded(text: str, field: str, model: ModelInfo, framed: bool = False) -> tuple[int, ...]:
+    if len(text) > model.max_context * model.vocabulary.longest_token:
+        raise _too_long(f"{len(text)} characters", field, model)
     check_unicode(text, field)
-    return tuple(served.vocabulary.encode(text, framed))
+    return tuple(model.vocabulary.encode(text, framed))
 
 
 def fitted(
-    prompt: tuple[int, ...], suffix: str, request: Request, served: Served
+    prompt: tuple[int, ...], suffix: str, request: Request, model: ModelInfo
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The tokens before the reply and those after it, which leave it some room."""
     field = "prompt" if request.messages is None else "messages"
-    after = encoded(suffix, "suffix", served) if suffix else ()
-    if served.traits.context == "whole":
-        closing = served.vocabulary.closing
+    after = encoded(suffix, "suffix", model) if suffix else ()
+    if model.context == "whole":
+        closing = model.vocabulary.closing
         if isinstance(request.prompt, str):
             prompt = prompt[: len(prompt) - len(closing)]
         after += closing
     if not prompt:
         raise RequestError(f"{field}: is empty", field)
-    if len(prompt) >= served.traits.max_context:
-        raise _too_long(f"{len(prompt)} tokens", field, served)
-    if len(prompt) + len(after) >= served.traits.max_context:
-        raise _too_long(f"{len(prompt) + len(after)} tokens with its suffix", "suffix", served)
-    check_ids(prompt, served, field)
+    if len(prompt) >= model.max_context:
+        raise _too_long(f"{len(prompt)} tokens", field, model)
+    if len(prompt) + len(after) >= model.max_context:
+        raise _too_long(f"{len(prompt) + len(after)} tokens with its suffix", "suffix", model)
+    check_ids(prompt, model, field)
     return prompt, after
 
 
@@ -102,19 +102,16 @@ def check_unicode(text: str, field: str) -> None:
         raise RequestError(f"{field}: is not valid Unicode", field) from None
 
 
-def check_ids(ids: tuple[int, ...] | Mapping[int, float], served: Served, field: str) -> None:
-    size = served.vocabulary.size
+def check_ids(ids: tuple[int, ...] | Mapping[int, float], model: ModelInfo, field: str) -> None:
+    size = model.vocabulary.size
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < size:
             raise RequestError(f"{field}: {token} is not a token id from 0 to {size - 1}", field)
 
 
-def _too_long(size: str, field: str, served: Served) -> RequestError:
-    traits = served.traits
-    limit = (
-        "memory.kv_budget holds" if traits.context_is_budget else "the maximum context length is"
-    )
+def _too_long(size: str, field: str, model: ModelInfo) -> RequestError:
+    limit = "memory.kv_budget holds" if model.context_is_budget else "the maximum context length is"
     problem = (
-        f"{field}: {limit} {traits.max_context} tokens with the reply, and the prompt has {size}"
+        f"{field}: {limit} {model.max_context} tokens with the reply, and the prompt has {size}"
     )
     return RequestError(problem, field, "context_length_exceeded")

@@ -10,7 +10,7 @@ _MARGIN = 1.05
 
 
 @dataclass
-class Odds:
+class AcceptanceRate:
     """The chance that a token is accepted. Old evidence fades."""
 
     chance: float

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from stepfuse.actors.proposers.acceptance import Odds, best_count
-from stepfuse.actors.proposers.proposal import Trial
+from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_count
+from stepfuse.actors.proposers.proposal import Proposal
 
 _MATCH = 3
 _PRIORS = (0.4, 0.65, 0.85, 0.97)
@@ -18,7 +18,7 @@ def index_of(prompt: Sequence[int]) -> Index:
     return {run: end for end, run in enumerate(runs, _MATCH)}
 
 
-class Echo:
+class EchoProposer:
     name = "echo"
 
     """It scores its guesses against every token, proposed or not, so backing off needs no probe."""
@@ -29,18 +29,18 @@ class Echo:
         self._read = prompt_length - 1
         self._source: int | None = None
         self._run = 0
-        self._odds = [Odds(prior, weight=8, memory=64) for prior in _PRIORS]
+        self._acceptance = [AcceptanceRate(prior, weight=8, memory=64) for prior in _PRIORS]
 
-    async def propose(self, trial: Trial) -> None:
-        tokens = trial.tokens
+    async def propose(self, proposal: Proposal) -> None:
+        tokens = proposal.tokens
         while self._read < len(tokens):
             self._take(tokens)
         if self._source is None:
             return
-        chances = (self._odds_after(self._run + at).chance for at in range(trial.room))
+        chances = (self._acceptance_after(self._run + at).chance for at in range(proposal.room))
         period = len(tokens) - self._source  # a repeat may run on into itself
-        count = best_count(chances, trial.row.costs)
-        await trial.offer_all([tokens[self._source + at % period] for at in range(count)])
+        count = best_count(chances, proposal.row.costs)
+        await proposal.offer_all([tokens[self._source + at % period] for at in range(count)])
 
     def settle(self, proposed: int, accepted: int) -> None:
         pass
@@ -49,12 +49,12 @@ class Echo:
         token, self._read = tokens[self._read], self._read + 1
         if self._source is not None:
             hit = tokens[self._source] == token
-            self._odds_after(self._run).note(hit, not hit)
+            self._acceptance_after(self._run).note(hit, not hit)
             self._source, self._run = (self._source + 1, self._run + 1) if hit else (None, 0)
         latest = tuple(tokens[max(self._read - _MATCH, 0) : self._read])
         if self._source is None:
             self._source = self._own.get(latest) or self._prompt.get(latest)
         self._own[latest] = self._read
 
-    def _odds_after(self, run: int) -> Odds:
-        return self._odds[min(max(run.bit_length() - 1, 0), len(_PRIORS) - 1)]
+    def _acceptance_after(self, run: int) -> AcceptanceRate:
+        return self._acceptance[min(max(run.bit_length() - 1, 0), len(_PRIORS) - 1)]

@@ -8,20 +8,20 @@ from typing import Any
 
 from stepfuse.actors.grammar.masks import allows, is_narrow
 from stepfuse.actors.grammar.shapes import Document, Opaque
-from stepfuse.actors.proposers.acceptance import Odds, best_count
-from stepfuse.actors.proposers.prediction import Script
-from stepfuse.actors.proposers.proposal import Trial
+from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_count
+from stepfuse.actors.proposers.prediction import TokenIndex
+from stepfuse.actors.proposers.proposal import Proposal
 from stepfuse.actors.vocabulary import Vocabulary
 
 _GAP, _GAP_TOKEN = "\0", -1
 _MOST_KEYS = 512
 
 
-def outline_of(schemas: Iterable[Any], compact: bool, vocabulary: Vocabulary) -> Script:
+def outline_of(schemas: Iterable[Any], compact: bool, vocabulary: Vocabulary) -> TokenIndex:
     """An instance of each schema with every key, and a gap in place of each value."""
     text = _GAP.join(_Sketch(schema, compact).of(schema, 8) for schema in schemas)
     pieces = (vocabulary.guidance.tokenize_str(piece) for piece in text.split(_GAP))
-    return Script([token for piece in pieces for token in (*piece, _GAP_TOKEN)])
+    return TokenIndex([token for piece in pieces for token in (*piece, _GAP_TOKEN)])
 
 
 class _Sketch:
@@ -47,33 +47,33 @@ class _Sketch:
         return f"{json.dumps(name, ensure_ascii=False)}:{self._space * (value != _GAP)}{value}"
 
 
-class Outline:
+class GrammarProposer:
     name = "grammar"
 
-    def __init__(self, script: Script, vocabulary: Vocabulary, prompt_length: int) -> None:
+    def __init__(self, script: TokenIndex, vocabulary: Vocabulary, prompt_length: int) -> None:
         self._script, self._vocabulary, self._read = script, vocabulary, prompt_length
         self._place = 0
-        self._odds = Odds(0.8, weight=8)
+        self._acceptance = AcceptanceRate(0.8, weight=8)
 
-    async def propose(self, trial: Trial) -> None:
-        tokens = trial.tokens
+    async def propose(self, proposal: Proposal) -> None:
+        tokens = proposal.tokens
         for end in range(self._read + 1, len(tokens) + 1):
             self._place = next(
                 iter(self._script.ends(tokens[end - 2 : end], self._place + 1)), self._place
             )
         self._read, place = len(tokens), self._place
-        count = best_count(repeat(self._odds.chance, trial.room), trial.row.costs)
-        for _ in range(count if trial.guide.cursor else 0):
-            token, place = self._likely(trial, place)
-            if token is None or not await trial.offer(token):
+        count = best_count(repeat(self._acceptance.chance, proposal.room), proposal.row.costs)
+        for _ in range(count if proposal.grammar.matcher else 0):
+            token, place = self._likely(proposal, place)
+            if token is None or not await proposal.offer(token):
                 return
 
     def settle(self, proposed: int, accepted: int) -> None:
-        self._odds.settle(proposed, accepted)
+        self._acceptance.settle(proposed, accepted)
 
-    def _likely(self, trial: Trial, place: int) -> tuple[int | None, int]:
-        script, mask, cursor = self._script, trial.masks[-1], trial.guide.cursor
-        latest = [*trial.tokens[-2:], *trial.proposed][-2:]
+    def _likely(self, proposal: Proposal, place: int) -> tuple[int | None, int]:
+        script, mask, matcher = self._script, proposal.masks[-1], proposal.grammar.matcher
+        latest = [*proposal.tokens[-2:], *proposal.proposed][-2:]
         # Inside a string anything is allowed, and one familiar token means nothing.
         ends = script.ends(latest, place, 32) or script.ends(
             latest[1:], place, 32 * is_narrow(mask)
@@ -83,7 +83,7 @@ class Outline:
                 break
             if allows(mask, script.tokens[end]):
                 return script.tokens[end], end + 1
-        forced = cursor.forced_bytes() if cursor else b""
+        forced = matcher.forced_bytes() if matcher else b""
         for ending in (b",", b"}", b"") if forced else ():
             token = self._vocabulary.guidance.tokenize_bytes(forced + ending)[0]
             if allows(mask, token):

@@ -3,14 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from stepfuse.actors.proposers.proposal import Trial
+from stepfuse.actors.proposers.proposal import Proposal
 
 # The longer a match, the further from the last known place it is believed.
 _REACH = {4: 2**31, 2: 96, 1: 8}
 _SURE = 8
 
 
-class Script:
+class TokenIndex:
     """Some tokens, and where each short run of them ends. A request's choices share it."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
@@ -27,10 +27,10 @@ class Script:
         return (ends[at : at + most] + ends[: min(at, most)])[:most]
 
 
-class Prediction:
+class PredictionProposer:
     name = "prediction"
 
-    def __init__(self, script: Script, prompt_length: int) -> None:
+    def __init__(self, script: TokenIndex, prompt_length: int) -> None:
         self._script, self._read = script, prompt_length
         self._place = 0
         self._run = _SURE - 1  # a reply may begin with words of its own
@@ -39,8 +39,8 @@ class Prediction:
         """The last place that was sure."""
         self._misses = 0
 
-    async def propose(self, trial: Trial) -> None:
-        script, tokens = self._script, trial.tokens
+    async def propose(self, proposal: Proposal) -> None:
+        script, tokens = self._script, proposal.tokens
         for token in tokens[self._read :]:
             hit = self._place < len(script.tokens) and script.tokens[self._place] == token
             self._place, self._run = (self._place + 1, self._run + 1) if hit else (self._place, 0)
@@ -52,8 +52,8 @@ class Prediction:
                 self._place, self._run = ends[0], size
         # Each guess that fails at once makes the next need a longer match.
         if self._run > min(self._misses, _SURE):
-            count = trial.room if self._run >= _SURE else 2 + 2 * self._run
-            await trial.offer_all(script.tokens[self._place : self._place + count])
+            count = proposal.room if self._run >= _SURE else 2 + 2 * self._run
+            await proposal.offer_all(script.tokens[self._place : self._place + count])
 
     def settle(self, proposed: int, accepted: int) -> None:
         self._misses = 0 if accepted > 1 or accepted == proposed else self._misses + 1

@@ -5,21 +5,21 @@ from typing import Protocol
 
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.grammar.masks import Mask, allows, only_token
-from stepfuse.actors.grammar.state import Guide
+from stepfuse.actors.grammar.state import GrammarState
 
 
-class Trial:
+class Proposal:
     """One step's proposals, as they are gathered. Each has passed the mask of its position."""
 
     def __init__(
         self,
         row: RowChannel,
-        guide: Guide,
+        grammar: GrammarState,
         tokens: Sequence[int],
         mask: Mask,
         room: int,
     ) -> None:
-        self.row, self.guide, self.room = row, guide, room
+        self.row, self.grammar, self.room = row, grammar, room
         self.tokens = tokens
         """The prompt and the output so far."""
         self.proposed: list[int] = []
@@ -29,13 +29,13 @@ class Trial:
         """Add a token, unless it can't come next or there is no room."""
         if (
             len(self.proposed) >= self.room
-            or self.guide.ends(token)
+            or self.grammar.ends(token)
             or not allows(self.masks[-1], token)
         ):
             return False
-        self.guide.advance(token)
+        self.grammar.advance(token)
         self.proposed.append(token)
-        self.masks.append(await self.guide.mask())
+        self.masks.append(await self.grammar.mask())
         return True
 
     async def offer_all(self, tokens: Sequence[int]) -> bool:
@@ -50,10 +50,10 @@ class Trial:
             pass
 
 
-class Source(Protocol):
+class Proposer(Protocol):
     name: str
 
-    async def propose(self, trial: Trial) -> None:
+    async def propose(self, proposal: Proposal) -> None:
         """Offer tokens, or none to let the next source try."""
 
     def settle(self, proposed: int, accepted: int) -> None:

@@ -32,14 +32,12 @@ def divergence(reference: np.ndarray, other: np.ndarray) -> float:
 
 
 def _score(config: Config, out: str) -> None:
-    with load(config) as (engine, served):
+    with load(config) as (engine, model):
         from stepfuse.runtime.engine.scoring import teacher_forced
 
         # Python's own manual: prose and code that every installation has.
-        tokens = served.vocabulary.encode(topics["execmodel"] + topics["compound"], True)
-        logprobs, token_bytes = teacher_forced(
-            engine, tokens[: min(_TOKENS, served.traits.max_context)]
-        )
+        tokens = model.vocabulary.encode(topics["execmodel"] + topics["compound"], True)
+        logprobs, token_bytes = teacher_forced(engine, tokens[: min(_TOKENS, model.max_context)])
     np.savez(out, logprobs=logprobs, token_bytes=token_bytes)
 
 

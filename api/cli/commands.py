@@ -66,7 +66,7 @@ def generate(
 
     async def run() -> None:
         async with server.opened(config) as runtime:
-            chat = runtime.served.chat.present and not raw
+            chat = runtime.model_info.chat.present and not raw
             request = Request(
                 prompt=None if chat else text,
                 messages=[{"role": "user", "content": text}] if chat else None,

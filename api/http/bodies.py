@@ -83,7 +83,7 @@ def template_variables(
     effort: str | None, given: dict[str, Any] | None, runtime: Runtime
 ) -> dict[str, Any]:
     """A body's `chat_template_kwargs`, over what tells the template of a valid `effort`."""
-    return runtime.served.chat.effort_variables(effort) | (given or {})
+    return runtime.model_info.chat.effort_variables(effort) | (given or {})
 
 
 def check_generation_prompt(add_generation_prompt: bool, continue_final_message: bool) -> None:

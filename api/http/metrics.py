@@ -40,14 +40,14 @@ class RuntimeCollector(Collector):
         self._runtime = runtime
 
     def collect(self) -> Iterator[Metric]:
-        load, meters = self._runtime.batch.load, self._runtime.batch.meters
+        load, metrics = self._runtime.batch.stats, self._runtime.batch.metrics
         for name, meaning in _LOAD_COUNTERS.items():
             yield CounterMetricFamily(f"stepfuse_{name}", meaning, getattr(load, name))
         for name, meaning in _LOAD_GAUGES.items():
             yield GaugeMetricFamily(f"stepfuse_{name}", meaning, getattr(load, name))
         for name, meaning in _REQUEST_COUNTERS.items():
-            yield CounterMetricFamily(f"stepfuse_{name}", meaning, meters.totals[name])
-        for name, counts in (("proposed", meters.proposed), ("accepted", meters.accepted)):
+            yield CounterMetricFamily(f"stepfuse_{name}", meaning, metrics.totals[name])
+        for name, counts in (("proposed", metrics.proposed), ("accepted", metrics.accepted)):
             meaning = f"Tokens that each source has {'had ' * (name == 'accepted')}{name}."
             family = CounterMetricFamily(
                 f"stepfuse_source_{name}_tokens", meaning, labels=["source"]
@@ -55,9 +55,9 @@ class RuntimeCollector(Collector):
             for source in _SOURCES:
                 family.add_metric([source], counts[source])
             yield family
-        for histogram in (meters.first_token, meters.inter_token, meters.rows, meters.tokens):
+        for histogram in (metrics.first_token, metrics.inter_token, metrics.rows, metrics.tokens):
             yield from histogram.collect()
-        budget = self._runtime.served.traits.kv_budget
+        budget = self._runtime.model_info.kv_budget
         yield GaugeMetricFamily("stepfuse_kv_budget_bytes", "The most that KV may take.", budget)
         yield GaugeMetricFamily(
             "stepfuse_tasks", "Tasks on the event loop.", len(asyncio.all_tasks())

@@ -14,7 +14,7 @@ from starlette.types import Scope
 
 from stepfuse.actors.chat.messages import images_in
 from stepfuse.actors.checkpoints.checkpoint import Mismatch
-from stepfuse.actors.checkpoints.journal import Entry, Journal, Page
+from stepfuse.actors.checkpoints.journal import Entry, Journal, JournalChunk
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Caller, Delta, Done
@@ -59,27 +59,31 @@ class Resumptions:
             raise UnavailableError(self._runtime.stopped)
         async with self._holding(key) as holder, AsyncExitStack() as stack:
             if found := await self._journal.find(key):
-                entry, page = found
+                entry, chunk = found
                 _check(entry, request)
-                stack.enter_context(self._journal.keeping(page))
+                stack.enter_context(self._journal.keeping(chunk))
                 exchange.rename(entry.reply_id, entry.created)
                 images = images_in(exchange.requests[0].messages)
-                opening = self._runtime.replay(entry.checkpoint, images, singly=True, caller=caller)
+                opening = self._runtime.replay(
+                    entry.checkpoint, images, one_token_deltas=True, caller=caller
+                )
                 stream = await stack.enter_async_context(opening)
             elif _LAST in headers:
                 problem = f"no reply is kept under this {_KEY}; it may have expired"
                 raise Refused(404, problem, param=_KEY)
             else:
                 opening = self._runtime.stream_together(
-                    exchange.requests, singly=True, caller=caller
+                    exchange.requests, one_token_deltas=True, caller=caller
                 )
                 stream = await stack.enter_async_context(opening)
                 entry = Entry(request, exchange.reply_id, exchange.created, stream.captured())
-                page = await self._journal.begin(key, entry)
-                stack.enter_context(self._journal.keeping(page))
+                chunk = await self._journal.begin(key, entry)
+                stack.enter_context(self._journal.keeping(chunk))
             holder.stream = stream
             with holder.scope:
-                yield _Journalled(stream, self._journal, page, headers.get(_LAST), exchange.endings)
+                yield _Journalled(
+                    stream, self._journal, chunk, headers.get(_LAST), exchange.endings
+                )
 
     @asynccontextmanager
     async def _holding(self, key: bytes) -> AsyncIterator[_Holder]:
@@ -111,12 +115,12 @@ class _Journalled(Delivery):
         self,
         stream: Stream,
         journal: Journal,
-        page: Page,
+        chunk: JournalChunk,
         last: str | None,
         endings: tuple[bytes, ...],
     ) -> None:
         super().__init__(stream)
-        self._journal, self._page, self._endings = journal, page, endings
+        self._journal, self._chunk, self._endings = journal, chunk, endings
         self._counts = [0] * (len(stream.read) + 1)
         self._had = _counts_in(last, len(stream.read))
 
@@ -125,7 +129,7 @@ class _Journalled(Delivery):
 
     async def keep(self, events: list[Delta | Done]) -> None:
         if deltas := [event for event in events if isinstance(event, Delta)]:
-            await self._journal.append(self._page, deltas)
+            await self._journal.append(self._chunk, deltas)
 
     def framed(self, choice: int | None, events: Iterable[bytes]) -> Iterator[bytes]:
         lane = -1 if choice is None else choice

@@ -43,7 +43,7 @@ class CompletionExchange(Envelope):
             )
             for prompt in prompts
         ]
-        self._body, self._vocabulary = body, runtime.served.vocabulary
+        self._body, self._vocabulary = body, runtime.model_info.vocabulary
         self._writers: list[_Writer] = []
 
     def begin(self, stream: Stream) -> Iterator[bytes]:

@@ -27,8 +27,8 @@ def routes(runtime: Runtime) -> list[Route]:
     async def forwards(request: Request) -> Response:
         after = request.query_params.get("after", "")
         seen, batch = int(after) if re.fullmatch("[0-9]{1,15}", after) else 0, runtime.batch
-        recent = batch.meters.recent
+        recent = batch.metrics.recent
         seen *= bool(recent) and seen <= recent[-1][0]  # the page outlived a restart
-        return JSON({"forwards": [each for each in recent if each[0] > seen], "load": batch.load})
+        return JSON({"forwards": [each for each in recent if each[0] > seen], "load": batch.stats})
 
     return [Route("/", page), Route("/playground/forwards", forwards)]

@@ -12,14 +12,14 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stepfuse.runtime.cache.store import Shelved
-from stepfuse.runtime.cache.tensors import TensorPool
+from stepfuse.runtime.cache.store import BlockTable
+from stepfuse.runtime.cache.tensors import PoolTensors
 
 
 class Run(NamedTuple):
     """A row's tokens in one forward."""
 
-    holding: Shelved
+    table: BlockTable
     first: int
     """The index of its first token in the forward."""
     start: int
@@ -62,7 +62,7 @@ class Inputs:
     def __init__(self, padded_size: int | None = None) -> None:
         self.padded_size = padded_size
         """If set, the runs' tokens are padded to this many, and plans depend on it alone."""
-        self.pools: list[TensorPool] = []
+        self.pools: list[PoolTensors] = []
         self._parts: list[np.ndarray] = []
         self._size = 0
 
@@ -81,7 +81,7 @@ class Inputs:
         """The runs in each pool that they use, by its index in `pools`."""
         members: dict[Any, list[Run]] = {}
         for run in runs:
-            members.setdefault(run.holding.shelf.pool, []).append(run)
+            members.setdefault(run.table.pool.storage, []).append(run)
         self.pools += members
         return dict(enumerate(members.values(), len(self.pools) - len(members)))
 
@@ -113,7 +113,7 @@ class Attention(Protocol):
         """`qkv` has the query, key and value heads side by side, not yet normed or rotated."""
 
 
-class Reader(Protocol):
+class AttentionBackend(Protocol):
     in_place: bool
     """Kernels write into the pools, and a forward may be padded."""
 

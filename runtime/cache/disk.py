@@ -23,7 +23,7 @@ import safetensors.numpy
 from stepfuse.config.errors import ConfigError
 from stepfuse.config.log import log
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens
-from stepfuse.runtime.cache.store import Extract, Extractable, Saved
+from stepfuse.runtime.cache.store import Copyable, KVCopy, Saved
 
 _SHORTEST = 32
 _MOST_UNWRITTEN = 2**30
@@ -89,7 +89,7 @@ class DiskCache:
             if not wait:
                 return
             self.writer.submit(lambda: None).result()
-        extracts = [cast(Extractable, saved).extract(length) for saved in prefix.saved] * (
+        extracts = [cast(Copyable, saved).extract(length) for saved in prefix.saved] * (
             length >= _SHORTEST
         )
         size = (
@@ -114,7 +114,7 @@ class DiskCache:
     def has(self, scope: str, tokens: Tokens, least: int) -> bool:
         return self._index.find(self._key + scope, tokens)[1] >= least
 
-    def get(self, scope: str, tokens: Tokens) -> tuple[list[Extract], int] | None:
+    def get(self, scope: str, tokens: Tokens) -> tuple[list[KVCopy], int] | None:
         prefix, length = self._index.find(self._key + scope, tokens)
         if not prefix:
             return None
@@ -189,7 +189,7 @@ def _write(path: Path, header: str, tensors: dict[str, np.ndarray]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _read(path: Path) -> list[Extract]:
+def _read(path: Path) -> list[KVCopy]:
     with safetensors.safe_open(path, "numpy") as stored:  # which checks the file's structure
         metadata = stored.metadata()
     tensors: Any = mx.load(str(path), format="safetensors")  # with no copy on the way
@@ -201,5 +201,5 @@ def _read(path: Path) -> list[Extract]:
     for at, group in enumerate(msgspec.json.decode(metadata["stepfuse"], type=_Header).groups):
         types = enumerate(group.types)
         parts = [tensors[f"{at}.{part}"].view(getattr(mx, name)) for part, name in types]
-        extracts.append(Extract(parts, group.reach, group.coded))
+        extracts.append(KVCopy(parts, group.reach, group.coded))
     return extracts

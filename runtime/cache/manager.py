@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol, cast
 
-from stepfuse.runtime.cache.block_pool import Budget, NoRoom, Shelf
+from stepfuse.runtime.cache.block_pool import BlockPool, Budget, NoRoom
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens, common_length
 from stepfuse.runtime.cache.slabs import SlabStore
-from stepfuse.runtime.cache.store import Extract, Holding, Saved, Shelved, Store
-from stepfuse.runtime.engine.messages import Picture
+from stepfuse.runtime.cache.store import BlockTable, CacheEntry, KVCopy, Saved, Store
+from stepfuse.runtime.engine.messages import ImageInput
 
 # Waiting a forward for another row to compute a shared prefix must save at least this many tokens.
 _WORTH_WAITING = 16
@@ -25,11 +25,11 @@ class Sequence:
     scope: str
     tokens: Tokens = field(default_factory=lambda: array("i"))
     length: int = 0
-    holdings: list[Holding] = field(default_factory=list)
-    lasting: bool = False
+    entries: list[CacheEntry] = field(default_factory=list)
+    may_persist: bool = False
     """Its KV may go to the archive, and come from it."""
     adapter: str = ""
-    pictures: tuple[tuple[int, Picture], ...] = ()
+    images: tuple[tuple[int, ImageInput], ...] = ()
     stops: tuple[int, ...] = ()
     """Lengths at which a forward must end, so that its state can be saved there."""
     block_length: int = 1
@@ -42,9 +42,9 @@ class Sequence:
         return len(self.tokens) if self.unsettled_from is None else self.unsettled_from
 
     @property
-    def shelved(self) -> list[Shelved]:
+    def block_tables(self) -> list[BlockTable]:
         """The holdings of a packed model's sequence."""
-        return cast(list[Shelved], self.holdings)
+        return cast(list[BlockTable], self.entries)
 
     @property
     def behind(self) -> int:
@@ -52,10 +52,10 @@ class Sequence:
 
     @property
     def floor(self) -> int:
-        return max(holding.floor for holding in self.holdings)
+        return max(entry.floor for entry in self.entries)
 
 
-class Archive(Protocol):
+class DiskTier(Protocol):
     """Where prefixes go when they leave memory."""
 
     def put(self, prefix: Prefix[Saved], wait: bool) -> None:
@@ -63,20 +63,20 @@ class Archive(Protocol):
 
     def has(self, scope: str, tokens: Tokens, least: int) -> bool: ...
 
-    def get(self, scope: str, tokens: Tokens) -> tuple[list[Extract], int] | None:
+    def get(self, scope: str, tokens: Tokens) -> tuple[list[KVCopy], int] | None:
         """The longest match and its length, unless that turns out to be damaged."""
 
     def close(self) -> None: ...
 
 
-class Memory:
+class KVCacheManager:
     def __init__(
         self,
         budget: Budget,
         stores: list[Store],
         caching: bool,
         min_hit: int,
-        archive: Archive | None = None,
+        archive: DiskTier | None = None,
     ) -> None:
         self._archive = archive
         self.budget = budget
@@ -118,11 +118,11 @@ class Memory:
 
         A sequence that holds nothing starts from a match on its first `reusable` tokens.
         """
-        if sequence.holdings:
+        if sequence.entries:
             return self._with_room(lambda: self._extend(sequence, end))
         if (
             self._archive
-            and sequence.lasting
+            and sequence.may_persist
             and self._recall(self._archive, sequence, end, reusable)
         ):
             return True
@@ -148,19 +148,19 @@ class Memory:
             store.bytes_for(row.length) for row in (*self._live, sequence) for store in row.stores
         )
         if _shortage(keep) and not (sum(held) <= self.budget.limit and self._with_room(keep)):
-            lent = Prefix[Saved](sequence.scope, tokens, [*sequence.holdings])
-            if self._archive and sequence.lasting:
+            lent = Prefix[Saved](sequence.scope, tokens, [*sequence.entries])
+            if self._archive and sequence.may_persist:
                 self._archive.put(lent, wait=False)
 
     def release(self, sequence: Sequence) -> None:
-        for holding in sequence.holdings:
-            holding.release()
-        sequence.holdings, sequence.length = [], 0
+        for entry in sequence.entries:
+            entry.release()
+        sequence.entries, sequence.length = [], 0
         self._live.pop(sequence, None)
 
     def relax(self) -> None:
-        for shelf in self._shelves():
-            shelf.relax()
+        for pool in self._pools():
+            pool.relax()
 
     def clear(self, scope: str = "") -> None:
         """Forget the KV of every scope that begins so."""
@@ -178,12 +178,12 @@ class Memory:
 
     def _evict(self, wait: bool = False) -> bool:
         if prefix := self.prefixes.oldest():
-            if self._archive and prefix.lasting:
+            if self._archive and prefix.may_persist:
                 self._archive.put(prefix, wait)
             self.prefixes.remove(prefix)
         return prefix is not None
 
-    def _recall(self, archive: Archive, sequence: Sequence, end: int, reusable: int) -> bool:
+    def _recall(self, archive: DiskTier, sequence: Sequence, end: int, reusable: int) -> bool:
         """Start from the archive, if it has much more than memory has."""
         scope, tokens = sequence.scope, sequence.tokens[:reusable]
         least = self._best_source(sequence, tokens)[1] + _WORTH_READING
@@ -199,8 +199,8 @@ class Memory:
         if not (length := length - length % sequence.block_length):
             return False
 
-        def begin(at: int, holding: Holding) -> None:
-            cast(Shelved, holding).insert(extracts[at], length, end)
+        def begin(at: int, entry: CacheEntry) -> None:
+            cast(BlockTable, entry).insert(extracts[at], length, end)
 
         return self._with_room(lambda: self._begin(sequence, length, end, begin))
 
@@ -221,12 +221,12 @@ class Memory:
                 prefix.release()
 
     def _begin(
-        self, sequence: Sequence, length: int, end: int, fill: Callable[[int, Holding], None]
+        self, sequence: Sequence, length: int, end: int, fill: Callable[[int, CacheEntry], None]
     ) -> None:
-        sequence.holdings, sequence.length = [store.hold() for store in sequence.stores], length
+        sequence.entries, sequence.length = [store.hold() for store in sequence.stores], length
         try:
-            for at, holding in enumerate(sequence.holdings):
-                fill(at, holding)
+            for at, entry in enumerate(sequence.entries):
+                fill(at, entry)
             self._extend(sequence, end)
             self._live[sequence] = None
         except BaseException:
@@ -235,8 +235,8 @@ class Memory:
 
     def _extend(self, sequence: Sequence, end: int) -> None:
         if end > sequence.length:
-            for holding in sequence.holdings:
-                holding.reserve(sequence.length, end)
+            for entry in sequence.entries:
+                entry.reserve(sequence.length, end)
 
     def _best_source(
         self, sequence: Sequence, tokens: Tokens
@@ -253,10 +253,10 @@ class Memory:
         return (best, longest) if longest >= self._min_hit else (None, 0)
 
     def _save(self, sequence: Sequence, length: int) -> Prefix[Saved]:
-        prefix = Prefix[Saved](sequence.scope, sequence.tokens[:length], [], sequence.lasting)
+        prefix = Prefix[Saved](sequence.scope, sequence.tokens[:length], [], sequence.may_persist)
         try:
-            for holding in sequence.holdings:
-                prefix.saved.append(holding.save(length))
+            for entry in sequence.entries:
+                prefix.saved.append(entry.save(length))
         except BaseException:
             prefix.release()
             raise
@@ -265,24 +265,24 @@ class Memory:
     def _with_room(self, attempt: Callable[[], None]) -> bool:
         """Spare cells go first, and then cached prefixes, least recently used first."""
         while short := _shortage(attempt):
-            others = [shelf for shelf in self._shelves() if shelf is not short.shelf]
-            if sum(shelf.trim() for shelf in others) and not self._frugal_shortage(attempt):
+            others = [pool for pool in self._pools() if pool is not short.pool]
+            if sum(pool.trim() for pool in others) and not self._exact_shortage(attempt):
                 return True
             if not self._evict():
                 return False
         return True
 
-    def _frugal_shortage(self, attempt: Callable[[], None]) -> NoRoom | None:
+    def _exact_shortage(self, attempt: Callable[[], None]) -> NoRoom | None:
         # Otherwise the first shelf to grow could take, as spare, what the next one needs.
-        self.budget.frugal = True
+        self.budget.exact = True
         try:
             return _shortage(attempt)
         finally:
-            self.budget.frugal = False
+            self.budget.exact = False
 
-    def _shelves(self) -> Iterator[Shelf]:
+    def _pools(self) -> Iterator[BlockPool]:
         for store in self._stores:
-            yield from store.shelves()
+            yield from store.pools()
 
 
 def _shortage(attempt: Callable[[], None]) -> NoRoom | None:

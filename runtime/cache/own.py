@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mlx_lm.models.cache import CacheList, KVCache
 
-from stepfuse.runtime.cache.block_pool import Budget, NoRoom, Shelf
+from stepfuse.runtime.cache.block_pool import BlockPool, Budget, NoRoom
 
 
 def leaves(caches: Iterable[Any]) -> Iterator[Any]:
@@ -15,7 +15,7 @@ def leaves(caches: Iterable[Any]) -> Iterator[Any]:
         yield from leaves(cache.caches) if isinstance(cache, CacheList) else [cache]
 
 
-class OwnStore:
+class OwnCacheStore:
     def __init__(
         self, new_caches: Callable[[], list[Any]], used: list[Any], budget: Budget
     ) -> None:
@@ -32,10 +32,10 @@ class OwnStore:
                 window = getattr(cache, "max_size", 2**40)
                 self._growing.append((cache.nbytes // keys.shape[-2], window + KVCache.step))
 
-    def hold(self) -> "Own":
-        return Own(self)
+    def hold(self) -> "OwnCaches":
+        return OwnCaches(self)
 
-    def shelves(self) -> Iterable[Shelf]:
+    def pools(self) -> Iterable[BlockPool]:
         return ()
 
     def bytes_for(self, length: int) -> int:
@@ -48,7 +48,7 @@ class Snapshot:
     caches: list[Any]
     length: int
     floor: int
-    store: OwnStore
+    store: OwnCacheStore
 
     def release(self) -> None:
         self.store.budget.used -= self.store.bytes_for(self.length)
@@ -58,7 +58,7 @@ class Snapshot:
 class Batch:
     """Rows whose caches are merged for decoding. They stay so until one needs its own again."""
 
-    def __init__(self, members: list["Own"]) -> None:
+    def __init__(self, members: list["OwnCaches"]) -> None:
         layers = zip(*(member.caches for member in members), strict=True)
         self.caches = [layer[0].merge(list(layer)) for layer in layers]
         self.members = members
@@ -76,8 +76,8 @@ class _Mark(NamedTuple):
     """For each leaf, its offset if it is plain KV, and else a copy of it."""
 
 
-class Own:
-    def __init__(self, store: OwnStore) -> None:
+class OwnCaches:
+    def __init__(self, store: OwnCacheStore) -> None:
         self.alone = store.new_caches()
         self.batch: Batch | None = None
         self.length = 0

@@ -3,23 +3,23 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from stepfuse.runtime.cache.block_pool import Budget, Cell, Medium, Shelf
-from stepfuse.runtime.cache.store import Extract
+from stepfuse.runtime.cache.block_pool import Block, BlockPool, Budget, StorageSpec
+from stepfuse.runtime.cache.store import KVCopy
 
 
 class PageStore:
     forgets = False
 
-    def __init__(self, medium: Medium, budget: Budget, block_size: int) -> None:
-        self._shelf = Shelf(medium, budget, growth=2)
+    def __init__(self, storage_spec: StorageSpec, budget: Budget, block_size: int) -> None:
+        self._pool = BlockPool(storage_spec, budget, growth=2)
         self._block_size = block_size
-        self._page_bytes = block_size * medium.token_bytes
+        self._page_bytes = block_size * storage_spec.token_bytes
 
     def hold(self) -> "Pages":
-        return Pages(self._shelf, self._block_size, [])
+        return Pages(self._pool, self._block_size, [])
 
-    def shelves(self) -> Iterable[Shelf]:
-        return (self._shelf,)
+    def pools(self) -> Iterable[BlockPool]:
+        return (self._pool,)
 
     def bytes_for(self, length: int) -> int:
         return -(-length // self._block_size) * self._page_bytes
@@ -29,49 +29,49 @@ class PageStore:
 class Pages:
     """A page table. It serves as a row's holding and as a saved prefix."""
 
-    shelf: Shelf
+    pool: BlockPool
     block_size: int
-    cells: list[Cell]
+    blocks: list[Block]
     floor: int = 0
 
     def reserve(self, start: int, end: int) -> None:
         size, count = self.block_size, self._count(end)
-        held = min(count, len(self.cells))
-        shared = [at for at in range(start // size, held) if self.cells[at].refs > 1]
+        held = min(count, len(self.blocks))
+        shared = [at for at in range(start // size, held) if self.blocks[at].refs > 1]
         if not shared and count == held:
             return
-        fresh = self.shelf.take(len(shared) + count - held, size)
+        fresh = self.pool.take(len(shared) + count - held, size)
         for at in shared:
-            old, self.cells[at] = self.cells[at], fresh.pop()
+            old, self.blocks[at] = self.blocks[at], fresh.pop()
             if (kept := start - at * size) > 0:
-                pool = self.shelf.pool
-                pool.write([self.cells[at]], pool.read([old], kept), kept)
-            self.shelf.drop([old])
-        self.cells += fresh
+                storage = self.pool.storage
+                storage.write([self.blocks[at]], storage.read([old], kept), kept)
+            self.pool.drop([old])
+        self.blocks += fresh
 
     def wrote(self, end: int) -> None:
         pass
 
     def save(self, length: int) -> "Pages":
-        saved = Pages(self.shelf, self.block_size, [])
+        saved = Pages(self.pool, self.block_size, [])
         saved.restore(self, length, length)
         return saved
 
     def restore(self, saved: "Pages", length: int, end: int) -> None:
-        self.cells = saved.cells[: self._count(length)]
-        for cell in self.cells:
-            cell.refs += 1
+        self.blocks = saved.blocks[: self._count(length)]
+        for block in self.blocks:
+            block.refs += 1
 
-    def extract(self, length: int) -> Extract:
-        return Extract(self.shelf.pool.read(self.cells[: self._count(length)], length))
+    def extract(self, length: int) -> KVCopy:
+        return KVCopy(self.pool.storage.read(self.blocks[: self._count(length)], length))
 
-    def insert(self, extract: Extract, length: int, end: int) -> None:
+    def insert(self, extract: KVCopy, length: int, end: int) -> None:
         self.reserve(0, end)
-        self.shelf.pool.write(self.cells[: self._count(length)], extract.tensors, length)
+        self.pool.storage.write(self.blocks[: self._count(length)], extract.tensors, length)
 
     def release(self) -> None:
-        self.shelf.drop(self.cells)
-        self.cells = []
+        self.pool.drop(self.blocks)
+        self.blocks = []
 
     def _count(self, length: int) -> int:
         return -(-length // self.block_size)

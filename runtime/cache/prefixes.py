@@ -36,7 +36,7 @@ class Prefix(Generic[P]):
     scope: str
     tokens: Tokens
     saved: list[P]
-    lasting: bool = False
+    may_persist: bool = False
     """It may go to the disk cache."""
 
     @property

@@ -11,7 +11,7 @@ from stepfuse.config.errors import ConfigError, explain
 from stepfuse.config.loading import read_text
 from stepfuse.config.presets import Quantisation
 from stepfuse.runtime.cache.codecs import PLAIN, Affine, Codec, Turbo
-from stepfuse.runtime.cache.tensors import Geometry
+from stepfuse.runtime.cache.tensors import CacheSpec
 
 
 class _Entry(Struct):
@@ -20,7 +20,7 @@ class _Entry(Struct):
     group_size: Literal[32, 64, 128] = 64
 
 
-def with_codecs(layers: list[Geometry], scheme: Quantisation, folder: Path) -> list[Geometry]:
+def with_codecs(layers: list[CacheSpec], scheme: Quantisation, folder: Path) -> list[CacheSpec]:
     name = "composition.kv.turbo_quant" if scheme.turbo_quant else "composition.kv.override"
     codecs = _codecs(len(layers), scheme, folder)
     for at, (layer, codec) in enumerate(zip(layers, codecs, strict=True)):

@@ -4,8 +4,15 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from stepfuse.runtime.cache.block_pool import Budget, Cell, Medium, NoRoom, Shelf, round_up
-from stepfuse.runtime.cache.store import Extract
+from stepfuse.runtime.cache.block_pool import (
+    Block,
+    BlockPool,
+    Budget,
+    NoRoom,
+    StorageSpec,
+    round_up,
+)
+from stepfuse.runtime.cache.store import KVCopy
 
 
 def length_class(length: int, short: int) -> int:
@@ -21,25 +28,25 @@ class SlabStore:
     the committed length, and any part of it can be rolled back.
     """
 
-    medium: Medium
+    storage_spec: StorageSpec
     budget: Budget
     short: int
     window: int | None = None
     slack: int = 0
 
     def __post_init__(self) -> None:
-        self.slabs: dict[int, Shelf] = {}
+        self.slabs: dict[int, BlockPool] = {}
         self.forgets = self.window is not None
         self.ring = self.window + self.slack if self.window else None
 
     def hold(self) -> "Slot":
         return Slot(self)
 
-    def shelves(self) -> Iterable[Shelf]:
+    def pools(self) -> Iterable[BlockPool]:
         return self.slabs.values()
 
     def bytes_for(self, length: int) -> int:
-        return self.width_for(length) * self.medium.token_bytes
+        return self.width_for(length) * self.storage_spec.token_bytes
 
     def width_for(self, length: int) -> int:
         width = round_up(max(length, min(self.short, 256)))
@@ -55,20 +62,20 @@ class SlabStore:
             slab = self.slab(kind)
             slab.expected = len(slab) + coming[kind] if coming[kind] else 0
 
-    def slab(self, kind: int) -> Shelf:
+    def slab(self, kind: int) -> BlockPool:
         if kind not in self.slabs:
-            self.slabs[kind] = Shelf(self.medium, self.budget)
+            self.slabs[kind] = BlockPool(self.storage_spec, self.budget)
         return self.slabs[kind]
 
 
 @dataclass
-class Copy:
-    content: Extract | None
+class SavedSlot:
+    content: KVCopy | None
     floor: int
     bytes: int
     budget: Budget
 
-    def extract(self, length: int) -> Extract:
+    def extract(self, length: int) -> KVCopy:
         assert self.content is not None
         return self.content
 
@@ -79,10 +86,10 @@ class Copy:
 
 
 class Slot:
-    shelf: Shelf
+    pool: BlockPool
 
     def __init__(self, store: SlabStore) -> None:
-        self.cells: list[Cell] = []
+        self.blocks: list[Block] = []
         self._store = store
         self._class = 0
         self._reach = 0  # the furthest write, rolled back or not
@@ -95,47 +102,47 @@ class Slot:
     def reserve(self, start: int, end: int) -> None:
         store = self._store
         kind, width = store.class_for(end), store.width_for(end)
-        if self.cells and kind > self._class and len(self.shelf) == 1 and not store.slab(kind):
+        if self.blocks and kind > self._class and len(self.pool) == 1 and not store.slab(kind):
             # Alone, the row takes its slab along, and never needs room for two copies.
-            store.slabs[self._class], store.slabs[kind] = store.slabs[kind], self.shelf
+            store.slabs[self._class], store.slabs[kind] = store.slabs[kind], self.pool
             self._class = kind
-        if self.cells and kind <= self._class:
-            self.shelf.widen(self.cells[0], width)
+        if self.blocks and kind <= self._class:
+            self.pool.widen(self.blocks[0], width)
             return
-        shelf = store.slab(kind)
-        cells = shelf.take(1, width)
-        if self.cells:
+        pool = store.slab(kind)
+        blocks = pool.take(1, width)
+        if self.blocks:
             if start:
-                shelf.pool.write(cells, self.shelf.pool.read(self.cells, start), start)
-            self.shelf.drop(self.cells)
-        self.shelf, self.cells, self._class = shelf, cells, kind
+                pool.storage.write(blocks, self.pool.storage.read(self.blocks, start), start)
+            self.pool.drop(self.blocks)
+        self.pool, self.blocks, self._class = pool, blocks, kind
 
     def wrote(self, end: int) -> None:
         self._reach = max(self._reach, end)
 
-    def save(self, length: int) -> Copy:
+    def save(self, length: int) -> SavedSlot:
         budget = self._store.budget
-        size = (self.shelf.width if self.floor else length) * self._store.medium.token_bytes
+        size = (self.pool.width if self.floor else length) * self._store.storage_spec.token_bytes
         if size > budget.free:
             raise NoRoom
-        copy = Copy(self.extract(length), self.floor, size, budget)
+        copy = SavedSlot(self.extract(length), self.floor, size, budget)
         budget.used += size
         return copy
 
-    def restore(self, saved: Copy, length: int, end: int) -> None:
+    def restore(self, saved: SavedSlot, length: int, end: int) -> None:
         self.insert(saved.extract(length), length, end)
 
-    def extract(self, length: int) -> Extract:
-        kept = self.shelf.width if self.floor else length
-        return Extract(self.shelf.pool.read(self.cells, kept), self._reach if self.floor else 0)
+    def extract(self, length: int) -> KVCopy:
+        kept = self.pool.width if self.floor else length
+        return KVCopy(self.pool.storage.read(self.blocks, kept), self._reach if self.floor else 0)
 
-    def insert(self, extract: Extract, length: int, end: int) -> None:
+    def insert(self, extract: KVCopy, length: int, end: int) -> None:
         self._reach = extract.reach or length
         self.reserve(0, max(end, self._reach))
-        kept = self.shelf.width if extract.reach else length
-        self.shelf.pool.write(self.cells, extract.tensors, kept)
+        kept = self.pool.width if extract.reach else length
+        self.pool.storage.write(self.blocks, extract.tensors, kept)
 
     def release(self) -> None:
-        if self.cells:
-            self.shelf.drop(self.cells)
-        self.cells, self._reach = [], 0
+        if self.blocks:
+            self.pool.drop(self.blocks)
+        self.blocks, self._reach = [], 0

@@ -3,21 +3,21 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stepfuse.runtime.cache.block_pool import Cell, Shelf
-from stepfuse.runtime.cache.store import Extract, Extractable, ShelvedStore
+from stepfuse.runtime.cache.block_pool import Block, BlockPool
+from stepfuse.runtime.cache.store import Copyable, KVCopy, PooledStore
 
 
 class StagedStore:
     """No forward may have tokens of one row on both sides of `border`."""
 
-    def __init__(self, plain: ShelvedStore, coded: ShelvedStore, border: int) -> None:
+    def __init__(self, plain: PooledStore, coded: PooledStore, border: int) -> None:
         self.plain, self.coded, self.border, self.forgets = plain, coded, border, plain.forgets
 
     def hold(self) -> "Staged":
         return Staged(self)
 
-    def shelves(self) -> Iterable[Shelf]:
-        return (*self.plain.shelves(), *self.coded.shelves())
+    def pools(self) -> Iterable[BlockPool]:
+        return (*self.plain.pools(), *self.coded.pools())
 
     def bytes_for(self, length: int) -> int:
         coded = self.coded.bytes_for(length) if length > self.border else 0
@@ -25,11 +25,11 @@ class StagedStore:
 
 
 class _Saved(NamedTuple):
-    inner: Extractable
+    inner: Copyable
     floor: int
     coded: bool
 
-    def extract(self, length: int) -> Extract:
+    def extract(self, length: int) -> KVCopy:
         return self.inner.extract(length)._replace(coded=self.coded)
 
     def release(self) -> None:
@@ -46,12 +46,12 @@ class Staged:
         self._now = self._plain
 
     @property
-    def shelf(self) -> Shelf:
-        return self._now.shelf
+    def pool(self) -> BlockPool:
+        return self._now.pool
 
     @property
-    def cells(self) -> list[Cell]:
-        return self._now.cells
+    def blocks(self) -> list[Block]:
+        return self._now.blocks
 
     @property
     def floor(self) -> int:
@@ -65,7 +65,7 @@ class Staged:
             self._plain.reserve(start, min(end, self._border))
         elif self._now is self._plain:
             plain = self._plain.extract(start)
-            encoded = plain._replace(tensors=self._coded.shelf.pool.encoded(plain.tensors))
+            encoded = plain._replace(tensors=self._coded.pool.storage.encoded(plain.tensors))
             self._coded.insert(encoded, start, end)
             self._plain.release()
             self._now = self._coded
@@ -80,10 +80,10 @@ class Staged:
         self._now = self._coded if saved.coded else self._plain
         self._now.restore(saved.inner, length, end if saved.coded else min(end, self._border))
 
-    def extract(self, length: int) -> Extract:
+    def extract(self, length: int) -> KVCopy:
         return self._now.extract(length)._replace(coded=self._now is self._coded)
 
-    def insert(self, extract: Extract, length: int, end: int) -> None:
+    def insert(self, extract: KVCopy, length: int, end: int) -> None:
         self._now = self._coded if extract.coded else self._plain
         self._now.insert(extract, length, end if extract.coded else min(end, self._border))
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
-from stepfuse.runtime.cache.block_pool import Cell, Shelf
+from stepfuse.runtime.cache.block_pool import Block, BlockPool
 
 
-class Extract(NamedTuple):
+class KVCopy(NamedTuple):
     """A copy of a row's KV that belongs to no store."""
 
     tensors: Any
@@ -26,7 +26,7 @@ class Saved(Protocol):
     def release(self) -> None: ...
 
 
-class Holding(Saved, Protocol):
+class CacheEntry(Saved, Protocol):
     """One row's part of a store. A method that raises NoRoom has changed nothing that matters."""
 
     def reserve(self, start: int, end: int) -> None:
@@ -38,24 +38,24 @@ class Holding(Saved, Protocol):
         """Begin with a saved prefix's first tokens. The row will soon reach `end`."""
 
 
-class Extractable(Saved, Protocol):
-    def extract(self, length: int) -> Extract: ...
+class Copyable(Saved, Protocol):
+    def extract(self, length: int) -> KVCopy: ...
 
 
-class Shelved(Holding, Extractable, Protocol):
+class BlockTable(CacheEntry, Copyable, Protocol):
     """A holding in our own pools. Position p lies in cell p // width % len(cells), at p % width."""
 
     @property
-    def shelf(self) -> Shelf: ...
+    def pool(self) -> BlockPool: ...
 
     @property
-    def cells(self) -> list[Cell]: ...
+    def blocks(self) -> list[Block]: ...
 
     def wrote(self, end: int) -> None: ...
 
-    def save(self, length: int) -> Extractable: ...
+    def save(self, length: int) -> Copyable: ...
 
-    def insert(self, extract: Extract, length: int, end: int) -> None:
+    def insert(self, extract: KVCopy, length: int, end: int) -> None:
         """As `restore`, from an extract."""
 
 
@@ -63,13 +63,13 @@ class Store(Protocol):
     forgets: bool
     """Rows drop what lies behind a window, so the end of a prompt needs a snapshot."""
 
-    def hold(self) -> Holding: ...
+    def hold(self) -> CacheEntry: ...
 
-    def shelves(self) -> Iterable[Shelf]: ...
+    def pools(self) -> Iterable[BlockPool]: ...
 
     def bytes_for(self, length: int) -> int:
         """What a row of this length costs when it is alone."""
 
 
-class ShelvedStore(Store, Protocol):
-    def hold(self) -> Shelved: ...
+class PooledStore(Store, Protocol):
+    def hold(self) -> BlockTable: ...

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from stepfuse.runtime.cache.block_pool import Cell, Medium
+from stepfuse.runtime.cache.block_pool import Block, StorageSpec
 from stepfuse.runtime.cache.codecs import PLAIN, Codec, Layout, Parts
 
 
-class Geometry(NamedTuple):
+class CacheSpec(NamedTuple):
     """Layers that agree on all of this form a group, and share one store."""
 
     heads: int
@@ -37,20 +37,20 @@ class Geometry(NamedTuple):
         return self.codec.keys.encode(keys) + self.codec.values.encode(values)
 
 
-def medium(geometry: Geometry, layers: int, paged: bool) -> Medium:
-    head_bytes = sum(dim * dtype.size for dim, dtype in geometry.layout)
-    return Medium(
-        layers * geometry.kv_heads * head_bytes, lambda: TensorPool(geometry, layers, paged)
+def storage_spec(spec: CacheSpec, layers: int, paged: bool) -> StorageSpec:
+    head_bytes = sum(dim * dtype.size for dim, dtype in spec.layout)
+    return StorageSpec(
+        layers * spec.kv_heads * head_bytes, lambda: PoolTensors(spec, layers, paged)
     )
 
 
-class TensorPool:
-    """`arrays` has each layer's parts in turn, all `[cells, kv_heads, width, dim]`."""
+class PoolTensors:
+    """`arrays` has each layer's parts in turn, all `[blocks, kv_heads, width, dim]`."""
 
-    def __init__(self, geometry: Geometry, layers: int, paged: bool) -> None:
+    def __init__(self, spec: CacheSpec, layers: int, paged: bool) -> None:
         self.arrays: list[mx.array] = []
-        self.geometry, self.paged = geometry, paged
-        self._layout = geometry.layout * layers
+        self.spec, self.paged = spec, paged
+        self._layout = spec.layout * layers
 
     @cached_property
     def addresses(self) -> list[mx.array]:
@@ -62,12 +62,12 @@ class TensorPool:
         mx.eval(views)
         return views
 
-    def resize(self, keep: Sequence[int], cells: int, width: int) -> None:
+    def resize(self, keep: Sequence[int], blocks: int, width: int) -> None:
         self.__dict__.pop("addresses", None)
         old, self.arrays = self.arrays[::-1], []
         index = mx.array(list(keep), mx.int32)
-        for dim, dtype in self._layout if cells else ():
-            array = mx.zeros((cells, self.geometry.kv_heads, width, dim), dtype)
+        for dim, dtype in self._layout if blocks else ():
+            array = mx.zeros((blocks, self.spec.kv_heads, width, dim), dtype)
             if keep:
                 kept = old.pop()[:, :, :width]
                 kept = kept[: len(keep)] if keep[-1] == len(keep) - 1 else kept[index]
@@ -77,25 +77,25 @@ class TensorPool:
             self.arrays.append(array)
         mx.async_eval(self.arrays)
 
-    def read(self, cells: Sequence[Cell], length: int) -> Parts:
+    def read(self, blocks: Sequence[Block], length: int) -> Parts:
         """Each is `[1, kv_heads, length, dim]`."""
         # A slice alone would keep the whole pool alive, and see later writes.
         if self.paged:
-            index = mx.array([cell.index for cell in cells])
+            index = mx.array([block.index for block in blocks])
             copies = [array[:, :, :length][index] for array in self.arrays]
         else:  # a product copies a slot six times as fast as a gather does on a CPU
-            slot = cells[0].index
+            slot = blocks[0].index
             copies = [array[slot : slot + 1, :, :length] * 1 for array in self.arrays]
-        if len(cells) > 1:
+        if len(blocks) > 1:
             copies = [copy.swapaxes(0, 1).flatten(1, 2)[None, :, :length] for copy in copies]
         mx.async_eval(copies)
         return copies
 
-    def write(self, cells: Sequence[Cell], copy: Parts, length: int) -> None:
+    def write(self, blocks: Sequence[Block], copy: Parts, length: int) -> None:
         # MLX updates an array in place only if no view or unfinished operation shares its memory.
         self.__dict__.pop("addresses", None)
         mx.synchronize()
-        *whole, last = (cell.index for cell in cells)
+        *whole, last = (block.index for block in blocks)
         for array, part in zip(self.arrays, copy, strict=True):
             _, heads, width, dim = array.shape
             start = len(whole) * width
@@ -108,4 +108,4 @@ class TensorPool:
 
     def encoded(self, copy: Parts) -> Parts:
         layers = zip(copy[::2], copy[1::2], strict=True)
-        return [part for keys, values in layers for part in self.geometry.encode(keys, values)]
+        return [part for keys, values in layers for part in self.spec.encode(keys, values)]

@@ -20,21 +20,21 @@ from stepfuse.runtime.backends.cuda import attention as direct
 from stepfuse.runtime.backends.cuda.sampling import KernelSampler
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.disk import DiskCache
-from stepfuse.runtime.cache.manager import Memory
+from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.cache.schemes import with_codecs
-from stepfuse.runtime.cache.tensors import Geometry
+from stepfuse.runtime.cache.tensors import CacheSpec
 from stepfuse.runtime.engine import placement
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.costs import CostModel
-from stepfuse.runtime.engine.messages import MAX_PROPOSED, Traits
+from stepfuse.runtime.engine.messages import MAX_PROPOSED, EngineInfo
 from stepfuse.runtime.engine.placement import WINDOW_CHUNK
-from stepfuse.runtime.engine.runner import Lane
+from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.engine.scheduler import Scheduler
 from stepfuse.runtime.engine.warmup import warm_up
 from stepfuse.runtime.models.files import fingerprint
 from stepfuse.runtime.models.loading import Model
-from stepfuse.runtime.models.packed import Forward
-from stepfuse.runtime.models.vision import Tower, why_blind
+from stepfuse.runtime.models.packed import PackedForward
+from stepfuse.runtime.models.vision import VisionEncoder, why_no_images
 from stepfuse.runtime.sampling.arrays import OnDevice, OnHost
 from stepfuse.runtime.sampling.sampler import Sampler
 
@@ -42,18 +42,18 @@ from stepfuse.runtime.sampling.sampler import Sampler
 @contextmanager
 def open_engine(
     folder: Path, settings: Settings, draft_folder: Path | None = None
-) -> Iterator[tuple[Engine, Traits]]:
+) -> Iterator[tuple[Engine, EngineInfo]]:
     device = startup.start()
-    engine, traits = _assemble(folder, draft_folder, settings, device)
+    engine, info = _assemble(folder, draft_folder, settings, device)
     # MLX keeps freed buffers for reuse, by default up to nearly all memory.
     spare = 2**31 if device.kind == "cuda" else 2**29
     before = mx.set_cache_limit(spare)
     try:
         with _wired(device):
             log.info("warming up")
-            warm_up(engine, traits, device)
+            warm_up(engine, info, device)
             try:
-                yield engine, traits
+                yield engine, info
             finally:
                 engine.close()
     finally:
@@ -66,19 +66,19 @@ def open_engine(
 
 def _assemble(
     folder: Path, draft_folder: Path | None, settings: Settings, device: startup.Device
-) -> tuple[Engine, Traits]:
+) -> tuple[Engine, EngineInfo]:
     load = partial(Model, dtype=settings.model.dtype, trusted=settings.model.trust_remote_code)
     models = [load(each) for each in (folder, draft_folder) if each]
     model, vocabulary = models[0], models[0].vocabulary
     composition, layers = _composition(models, settings, device)
-    tower = None if why_blind(folder) else Tower(folder, model.dtype)
+    encoder = None if why_no_images(folder) else VisionEncoder(folder, model.dtype)
     loaded: list[placement.Loaded] = []
     for each, own in zip(models, layers, strict=True):
         if own:
             try:
                 loaded.append(
                     placement.packed(
-                        each, own, vocabulary, composition, device, None if loaded else tower
+                        each, own, vocabulary, composition, device, None if loaded else encoder
                     )
                 )
                 continue
@@ -88,14 +88,14 @@ def _assemble(
         why = f"this {each.kind} model keeps its own caches, since {each.obstacle}"
         log.info(why)
         if not loaded:
-            composition = _without_pools(settings, composition, why, tower)
+            composition = _without_pools(settings, composition, why, encoder)
         loaded.append(placement.unpacked(each, vocabulary))
     mx.clear_cache()
 
     budget = Budget(_budget(settings, device))
     stores = [each.stores(budget) for each in loaded]
     disk = _disk(settings.memory, folder, layers[0], composition.kv)
-    memory = Memory(
+    memory = KVCacheManager(
         budget, list(chain(*stores)), settings.memory.prefix_cache, device.min_hit, disk
     )
     asked = settings.model.max_context or model.context
@@ -103,35 +103,37 @@ def _assemble(
     if context < 2:
         least = sum(store.bytes_for(2) for store in stores[0])
         raise ConfigError(f"memory.kv_budget is {budget.limit} bytes, and one row needs {least}")
-    lanes: list[Lane] = []
-    for (forward, _, bank), held in zip(loaded, stores, strict=True):
+    runners: list[ModelRunner] = []
+    for (forward, _, loras), held in zip(loaded, stores, strict=True):
         row_chunk = WINDOW_CHUNK if any(store.forgets for store in held) else context
-        border = 0 if lanes else composition.kv.quantized_kv_start
+        border = 0 if runners else composition.kv.quantized_kv_start
         scheduler = Scheduler(composition, memory, device.chunk, row_chunk, border)
-        lanes.append(Lane(forward, held, scheduler, CostModel(device.token_cost), bank, tower))
+        runners.append(
+            ModelRunner(forward, held, scheduler, CostModel(device.token_cost), loras, encoder)
+        )
     arrays = OnHost() if device.kind == "cpu" else OnDevice()
     kind = KernelSampler if device.kind == "cuda" else Sampler
     sampler = kind(arrays, composition.vector_greedy_sampling)
-    traits = Traits(
-        model=fingerprint(folder, whole=False),
+    info = EngineInfo(
+        fingerprint=fingerprint(folder, whole=False),
         kv_scheme=_scheme_name(composition.kv, layers[0]),
         device=device.kind,
         dtype=str(model.dtype).rpartition(".")[2],
-        packed=isinstance(loaded[0].forward, Forward),
+        packed=isinstance(loaded[0].forward, PackedForward),
         context=model.sees,
-        adaptable=loaded[0].bank.shapes,
-        vocabulary=vocabulary,
+        adaptable=loaded[0].loras.shapes,
+        vocab_size=vocabulary,
         max_context=context,
         context_is_budget=context < asked,
         kv_budget=budget.limit,
         composition=composition,
     )
-    return Engine(lanes, composition, memory, sampler, arrays), traits
+    return Engine(runners, composition, memory, sampler, arrays), info
 
 
 def _composition(
     models: list[Model], settings: Settings, device: startup.Device
-) -> tuple[Composition, list[list[Geometry]]]:
+) -> tuple[Composition, list[list[CacheSpec]]]:
     """With each model's layers, which are none if it can't be packed."""
     (target, *drafters), chosen = models, settings.composition
     denoises = target.sees != "causal"
@@ -153,16 +155,16 @@ def _composition(
 
 
 def _without_pools(
-    settings: Settings, composition: Composition, why: str, tower: Tower | None
+    settings: Settings, composition: Composition, why: str, encoder: VisionEncoder | None
 ) -> Composition:
-    if tower:
+    if encoder:
         raise ModelError(f"images need the packed forward, but {why}")
     if settings.memory.prefix_cache_dir is not None:
         raise ConfigError(f"memory.prefix_cache_dir can't be used: {why}")
     return unpacked(settings.composition, composition, why)
 
 
-def _scheme_name(scheme: Quantisation, layers: list[Geometry]) -> str:
+def _scheme_name(scheme: Quantisation, layers: list[CacheSpec]) -> str:
     digest = hashlib.sha256(str([layer.codec.name for layer in layers]).encode()).hexdigest()
     return f"{scheme.name} {digest[:12]}" if scheme.override == "config" else scheme.name
 
@@ -175,7 +177,7 @@ def _budget(settings: Settings, device: startup.Device) -> int:
 
 
 def _disk(
-    settings: MemorySettings, folder: Path, layers: list[Geometry], scheme: Quantisation
+    settings: MemorySettings, folder: Path, layers: list[CacheSpec], scheme: Quantisation
 ) -> DiskCache | None:
     if settings.prefix_cache_dir is None:
         return None

@@ -15,7 +15,7 @@ SCOPE = "drafter "
 """Begins the scope of all its KV."""
 
 
-class Twin:
+class DraftState:
     def __init__(
         self, of: Row, stores: list[Store], greedy: bool, rewind: Callable[[Sequence], None]
     ) -> None:

@@ -27,9 +27,9 @@ def span_of(work: Work) -> tuple[Span, list[int]]:
     tokens = sequence.tokens[sequence.length : sequence.length + work.known].tolist()
     if tokens and min(tokens) < 0:  # a picture's, which have no embedding
         tokens = [max(token, 0) for token in tokens]
-    tokens += row.riders if work.completes else ()
-    if row.block and work.completes:
-        return Span(sequence, len(tokens), len(row.block.masked), row.block), tokens
+    tokens += row.uncommitted if work.completes else ()
+    if row.masked_span and work.completes:
+        return Span(sequence, len(tokens), len(row.masked_span.masked), row.masked_span), tokens
     wanted = min(max(sequence.length + len(tokens) - row.first_wanted, 0), len(tokens))
     return Span(sequence, len(tokens), wanted), tokens
 
@@ -98,14 +98,14 @@ class Samples:
 def _sampled_count(work: Work) -> int:
     if not work.completes:
         return 0
-    return len(work.row.block.masked) if work.row.block else 1 + len(work.row.proposed)
+    return len(work.row.masked_span.masked) if work.row.masked_span else 1 + len(work.row.proposed)
 
 
 def _draws(row: Row) -> list[Draw]:
     assert row.step
-    places = row.block.masked if row.block else range(1 + len(row.proposed))
+    places = row.masked_span.masked if row.masked_span else range(1 + len(row.proposed))
     return [
-        Draw(row.open, row.sequence.tokens, row.riders[:at], mask)
+        Draw(row.open, row.sequence.tokens, row.uncommitted[:at], mask)
         for at, mask in zip_longest(places, row.step.masks[: len(places)])
     ]
 
@@ -117,12 +117,12 @@ def _verdict(row: Row, samples: list[int], logprobs: list[Logprob]) -> Outcome:
     sequence.tokens.extend(proposed[:accepted])
     sequence.length += accepted
     kept: Sequence[int] = range(accepted + 1)
-    if row.block:
-        kept = revealed(row.block, [each.logprob for each in logprobs])
+    if row.masked_span:
+        kept = revealed(row.masked_span, [each.logprob for each in logprobs])
     outcome = Outcome(
         tokens=tuple(samples[at] for at in kept),
         logprobs=tuple(logprobs[at] for at in kept) if logprobs else (),
-        revealed=tuple(row.block.masked[at] for at in kept) if row.block else (),
+        revealed=tuple(row.masked_span.masked[at] for at in kept) if row.masked_span else (),
         known_logprobs=tuple(row.scored),
         rejected=accepted < len(proposed),
         rejected_at=accepted,
@@ -131,7 +131,7 @@ def _verdict(row: Row, samples: list[int], logprobs: list[Logprob]) -> Outcome:
         draft_length=0,
         cached=row.cached or 0,
     )
-    row.step, row.scored, row.suspect = None, [], False
+    row.step, row.scored, row.retry_alone = None, [], False
     return outcome
 
 

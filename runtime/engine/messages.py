@@ -31,7 +31,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     """None for no logprobs, else the number of alternatives to give beside each token's."""
 
 
-class Picture(NamedTuple):
+class ImageInput(NamedTuple):
     """An image, or one tile of it, that takes the place of `size` consecutive tokens."""
 
     hash: str
@@ -54,17 +54,17 @@ class Open(Message, frozen=True, kw_only=True):
     """Rows share KV only within a scope. It names all that shapes KV beside the tokens."""
     adapter: str = ""
     """The hash of a mounted one."""
-    pictures: tuple[tuple[int, Picture], ...] = ()
+    images: tuple[tuple[int, ImageInput], ...] = ()
     """Each with the position of its first token."""
     borders: tuple[int, ...] = ()
     """Lengths of the prompt that later requests are likely to share."""
-    lasting: bool = True
+    may_persist: bool = True
     """Its KV may go to the disk cache."""
     block_length: int = 1
     """Its known tokens come in whole blocks, and each sees to the end of its own."""
 
 
-class Block(Struct, frozen=True, kw_only=True):
+class MaskedSpan(Struct, frozen=True, kw_only=True):
     """Tokens after the known ones that all see each other. Their KV is not kept."""
 
     tokens: tuple[int, ...]
@@ -88,7 +88,7 @@ class Step(Message, frozen=True, kw_only=True):
     """Give the logprobs of this many known tokens, counted from the last. The first has none."""
     ahead: bool = False
     """The next Step will probably be just the sampled token."""
-    block: Block | None = None
+    masked_span: MaskedSpan | None = None
     """Sample its masked positions, and not the next token. `masks` are for the first of them."""
 
 
@@ -154,7 +154,7 @@ class Costs(Struct, frozen=True):
     draft_per_token: float = 0.01
 
 
-class Load(Struct, frozen=True, kw_only=True):
+class EngineStats(Struct, frozen=True, kw_only=True):
     """What the engine holds now, and its totals so far."""
 
     rows: int = 0
@@ -175,7 +175,7 @@ class Share(NamedTuple):
 
     row: int
     known: int
-    riders: int
+    uncommitted: int
     """Proposals, or a block's tokens."""
     prefilling: bool
 
@@ -184,15 +184,15 @@ class Report(Struct, frozen=True):
     answers: dict[int, Answer]
     busy: bool
     """Steps are still waiting, so the engine should be called again without new ones."""
-    load: Load
+    stats: EngineStats
     costs: Costs
     shares: list[Share]
 
 
-class Traits(Struct, frozen=True, kw_only=True):
+class EngineInfo(Struct, frozen=True, kw_only=True):
     """What is fixed once a model has loaded."""
 
-    model: str
+    fingerprint: str
     """A fingerprint of its weights."""
     kv_scheme: str
     """Two schemes give the same output if they have the same name."""
@@ -202,7 +202,7 @@ class Traits(Struct, frozen=True, kw_only=True):
     context: Context
     adaptable: dict[str, tuple[int, int]]
     """The inputs and outputs of each layer that an adapter may change."""
-    vocabulary: int
+    vocab_size: int
     max_context: int
     context_is_budget: bool
     """The KV budget, and not the model or a setting, is what limits the context."""

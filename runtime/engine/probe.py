@@ -3,16 +3,18 @@
 import mlx.core as mx
 
 from stepfuse.runtime.cache.block_pool import Budget
-from stepfuse.runtime.cache.manager import Memory, Sequence
+from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
 from stepfuse.runtime.cache.store import Store
 from stepfuse.runtime.models.loading import PROBE_TOKENS, Model
-from stepfuse.runtime.models.own_cache import UnpackedForward
-from stepfuse.runtime.models.packed import Forward, Span
+from stepfuse.runtime.models.own_cache import OwnCacheForward
+from stepfuse.runtime.models.packed import PackedForward, Span
 
 
-def fault(model: Model, forward: Forward | UnpackedForward, stores: list[Store]) -> str | None:
+def fault(
+    model: Model, forward: PackedForward | OwnCacheForward, stores: list[Store]
+) -> str | None:
     """Rows at different positions share forwards: a chunk beside a token, then one each."""
-    memory = Memory(Budget(0), stores, caching=False, min_hit=1)
+    memory = KVCacheManager(Budget(0), stores, caching=False, min_hit=1)
     rows = [Sequence(stores, "") for _ in range(3)]
     got, positions = [], []
     try:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from itertools import takewhile
 from math import exp
 
-from stepfuse.runtime.engine.messages import Block
+from stepfuse.runtime.engine.messages import MaskedSpan
 
 
-def revealed(block: Block, logprobs: Sequence[float]) -> list[int]:
-    """Indices into `block.masked`, in order. `logprobs` are those of each one's sample."""
+def revealed(masked_span: MaskedSpan, logprobs: Sequence[float]) -> list[int]:
+    """Indices into `masked_span.masked`, in order. `logprobs` are those of each one's sample."""
     indices = list(range(len(logprobs)))
-    order = indices if block.in_order else sorted(indices, key=lambda at: -logprobs[at])
-    sure = takewhile(lambda at: exp(logprobs[at]) > block.threshold, order[block.least :])
-    return sorted([*order[: block.least], *sure])
+    order = indices if masked_span.in_order else sorted(indices, key=lambda at: -logprobs[at])
+    sure = takewhile(
+        lambda at: exp(logprobs[at]) > masked_span.threshold, order[masked_span.least :]
+    )
+    return sorted([*order[: masked_span.least], *sure])

@@ -7,8 +7,8 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from stepfuse.config.presets import Composition
-from stepfuse.runtime.cache.manager import Memory, Sequence
-from stepfuse.runtime.engine.messages import Block, Logprob, Open, Share, Step
+from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
+from stepfuse.runtime.engine.messages import Logprob, MaskedSpan, Open, Share, Step
 
 # A row this close to caught up, past its prompt, counts as decoding.
 _DECODE_SPAN = 64
@@ -25,7 +25,7 @@ class Row:
     scored: list[Logprob] = field(default_factory=list)
     cached: int | None = None
     answered: bool = False
-    suspect: bool = False
+    retry_alone: bool = False
     """It was in a forward that failed, and runs alone until it is answered."""
 
     @property
@@ -33,18 +33,18 @@ class Row:
         return self.step.proposed if self.step else ()
 
     @property
-    def block(self) -> Block | None:
-        return self.step.block if self.step else None
+    def masked_span(self) -> MaskedSpan | None:
+        return self.step.masked_span if self.step else None
 
     @property
-    def riders(self) -> tuple[int, ...]:
+    def uncommitted(self) -> tuple[int, ...]:
         """The tokens that follow the step's known ones in its last forward."""
-        return self.block.tokens if self.block else self.proposed
+        return self.masked_span.tokens if self.masked_span else self.proposed
 
     @property
     def first_wanted(self) -> int:
         """The first position whose logits are still needed. A prefix hit stops before it."""
-        if self.block:
+        if self.masked_span:
             return len(self.sequence.tokens)
         unscored = self.step.score - len(self.scored) if self.step else 0
         return len(self.sequence.tokens) - 1 - unscored
@@ -52,7 +52,7 @@ class Row:
     @property
     def prefilling(self) -> bool:
         sequence = self.sequence
-        if self.block:
+        if self.masked_span:
             return sequence.behind > max(_DECODE_SPAN, sequence.block_length)
         return sequence.length < self.open.prompt_length - 1 or sequence.behind > _DECODE_SPAN
 
@@ -67,12 +67,17 @@ class Work(NamedTuple):
     def share(self) -> Share:
         row = self.row
         known = self.known + bool(row.ahead)  # that one went into the forward that ran ahead
-        return Share(row.id, known, len(row.riders) * self.completes, row.prefilling)
+        return Share(row.id, known, len(row.uncommitted) * self.completes, row.prefilling)
 
 
 class Scheduler:
     def __init__(
-        self, composition: Composition, memory: Memory, chunk: int, row_chunk: int, border: int = 0
+        self,
+        composition: Composition,
+        memory: KVCacheManager,
+        chunk: int,
+        row_chunk: int,
+        border: int = 0,
     ) -> None:
         """No work has a row's tokens on both sides of the position `border`."""
         self.preemptions, self.border = 0, border
@@ -80,12 +85,12 @@ class Scheduler:
         self._chunk, self._row_chunk = chunk, row_chunk
         self._prefilled_last = False
 
-    def plan(self, rows: list[Row], lesser: list[Row]) -> list[Work]:
+    def plan(self, rows: list[Row], drafter_rows: list[Row]) -> list[Work]:
         """Empty only if no row has a Step, or the first can't fit even alone.
 
-        `lesser` rows belong to another model, and are the first to give up their memory.
+        `drafter_rows` rows belong to another model, and are the first to give up their memory.
         """
-        return self._cut(self._admit(rows, lesser))
+        return self._cut(self._admit(rows, drafter_rows))
 
     def queue(self, rows: list[Row]) -> list[Row]:
         """Rows with a place. Each caller's first goes before any second, and among a caller's, each
@@ -93,8 +98,8 @@ class Scheduler:
         waiting = sorted((row for row in rows if row.step), key=lambda row: row.open.request)
         if len(waiting) > 1:
             waiting = _in_turns(_in_turns(waiting, "request"), "caller")
-        suspects = [row for row in waiting if row.suspect]
-        return suspects[:1] or waiting[: self._composition.max_rows]
+        retrying = [row for row in waiting if row.retry_alone]
+        return retrying[:1] or waiting[: self._composition.max_rows]
 
     def preempt(self, row: Row) -> None:
         """The row keeps its tokens, and computes their KV again when it next runs."""
@@ -106,14 +111,14 @@ class Scheduler:
         ahead = (stop - sequence.length for stop in (self.border, *sequence.stops))
         return min([count, *(gap for gap in ahead if gap > 0)])
 
-    def _admit(self, rows: list[Row], lesser: list[Row]) -> list[Row]:
-        placed, rows = self.queue(rows), rows + lesser
-        if starting := [row.sequence for row in placed if not row.sequence.holdings]:
+    def _admit(self, rows: list[Row], drafter_rows: list[Row]) -> list[Row]:
+        placed, rows = self.queue(rows), rows + drafter_rows
+        if starting := [row.sequence for row in placed if not row.sequence.entries]:
             self._memory.expect(starting)
         admitted: list[Row] = []
         full = False
         for at, row in enumerate(placed):
-            if not row.sequence.holdings:
+            if not row.sequence.entries:
                 # Nothing starts ahead of a row that waits for memory, so that it can't starve.
                 busy = [other.sequence for other in admitted]
                 if full or self._memory.should_wait(row.sequence, row.first_wanted, busy):
@@ -126,12 +131,12 @@ class Scheduler:
 
     def _reserve(self, row: Row, rows: list[Row], placed: list[Row], at: int) -> bool:
         sequence = row.sequence
-        started = bool(sequence.holdings)
-        end = len(sequence.tokens) + len(row.riders)
+        started = bool(sequence.entries)
+        end = len(sequence.tokens) + len(row.uncommitted)
         while not self._memory.reserve(sequence, end, row.first_wanted):
             # Rows without a place go first. Only a row that has begun displaces later running ones.
             victims = (placed[at + 1 :] if started else []) + [r for r in rows if r not in placed]
-            victim = next((r for r in reversed(victims) if r.sequence.holdings), None)
+            victim = next((r for r in reversed(victims) if r.sequence.entries), None)
             if victim is None:
                 return False
             self.preempt(victim)

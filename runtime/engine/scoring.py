@@ -7,27 +7,27 @@ import numpy as np
 
 from stepfuse.runtime.cache.manager import Sequence
 from stepfuse.runtime.engine.core import Engine
-from stepfuse.runtime.models.packed import Forward, Span
+from stepfuse.runtime.models.packed import PackedForward, Span
 
 
 def teacher_forced(engine: Engine, tokens: list[int]) -> tuple[np.ndarray, float]:
     """Each position's logprobs, and the KV bytes that a token then takes."""
-    lane, parts = engine.lanes[0], []
-    sequence = Sequence(lane.stores, "", array("i", tokens))
+    runner, parts = engine.runners[0], []
+    sequence = Sequence(runner.stores, "", array("i", tokens))
     while sequence.behind:
-        size = lane.scheduler.before_border(sequence, min(sequence.behind, 128))
+        size = runner.scheduler.before_border(sequence, min(sequence.behind, 128))
         if not engine.memory.reserve(sequence, len(tokens)):
             raise MemoryError("the text doesn't fit in memory.kv_budget")
         chunk = mx.array(tokens[sequence.length : sequence.length + size], mx.int32)
-        graph = lane.forward.build([Span(sequence, size, size)], chunk)
+        graph = runner.forward.build([Span(sequence, size, size)], chunk)
         assert graph.logits is not None
         mx.eval(graph.everything)
         logits = np.array(graph.logits.astype(mx.float32))
         logits -= logits.max(axis=1, keepdims=True)
         parts.append(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
         sequence.length += size
-    held = lane.stores[0].bytes_for(len(tokens))
-    if isinstance(lane.forward, Forward):
-        held = sum(holding.shelf.bytes_of(holding.cells) for holding in sequence.shelved)
+    held = runner.stores[0].bytes_for(len(tokens))
+    if isinstance(runner.forward, PackedForward):
+        held = sum(table.pool.bytes_of(table.blocks) for table in sequence.block_tables)
     engine.memory.release(sequence)
     return np.concatenate(parts), held / len(tokens)

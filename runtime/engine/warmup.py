@@ -9,16 +9,16 @@ from stepfuse.runtime.backends.startup import Device
 from stepfuse.runtime.cache.block_pool import round_up
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.messages import (
-    Block,
     Close,
     Draft,
     Drafted,
+    EngineInfo,
     Failure,
+    MaskedSpan,
     Open,
     Question,
     Sampling,
     Step,
-    Traits,
 )
 from stepfuse.runtime.models.packed import PADDED_TOKENS, SIGHTINGS_TO_COMPILE
 
@@ -29,16 +29,16 @@ _EVERYTHING = Sampling(
 )
 
 
-def warm_up(engine: Engine, traits: Traits, device: Device) -> None:
-    border = traits.composition.kv.quantized_kv_start
+def warm_up(engine: Engine, info: EngineInfo, device: Device) -> None:
+    border = info.composition.kv.quantized_kv_start
     for position in (1, border) if border else (0,):
         engine.move_border(position)
-        _exercise(_Drill(engine, traits), traits, device)
+        _exercise(_Drill(engine, info), info, device)
         engine.reset()
 
 
-def _exercise(drill: "_Drill", traits: Traits, device: Device) -> None:
-    most = traits.composition.max_rows
+def _exercise(drill: "_Drill", info: EngineInfo, device: Device) -> None:
+    most = info.composition.max_rows
     if device.kind == "cpu":
         # A CPU builds only fused elementwise kernels, which vary with shapes only at 1.
         for rows in {1, min(2, most)}:
@@ -56,22 +56,22 @@ def _exercise(drill: "_Drill", traits: Traits, device: Device) -> None:
 
 
 class _Drill:
-    def __init__(self, engine: Engine, traits: Traits) -> None:
-        self._engine, self._traits, self._ids = engine, traits, count(-(2**40))
+    def __init__(self, engine: Engine, info: EngineInfo) -> None:
+        self._engine, self._info, self._ids = engine, info, count(-(2**40))
 
     def run(self, lengths: list[int], sampling: Sampling, steps: int, masked: bool = False) -> None:
         """Rows of one length have one prompt, so that prefixes are shared as well."""
-        traits = self._traits
-        steps = min(steps, traits.max_context - 1)
-        masks = (b"\xff" * -(-traits.vocabulary // 8),) * masked
-        block = None
-        if traits.context != "causal":
+        info = self._info
+        steps = min(steps, info.max_context - 1)
+        masks = (b"\xff" * -(-info.vocab_size // 8),) * masked
+        masked_span = None
+        if info.context != "causal":
             steps, sampling = 1, replace(sampling, logprobs=sampling.logprobs or 0)
-            size = min(_BLOCK, traits.max_context - 1)
-            block = Block(
+            size = min(_BLOCK, info.max_context - 1)
+            masked_span = MaskedSpan(
                 tokens=(0,) * size, masked=(0, size - 1), least=1, threshold=1, in_order=False
             )
-        room = traits.max_context - (len(block.tokens) if block else steps)
+        room = info.max_context - (len(masked_span.tokens) if masked_span else steps)
         messages: list[tuple[int, Question]] = []
         left = {}
         scope = f"warm-up {next(self._ids)}"
@@ -85,10 +85,10 @@ class _Drill:
                 prompt_length=size,
                 request=row,
                 scope=scope,
-                lasting=False,
+                may_persist=False,
             )
-            prompt = (length % traits.vocabulary,) * size
-            first = Step(known=prompt, masks=masks, ahead=steps > 1, block=block)
+            prompt = (length % info.vocab_size,) * size
+            first = Step(known=prompt, masks=masks, ahead=steps > 1, masked_span=masked_span)
             messages += [(row, opening), (row, first)]
         while messages or any(left.values()):
             answers, messages = self._engine.step(messages).answers, []
@@ -100,7 +100,7 @@ class _Drill:
                     messages.append((row, Step(known=(0,))))
                     continue
                 left[row] -= 1
-                if traits.composition.draft and left[row] == 1:
+                if info.composition.draft and left[row] == 1:
                     messages.append((row, Draft(known=(0,), count=SIGHTINGS_TO_COMPILE + 1)))
                     continue
                 step = Step(known=answer.tokens, masks=masks, ahead=left[row] > 1)

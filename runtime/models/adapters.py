@@ -26,7 +26,7 @@ class _Stack(NamedTuple):
     """The slot of each rank."""
 
 
-class Bank:
+class LoraWeights:
     def __init__(self, model: Any, projector: Projector) -> None:
         self.version = 0
         """Changes with the stacks, which a compiled step holds as constants."""
@@ -44,11 +44,11 @@ class Bank:
 
     def wrap(self, model: Any) -> None:
         """Make each of a stock model's linear layers a site."""
-        bank = self
+        loras = self
         adapted: dict[type, type] = {}
 
         def call(layer: Any, x: mx.array) -> mx.array:
-            return bank.added(vars(layer)["site"], x, type(layer).__mro__[1].__call__(layer, x))
+            return loras.added(vars(layer)["site"], x, type(layer).__mro__[1].__call__(layer, x))
 
         for name, layer in _adaptable(model):
             stock = type(layer)

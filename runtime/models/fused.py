@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from stepfuse.runtime.backends.cpu.rows import activated
 from stepfuse.runtime.backends.cuda import kernels
-from stepfuse.runtime.models.adapters import Bank
+from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.projections import Projection, Projector
 from stepfuse.runtime.models.seam import Layer, Sight
 
@@ -25,7 +25,7 @@ def can_fuse(model: Any) -> bool:
     return all(set(module) <= _LINEAR.get(type(module), set()) for module in projections)
 
 
-class Block(NamedTuple):
+class DecoderLayer(NamedTuple):
     qkv: Projection
     head_norm: mx.array | None
     """The weights of the query heads' norm and then the key heads', `[heads, dim]`."""
@@ -41,7 +41,7 @@ class FusedNetwork:
     """Takes the model's layers apart as it goes, so that the weights never exist twice."""
 
     def __init__(
-        self, model: Any, projector: Projector, bank: Bank, axes: list[int] | None
+        self, model: Any, projector: Projector, loras: LoraWeights, axes: list[int] | None
     ) -> None:
         """`axes` says which of a token's three positions turns each of RoPE's frequencies."""
         dtype, cuda_kernels = projector
@@ -55,7 +55,7 @@ class FusedNetwork:
         norms = [layer.input_layernorm for layer in trunk.layers] + [trunk.norm]
         self._first_norm, *next_norms = (norm.weight.astype(dtype) for norm in norms)
         self._blocks = [
-            _block(trunk.layers.pop(0), at, norm, projector, bank)
+            _decoder_layer(trunk.layers.pop(0), at, norm, projector, loras)
             for at, norm in enumerate(next_norms)
         ]
         self._embedding = trunk.embed_tokens
@@ -71,8 +71,8 @@ class FusedNetwork:
         rotary = Rotation(self._rope, sight.positions, self._unit, self._axes, eps)
         h = self._embedding(tokens).astype(self._dtype)
         extras: list[mx.array] = []
-        if sight.pictured:
-            where, features = sight.pictured
+        if sight.image_tokens:
+            where, features = sight.image_tokens
             h[where], *extras = (features[:, at] for at in range(features.shape[1]))
         x = mx.fast.rms_norm(h, self._first_norm, eps)
         for block, layer in zip(self._blocks, layers, strict=True):
@@ -111,16 +111,18 @@ class Rotation:
         )
 
 
-def _block(layer: Any, index: int, next_norm: mx.array, projector: Projector, bank: Bank) -> Block:
+def _decoder_layer(
+    layer: Any, index: int, next_norm: mx.array, projector: Projector, loras: LoraWeights
+) -> DecoderLayer:
     def adapted(owner: str, *names: str) -> Projection:
-        site = bank.site(*(f"layers.{index}.{owner}.{name}" for name in names))
+        site = loras.site(*(f"layers.{index}.{owner}.{name}" for name in names))
         product = projector.joined([layer[owner][name] for name in names])
-        return lambda x: bank.added(site, x, product(x))
+        return lambda x: loras.added(site, x, product(x))
 
     def hidden(x: mx.array) -> mx.array:
-        return activated(bank.added(halves, x, both(x))) if bank.changes(halves) else gated(x)
+        return activated(loras.added(halves, x, both(x))) if loras.changes(halves) else gated(x)
 
-    halves = bank.site(f"layers.{index}.mlp.gate_proj", f"layers.{index}.mlp.up_proj")
+    halves = loras.site(f"layers.{index}.mlp.gate_proj", f"layers.{index}.mlp.up_proj")
     gated, both = projector.gated(layer.mlp.gate_proj, layer.mlp.up_proj)
     attention, dtype = layer.self_attn, projector.dtype
     head_norm = None
@@ -128,7 +130,7 @@ def _block(layer: Any, index: int, next_norm: mx.array, projector: Projector, ba
         weights = [attention.q_norm.weight] * attention.n_heads
         weights += [attention.k_norm.weight] * attention.n_kv_heads
         head_norm = mx.stack(weights).astype(dtype)
-    block = Block(
+    block = DecoderLayer(
         adapted("self_attn", "q_proj", "k_proj", "v_proj"),
         head_norm,
         attention.scale,

@@ -7,37 +7,37 @@ from hashlib import shake_128
 import numpy as np
 
 from stepfuse.runtime.cache.prefixes import Tokens
-from stepfuse.runtime.engine.messages import Picture
+from stepfuse.runtime.engine.messages import ImageInput
 
-Placed = Sequence[tuple[int, Picture]]
+Placed = Sequence[tuple[int, ImageInput]]
 """Each picture with the position of its first token, in order."""
 
 
-def stamp(tokens: Tokens, pictures: Placed) -> None:
+def stamp(tokens: Tokens, images: Placed) -> None:
     """Replace their placeholders with negative ids from their hashes, for the prefix index."""
-    for start, picture in pictures:
-        words = np.frombuffer(shake_128(picture.hash.encode()).digest(4 * picture.size), "<i4")
-        tokens[start : start + picture.size] = array("i", (words | -(2**31)).tolist())
+    for start, image in images:
+        words = np.frombuffer(shake_128(image.hash.encode()).digest(4 * image.size), "<i4")
+        tokens[start : start + image.size] = array("i", (words | -(2**31)).tolist())
 
 
-def overlaps(pictures: Placed, start: int, end: int) -> Iterator[tuple[Picture, slice, int]]:
+def overlaps(images: Placed, start: int, end: int) -> Iterator[tuple[ImageInput, slice, int]]:
     """Each picture with tokens in a span: which of them, and where in the span they begin."""
-    for first, picture in pictures:
-        low, high = max(first, start), min(first + picture.size, end)
+    for first, image in images:
+        low, high = max(first, start), min(first + image.size, end)
         if low < high:
-            yield picture, slice(low - first, high - first), low - start
+            yield image, slice(low - first, high - first), low - start
 
 
-def rope_positions(pictures: Placed, start: int, end: int) -> np.ndarray:
+def rope_positions(images: Placed, start: int, end: int) -> np.ndarray:
     """`[3, tokens]`: time, height and width. A grid of tokens takes up its longer side in time."""
     positions, saved = np.tile(np.arange(start, end), (3, 1)), 0
-    for first, picture in pictures:
-        if picture.grid:
-            for _, own, at in overlaps([(first, picture)], start, end):
-                rows, columns = np.divmod(np.arange(own.start, own.stop), picture.grid[1])
+    for first, image in images:
+        if image.grid:
+            for _, own, at in overlaps([(first, image)], start, end):
+                rows, columns = np.divmod(np.arange(own.start, own.stop), image.grid[1])
                 positions[:, at : at + len(rows)] = (
                     first - saved + np.stack([0 * rows, rows, columns])
                 )
-            saved += picture.size - max(picture.grid)
-            positions[:, max(first + picture.size - start, 0) :] -= picture.size - max(picture.grid)
+            saved += image.size - max(image.grid)
+            positions[:, max(first + image.size - start, 0) :] -= image.size - max(image.grid)
     return positions

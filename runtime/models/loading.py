@@ -11,7 +11,7 @@ from mlx_lm.utils import load_model
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.backends.cpu.linear import pack_layers
 from stepfuse.runtime.models import seam
-from stepfuse.runtime.models.adapters import Bank
+from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.denoisers import CONTEXTS, denoiser_classes
 from stepfuse.runtime.models.files import load_failure, read_json
 from stepfuse.runtime.models.fused import FusedNetwork, can_fuse
@@ -62,16 +62,16 @@ class Model:
             raise ModelError(f"mlx-lm can't run this {self.kind} model here: {error}") from error
         self.vocabulary = self.probe_logits.shape[1]
 
-    def network(self, cuda_kernels: bool) -> tuple[seam.Network, Bank]:
+    def network(self, cuda_kernels: bool) -> tuple[seam.Network, LoraWeights]:
         """Load the weights for packed tokens. This or `stock` can be done once."""
         if not can_fuse(self._model):
-            model, bank = self.stock()
-            return seam.StockNetwork(model), bank
+            model, loras = self.stock()
+            return seam.StockNetwork(model), loras
         model, projector = vars(self).pop("_model"), Projector(self.dtype, cuda_kernels)
-        bank = Bank(model, projector)
-        return FusedNetwork(model, projector, bank, rope_axes(self.config)), bank
+        loras = LoraWeights(model, projector)
+        return FusedNetwork(model, projector, loras, rope_axes(self.config)), loras
 
-    def stock(self) -> tuple[Any, Bank]:
+    def stock(self) -> tuple[Any, LoraWeights]:
         """Load the weights into mlx-lm's own model."""
         unused = {id(layer) for layer in pack_layers(self._model, self.dtype)}
         self._cast()
@@ -79,9 +79,9 @@ class Model:
         for module in model.modules():
             skipped = ("weight", "scales", "biases") if id(module) in unused else ()
             mx.eval([v for k, v in module.items() if isinstance(v, mx.array) and k not in skipped])
-        bank = Bank(model, Projector(self.dtype, cuda_kernels=False))
-        bank.wrap(model)
-        return model, bank
+        loras = LoraWeights(model, Projector(self.dtype, cuda_kernels=False))
+        loras.wrap(model)
+        return model, loras
 
     def _compute_type(self, chosen: str) -> mx.Dtype:
         if chosen != "auto":

@@ -8,10 +8,10 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from stepfuse.runtime.cache.manager import Sequence
-from stepfuse.runtime.cache.own import Batch, Own, leaves
+from stepfuse.runtime.cache.own import Batch, OwnCaches, leaves
 from stepfuse.runtime.cache.slabs import length_class
-from stepfuse.runtime.models.adapters import Bank
-from stepfuse.runtime.models.packed import Graph, Span
+from stepfuse.runtime.models.adapters import LoraWeights
+from stepfuse.runtime.models.packed import ForwardOutput, Span
 from stepfuse.runtime.models.seam import widened
 
 # Up to this many settled tokens ride with a step's last ones, and are fed again after a rollback.
@@ -20,16 +20,16 @@ _RIDERS = 8
 _SHORT = 1024
 
 
-class UnpackedForward:
+class OwnCacheForward:
     runs_ahead = False
 
-    def __init__(self, model: Any, bank: Bank, own: int, vocabulary: int) -> None:
+    def __init__(self, model: Any, loras: LoraWeights, own: int, vocabulary: int) -> None:
         """The model has `own` logits, and must give `vocabulary`."""
         self.grouping: int | None = 4
         """The axes of the mask that a batch of decode rows needs, or None if they can't be one."""
-        self._model, self._bank, self._own, self._vocabulary = model, bank, own, vocabulary
+        self._model, self._loras, self._own, self._vocabulary = model, loras, own, vocabulary
 
-    def build(self, spans: list[Span], tokens: mx.array) -> Graph:
+    def build(self, spans: list[Span], tokens: mx.array) -> ForwardOutput:
         starts = accumulate((span.size for span in spans), initial=0)
         groups: dict[int, list[tuple[Span, int]]] = {}
         for at, (span, start) in enumerate(zip(spans, starts, strict=False)):
@@ -46,13 +46,13 @@ class UnpackedForward:
                 found[start] = self._alone(span, tokens[start : start + span.size], states)
         wanted = [part for _, part in sorted(found.items()) if len(part)]
         if not wanted:
-            return Graph(None, tokens, states, False)
+            return ForwardOutput(None, tokens, states, False)
         logits = widened(mx.concatenate(wanted), self._vocabulary)
-        return Graph(logits, tokens, [logits, states], False)
+        return ForwardOutput(logits, tokens, [logits, states], False)
 
     def rewind(self, sequence: Sequence) -> None:
         """After a rejection. The tokens since the last snapshot become known ones again."""
-        if sequence.holdings:
+        if sequence.entries:
             sequence.length = _own(sequence).rewind(sequence.length)
 
     def _alone(self, span: Span, tokens: mx.array, states: list[Any]) -> mx.array:
@@ -89,8 +89,8 @@ class UnpackedForward:
     def _call(
         self, tokens: mx.array, caches: list[Any], rows: list[Sequence], states: list[Any]
     ) -> mx.array:
-        slots = [self._bank.slot(row.adapter) for row in rows for _ in range(tokens.shape[1])]
-        with self._bank.applying(mx.array(slots) if max(slots) >= 0 else None):
+        slots = [self._loras.slot(row.adapter) for row in rows for _ in range(tokens.shape[1])]
+        with self._loras.applying(mx.array(slots) if max(slots) >= 0 else None):
             logits: mx.array = self._model(mx.minimum(tokens, self._own - 1), cache=caches)
         held: Any = tree_flatten([getattr(each, "state", None) for each in caches])
         states += [array for _, array in held if isinstance(array, mx.array)]
@@ -108,10 +108,10 @@ def _with_deeper_mask(stock: Any) -> type:
     return type(stock.__name__, (stock,), {"make_mask": make_mask})
 
 
-def _own(sequence: Sequence) -> Own:
-    (holding,) = sequence.holdings
-    assert isinstance(holding, Own)
-    return holding
+def _own(sequence: Sequence) -> OwnCaches:
+    (table,) = sequence.entries
+    assert isinstance(table, OwnCaches)
+    return table
 
 
 def _mark(sequence: Sequence, size: int) -> None:

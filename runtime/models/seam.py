@@ -14,7 +14,7 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.backends.attention import Attention
-from stepfuse.runtime.cache.tensors import Geometry
+from stepfuse.runtime.cache.tensors import CacheSpec
 
 Keep = Callable[[mx.array], mx.array]
 """Picks the tokens whose logits are wanted."""
@@ -73,7 +73,7 @@ class Sight(NamedTuple):
 
     positions: mx.array
     """For RoPE: `[tokens]`, or `[3, tokens]` with time, height and width."""
-    pictured: tuple[mx.array, mx.array] | None
+    image_tokens: tuple[mx.array, mx.array] | None
     """The indices of pictures' tokens, and their features."""
 
 
@@ -120,7 +120,7 @@ class StockNetwork:
 
 
 class Survey(NamedTuple):
-    layers: list[Geometry]
+    layers: list[CacheSpec]
     has_sinks: bool
 
 
@@ -137,14 +137,14 @@ def survey(model: Any) -> Survey:
     scouts = [_Scout(tokens, getattr(cache, "max_size", None)) for cache in caches]
     try:
         model(tokens[:, None], cache=scouts)
-        layers = [scout.geometry for scout in scouts]
+        layers = [scout.spec for scout in scouts]
     except Exception as error:
         raise ModelError(f"its attention can't be redirected ({error})") from error
     return Survey(layers, any(scout.has_sinks for scout in scouts))
 
 
 class _Scout(Handle):
-    geometry: Geometry
+    spec: CacheSpec
     has_sinks = False
 
     def __init__(self, offset: mx.array, ring: int | None) -> None:
@@ -157,9 +157,7 @@ class _Scout(Handle):
             raise ModelError("it makes a mask of its own")
         window = (mask.size if mask else None) or self._ring
         (tokens, heads, key_dim), (_, kv_heads, value_dim) = queries.shape, self.values.shape
-        self.geometry = Geometry(
-            heads, kv_heads, key_dim, value_dim, queries.dtype, window, band=band
-        )
+        self.spec = CacheSpec(heads, kv_heads, key_dim, value_dim, queries.dtype, window, band=band)
         self.has_sinks = sinks is not None
         return mx.zeros((tokens, heads, value_dim), queries.dtype)
 

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.backends.cpu.linear import pack_layers
-from stepfuse.runtime.engine.messages import Picture
+from stepfuse.runtime.engine.messages import ImageInput
 from stepfuse.runtime.models.files import read_json
 
 TEXT_MODELS = {
@@ -72,7 +72,7 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
     return text | ({"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {})
 
 
-def why_blind(folder: Path) -> str | None:
+def why_no_images(folder: Path) -> str | None:
     """Why a model can't take images, if it can't."""
     if (kind := read_json(folder / "config.json").get("model_type")) not in TEXT_MODELS:
         return f"{kind} models are served for text only"
@@ -83,7 +83,7 @@ def why_blind(folder: Path) -> str | None:
     return None if sighted else "these weights have no vision tower"
 
 
-class Tower:
+class VisionEncoder:
     """Encodes pictures, and remembers the most recent."""
 
     def __init__(self, folder: Path, dtype: mx.Dtype) -> None:
@@ -100,24 +100,24 @@ class Tower:
         self._model, self._dtype = model, dtype
         self._cache: OrderedDict[str, mx.array] = OrderedDict()
 
-    def features(self, picture: Picture) -> mx.array:
+    def features(self, image: ImageInput) -> mx.array:
         """`[tokens, 1 + extra, hidden]`: embeddings, and what some add after the first layers."""
-        if picture.hash not in self._cache:
-            self._cache[picture.hash] = self._encode(picture).astype(self._dtype)
-            mx.eval(self._cache[picture.hash])
+        if image.hash not in self._cache:
+            self._cache[image.hash] = self._encode(image).astype(self._dtype)
+            mx.eval(self._cache[image.hash])
             self.encoded += 1
-        self._cache.move_to_end(picture.hash)
+        self._cache.move_to_end(image.hash)
         while len(self._cache) > 1 and sum(a.nbytes for a in self._cache.values()) > _CACHED_BYTES:
             self._cache.popitem(last=False)
-        return self._cache[picture.hash]
+        return self._cache[image.hash]
 
-    def _encode(self, picture: Picture) -> mx.array:
-        model, pixels = self._model, mx.array(picture.pixels).astype(self._dtype)
-        if not picture.grid:
+    def _encode(self, image: ImageInput) -> mx.array:
+        model, pixels = self._model, mx.array(image.pixels).astype(self._dtype)
+        if not image.grid:
             side = pixels.shape[1] // model.config.vision_config.patch_size
             everywhere = mx.ones((1, side, side), mx.bool_)
             hidden = model.vision_model(pixels.transpose(1, 2, 0)[None], everywhere)[0]
             return mx.stack([model.connector(hidden)[0]], axis=1)
         merge = model.config.vision_config.spatial_merge_size
-        out = model.vision_tower(pixels, mx.array([[1, *(side * merge for side in picture.grid)]]))
+        out = model.vision_tower(pixels, mx.array([[1, *(side * merge for side in image.grid)]]))
         return mx.stack([out[0], *out[1]] if isinstance(out, tuple) else [out], axis=1)

@@ -45,7 +45,7 @@ async def test_rows_with_different_adapters_share_forwards_and_equal_the_merged_
         results = await asyncio.gather(
             *(runtime.generate(replace(ASK, adapter=name)) for name in names)
         )
-        load, capabilities = runtime.batch.load, runtime.capabilities
+        load, capabilities = runtime.batch.stats, runtime.capabilities
         again = await runtime.generate(replace(ASK, adapter="all"))
     for name, result in zip(names, results, strict=True):
         want = stock_logprobs(made[name][1] if name else base, [*PROMPT, *result.tokens])[29:-1]
@@ -76,7 +76,7 @@ async def test_mounting_and_unmounting_while_requests_run(tiny, tmp_path):
             await runtime.unmount_adapter("a")
             assert_same(await events.result(), want)
         assert (other.tokens != want.tokens, other.usage.cached_tokens) == (True, 0)
-        await until(lambda: not runtime._mounts._held)
+        await until(lambda: not runtime._adapters._held)
         for name in ("a", str(first)):
             with pytest.raises(RequestError, match="is not mounted"):
                 await runtime.generate(replace(ASK, adapter=name))

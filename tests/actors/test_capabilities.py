@@ -40,7 +40,7 @@ def jumped(run):
 
 
 def verified(source):
-    return lambda run: source in run.sources and any(share.riders for share in run.shared)
+    return lambda run: source in run.sources and any(share.uncommitted for share in run.shared)
 
 
 def in_every_step(run):
@@ -53,7 +53,7 @@ PROOFS = {
         "llada",
         {},
         FREE,
-        lambda run: all(share.riders == 32 for share in run.shared[:9]) and in_every_step(run),
+        lambda run: all(share.uncommitted == 32 for share in run.shared[:9]) and in_every_step(run),
     ),
     "grouped_methods": ("llama", DRAFT, FREE, verified("draft")),
     "packed": ("llama", {}, FREE, in_every_step),
@@ -110,15 +110,15 @@ async def beside_another_row(runtime, opening, count=None):
         await anext(neighbour)
         own = max(runtime.batch._rows)
         reading = asyncio.create_task(neighbour.result())
-        runtime.batch.meters.recent.clear()
+        runtime.batch.metrics.recent.clear()
         async with opening as stream:
             events = (
                 [await anext(stream) for _ in range(count)] if count else [e async for e in stream]
             )
         reading.cancel()
-    forwards = (shares for _, shares in runtime.batch.meters.recent if len(shares) > 1)
+    forwards = (shares for _, shares in runtime.batch.metrics.recent if len(shares) > 1)
     shared = [share for shares in forwards for share in shares if share.row != own]
-    await until(lambda: not runtime.batch.load.rows)
+    await until(lambda: not runtime.batch.stats.rows)
     return stream, events, shared
 
 
@@ -137,7 +137,7 @@ async def test_it_runs_in_a_shared_forward(tiny, tmp_path, key):
     async with opened(folder, settings | {"memory.prefix_cache": False}) as runtime:
         stream, events, shared = await beside_another_row(runtime, runtime.stream(request))
         sources = {name for e in events if isinstance(e, Delta) for name in e.sources}
-        run = Run(await stream.result(), sources, shared, runtime.batch.load)
+        run = Run(await stream.result(), sources, shared, runtime.batch.stats)
         reported = runtime.capabilities
     assert holds(run), run
     assert_same(run.result, want or run.result)
@@ -168,7 +168,7 @@ async def test_an_image_s_prefix_is_reused_beside_another_row(tmp_path, caching)
         write_qwen(tmp_path, "qwen2_vl"), {"memory.prefix_cache": caching}
     ) as runtime:
         want = await runtime.generate(PICTURED)
-        await until(lambda: not runtime.batch.load.rows)
+        await until(lambda: not runtime.batch.stats.rows)
         stream, _, shared = await beside_another_row(runtime, runtime.stream(PICTURED))
         assert runtime.capabilities["media_prefix_cache"] is caching
         assert_same(await stream.result(), want)

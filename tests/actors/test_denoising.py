@@ -117,9 +117,9 @@ async def test_a_bidirectional_model_sees_the_whole_gap_and_the_suffix(tiny, len
     request = plain(length, suffix=" the tide", max_tokens=12, denoising={"max_steps": 1})
     async with opened(folder, SMALL) as runtime:
         got = await runtime.generate(request)
-        suffix = runtime.served.vocabulary.encode(request.suffix)
-        await until(lambda: not runtime.batch.load.rows)
-        assert runtime.batch.load.kv_bytes == 0
+        suffix = runtime.model_info.vocabulary.encode(request.suffix)
+        await until(lambda: not runtime.batch.stats.rows)
+        assert runtime.batch.stats.kv_bytes == 0
     model, _ = Model(folder, "float32").stock()
     for start, end in ((0, 8), (8, 12)):
         text = [*request.prompt, *got.tokens[:start], *[MASK] * (12 - start), *suffix]
@@ -155,7 +155,7 @@ async def test_batched_and_cached_equal_solo_and_uncached(tiny, kind, settings):
                     tasks.start_soon(run, at)
             for at, result in got.items():
                 assert_same(result, want[at])
-        load = runtime.batch.load
+        load = runtime.batch.stats
     assert load.forward_rows > 1.5 * load.forwards
     if "memory.kv_budget" not in settings:
         assert got[2].usage.cached_tokens == (144 if kind == "llada" else 0)
@@ -204,7 +204,7 @@ async def test_text_streams_as_it_becomes_final_and_ends_on_a_stop_or_a_close(ti
 
         async with runtime.stream(replace(request, max_tokens=400)) as events:
             await anext(events)
-        await until(lambda: not runtime.batch.load.rows)
+        await until(lambda: not runtime.batch.stats.rows)
         assert events.usage.completion_tokens < 100
 
 
@@ -237,7 +237,7 @@ async def test_grammars_hold_and_forced_spans_are_jumped(tiny, kind, jump):
 async def test_a_checkpoint_after_any_token_resumes_to_the_same_reply(tiny, kind):
     async with opened(tiny(kind), SMALL | {"composition.grammar_jump": True}) as runtime:
         for request in (mixed()[at] for at in (0, 3, 4)):
-            async with runtime.stream_together([request], singly=True) as events:
+            async with runtime.stream_together([request], one_token_deltas=True) as events:
                 checkpoints = [json.dumps(events.checkpoint()) async for _ in events]
                 want = await events.result()
             assert len(checkpoints) > len(want.tokens)

@@ -39,7 +39,7 @@ async def test_nothing_ends_a_reply_before_min_tokens(runtime, fields):
 
 async def test_min_tokens_outranks_stop_strings_and_proposals_but_not_a_grammar(tiny):
     async with opened(tiny(), FAST) as runtime:
-        (letter,) = runtime.served.vocabulary.encode("a")
+        (letter,) = runtime.model_info.vocabulary.encode("a")
         request = Request(prompt="aaa", logit_bias={letter: 50}, stop="a", min_tokens=3)
         assert (await runtime.generate(request)).text == "aaa"
         guessed = replace(request, stop=None, stop_token_ids=[letter], propose=lambda *_: [letter])

@@ -53,14 +53,14 @@ async def test_state_is_reused_at_message_borders(tiny):
     ]
     async with opened(tiny("hybrid"), {"memory.prefix_cache": False}) as runtime:
         want = [await runtime.generate(request) for request in requests]
-        form, vocabulary = runtime.served.chat, runtime.served.vocabulary
+        form, vocabulary = runtime.model_info.chat, runtime.model_info.vocabulary
         first = vocabulary.encode(form.render(requests[0].messages).prompt)
     system_end = first.index(min(vocabulary.eos)) + 1
     async with opened(tiny("hybrid")) as runtime:
         got = [await runtime.generate(request) for request in requests]
-        tokens = runtime.batch.load.forward_tokens
+        tokens = runtime.batch.stats.forward_tokens
         await runtime.generate(replace(chat("A new question, with three choices?"), n=3))
-        assert runtime.batch.load.forward_tokens - tokens < 70
+        assert runtime.batch.stats.forward_tokens - tokens < 70
     for pair in zip(got, want, strict=True):
         assert_same(*pair)
     assert [r.usage.cached_tokens for r in got] == [0, system_end, len(first) - 1, len(first) - 1]

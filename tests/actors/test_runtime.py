@@ -18,7 +18,7 @@ from starlette.applications import Starlette
 
 import stepfuse
 from stepfuse import Delta, Done, Request, Runtime
-from stepfuse.actors.grammar.matcher import Cursor
+from stepfuse.actors.grammar.matcher import Matcher
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.messages import Open, Sampling, Step
@@ -80,7 +80,7 @@ async def test_random_traffic_gives_solo_outputs_and_leaks_nothing(tiny, kind, s
         solo = [await runtime.generate(request) for request in requests]
 
     async def client(request, want, after, leave_after):
-        await until(lambda: runtime.batch.load.forwards >= after or not runtime.batch.load.rows)
+        await until(lambda: runtime.batch.stats.forwards >= after or not runtime.batch.stats.rows)
         if leave_after is None:
             assert_same(await runtime.generate(request), want)
             return
@@ -92,15 +92,15 @@ async def test_random_traffic_gives_solo_outputs_and_leaks_nothing(tiny, kind, s
         tasks_before = len(asyncio.all_tasks())
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(runtime.generate, replace(ENDLESS, max_tokens=60))
-            await until(lambda: runtime.batch.load.rows)
+            await until(lambda: runtime.batch.stats.rows)
             for request, want in zip(requests, solo, strict=True):
                 tasks.start_soon(
                     client, request, want, draw.randrange(60), draw.choice([None] * 5 + [0, 3])
                 )
         await until(
-            lambda: not runtime.batch.load.rows and len(asyncio.all_tasks()) == tasks_before
+            lambda: not runtime.batch.stats.rows and len(asyncio.all_tasks()) == tasks_before
         )
-        load, memory = runtime.batch.load, runtime.batch._engine.memory
+        load, memory = runtime.batch.stats, runtime.batch._engine.memory
         assert load.forward_rows > 1.2 * load.forwards
         assert not memory._live
 
@@ -133,11 +133,11 @@ async def test_unread_streams_and_many_choices_block_nobody(tiny):
 async def test_cancelling_a_task_frees_its_row(tiny):
     async with opened(tiny()) as runtime:
         task = asyncio.create_task(runtime.generate(ENDLESS))
-        await until(lambda: runtime.batch.load.forwards > 3)
+        await until(lambda: runtime.batch.stats.forwards > 3)
         task.cancel()
-        forwards = runtime.batch.load.forwards
-        await until(lambda: not runtime.batch.load.rows)
-        assert runtime.batch.load.forwards <= forwards + 2
+        forwards = runtime.batch.stats.forwards
+        await until(lambda: not runtime.batch.stats.rows)
+        assert runtime.batch.stats.forwards <= forwards + 2
 
 
 async def test_a_slow_or_failing_grammar_affects_only_its_request(tiny, monkeypatch):
@@ -147,7 +147,7 @@ async def test_a_slow_or_failing_grammar_affects_only_its_request(tiny, monkeypa
         gate.wait()
         raise RuntimeError("broken")
 
-    monkeypatch.setattr(Cursor, "_timed_mask", stuck)
+    monkeypatch.setattr(Matcher, "_timed_mask", stuck)
     async with (
         opened(tiny()) as runtime,
         runtime.stream(Request(prompt="a", grammar=SCHEMA)) as slow,
@@ -173,7 +173,7 @@ async def test_rows_whose_steps_trickle_in_stay_in_one_forward(tiny, monkeypatch
         opening = Open(sampling=Sampling(), seed=0, choice=0, prompt_length=1, request=0)
         rows = runtime.batch.open([replace(opening, scope=str(at)) for at in range(5)], None)
         await asyncio.gather(*(dawdle(row, 0.3 * at) for at, row in enumerate(rows)))
-        assert runtime.batch.load.forwards == 2
+        assert runtime.batch.stats.forwards == 2
 
 
 async def test_a_row_may_close_before_an_immediate_answer(tiny):
@@ -244,7 +244,7 @@ async def test_closing_ends_running_requests_and_errors_pass_unwrapped(tiny):
     async def fail_inside():
         async with opened(tiny()) as runtime:
             tasks.append(asyncio.create_task(runtime.generate(ENDLESS)))
-            await until(lambda: runtime.batch.load.forwards)
+            await until(lambda: runtime.batch.stats.forwards)
             raise KeyError("the caller's own")
 
     tasks = []

@@ -38,7 +38,7 @@ def scripted(folder, template, path, body, script):
             prompt = None
         else:
             tokens = server.http.post(f"{path}/render", json=body).json()["token_ids"]
-            length, prompt = len(tokens), server.runtime.served.vocabulary.text_of(tokens)
+            length, prompt = len(tokens), server.runtime.model_info.vocabulary.text_of(tokens)
         if not script:
             yield server, prompt
             return
@@ -202,7 +202,7 @@ def test_a_custom_tools_call_streams_its_plain_input_and_is_taken_back(tmp_path,
         result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Noted"}
         items = [{"role": "user", "content": "Go."}, call.model_dump(), result]
         tokens = server.http.post("/v1/responses/render", json=body | {"input": items}).json()
-        replayed = server.runtime.served.vocabulary.text_of(tokens["token_ids"])
+        replayed = server.runtime.model_info.vocabulary.text_of(tokens["token_ids"])
         assert replayed.index(script) < replayed.index("Noted")
 
 

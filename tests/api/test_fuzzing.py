@@ -153,7 +153,7 @@ def server(tiny):
 
 
 @pytest.mark.parametrize("path", list(BODIES))
-def test_the_undamaged_bodies_are_served(server, path):
+def test_the_undamaged_bodies_are_model(server, path):
     assert server.http.post(path, json=BODIES[path]).status_code == 200
 
 

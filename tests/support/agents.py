@@ -33,7 +33,7 @@ def thinker():
 
 def prompt_of(server, monkeypatch):
     """A function that gives the text of the last prompt that was rendered."""
-    chat, seen = server.runtime.served.chat, []
+    chat, seen = server.runtime.model_info.chat, []
     render = chat.render
     monkeypatch.setattr(chat, "render", lambda *given: seen.append(render(*given)) or seen[-1])
     return lambda: seen[-1].prompt

@@ -91,8 +91,8 @@ def check(folder):
             for row, outcome in driver.settle().items():
                 rows[row][1].extend(outcome.logprobs)
                 driver.send(row, outcome.tokens[-1:], proposed=(7, 8) * (step == 2 + row % 2))
-        forward = driver.engine.lanes[0].forward
-        served = "packed" if driver.traits.packed else "grouped" if forward.grouping else "alone"
+        forward = driver.engine.runners[0].forward
+        served = "packed" if driver.info.packed else "grouped" if forward.grouping else "alone"
     for prompt, entries in rows.values():
         tokens = prompt + [entry.token for entry in entries[:-1]]
         logits = stock(mx.array([tokens]), cache=make_prompt_cache(stock))[0, len(prompt) - 1 :]

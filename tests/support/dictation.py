@@ -10,8 +10,7 @@ from stepfuse import Request
 from stepfuse.actors.chat.format import ChatFormat
 from stepfuse.actors.chat.template import Template
 from stepfuse.actors.grammar.masks import allows
-from stepfuse.actors.grammar.state import Guide
-from stepfuse.actors.inputs.model_info import Served
+from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.actors.inputs.planning import plan
 from stepfuse.actors.inputs.prepared import Outfitter
 from stepfuse.actors.output import joined_calls
@@ -27,8 +26,8 @@ class Forbidden(Exception):
 
 
 class Dictation:
-    def __init__(self, served):
-        self.served, self.chat, self.vocabulary = served, served.chat, served.vocabulary
+    def __init__(self, model):
+        self.model_info, self.chat, self.vocabulary = model, model.chat, model.vocabulary
         self._outfitter = None
 
     @classmethod
@@ -37,35 +36,45 @@ class Dictation:
         vocabulary = Vocabulary(tokenizer.backend_tokenizer, len(tokenizer), eos)
         chat = ChatFormat(Template(tokenizer, None, False), vocabulary)
         composition = resolve(settings.composition, "cpu")
-        traits = SimpleNamespace(context="causal", max_context=2**20, composition=composition)
-        return cls(Served(traits, vocabulary, chat, {}, "spaced", "", None, settings.denoising))
+        return cls(
+            SimpleNamespace(
+                context="causal",
+                max_context=2**20,
+                composition=composition,
+                vocabulary=vocabulary,
+                chat=chat,
+                defaults={},
+                whitespace="spaced",
+                denoising=settings.denoising,
+            )
+        )
 
-    async def kit(self, **fields):
+    async def prepared(self, **fields):
         grammars = Settings().grammar
         self._outfitter = self._outfitter or Outfitter(
-            self.served, grammars, anyio.CapacityLimiter(1), None
+            self.model_info, grammars, anyio.CapacityLimiter(1), None
         )
         request = Request(**{"messages": ASK} | fields)
-        return await self._outfitter.kit(plan(request, self.served, 0, {}, [])[0], None)
+        return await self._outfitter.prepared(plan(request, self.model_info, 0, {}, [])[0], None)
 
     async def read(self, *texts, **fields):
         """The reply's reasoning, content and calls. No token spans two of the texts."""
-        kit = await self.kit(**fields)
-        guide, parser, parts = Guide(kit.rules), kit.parser(0), []
+        prepared = await self.prepared(**fields)
+        state, parser, parts = GrammarState(prepared.rules), prepared.parser(0), []
         spellings = self.vocabulary.spellings
         for text in texts:
             rest = text.encode()
             while rest and not parser.stopped:
-                mask = await guide.mask()
+                mask = await state.mask()
                 fitting = [t for t, s in enumerate(spellings) if s and rest.startswith(s)]
                 if not (fitting := [token for token in fitting if allows(mask, token)]):
                     raise Forbidden(rest.decode(errors="replace"))
                 token = max(fitting, key=lambda t: len(spellings[t]))
-                parts.append(parser.feed(guide.advance(token)))
+                parts.append(parser.feed(state.advance(token)))
                 rest = rest[len(spellings[token]) :]
-        if not allows(await guide.mask(), min(self.vocabulary.eos)):
+        if not allows(await state.mask(), min(self.vocabulary.eos)):
             raise Forbidden("the end")
-        reasoning, content, calls = zip(*parts, parser.flush(guide.rest()), strict=True)
+        reasoning, content, calls = zip(*parts, parser.flush(state.rest()), strict=True)
         calls = joined_calls(call for some in calls for call in some)
         return (
             "".join(reasoning),

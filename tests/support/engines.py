@@ -28,9 +28,9 @@ def config_for(folder, settings=None):
 
 
 class Driver:
-    def __init__(self, engine, traits):
-        self.engine, self.traits = engine, traits
-        self._ids, self._outbox = count(), []
+    def __init__(self, engine, info):
+        self.engine, self.info = engine, info
+        self._ids, self._output = count(), []
 
     def open(self, prompt_length, *, seed=0, choice=0, request=None, scope="", **sampling):
         row = next(self._ids)
@@ -42,14 +42,14 @@ class Driver:
             request=row if request is None else request,
             scope=scope,
         )
-        self._outbox.append((row, opening))
+        self._output.append((row, opening))
         return row
 
     def send(self, row, known, **step):
-        self._outbox.append((row, Step(known=tuple(known), **step)))
+        self._output.append((row, Step(known=tuple(known), **step)))
 
     def draft(self, row, known, count, mask=None):
-        self._outbox.append((row, Draft(known=tuple(known), count=count, mask=mask)))
+        self._output.append((row, Draft(known=tuple(known), count=count, mask=mask)))
 
     def start(self, prompt, ahead=False, **options):
         row = self.open(len(prompt), **options)
@@ -57,14 +57,14 @@ class Driver:
         return row
 
     def close(self, *rows):
-        self._outbox += [(row, Close()) for row in rows]
+        self._output += [(row, Close()) for row in rows]
 
     def tick(self):
         """One forward. Returns the answers."""
-        messages, self._outbox = self._outbox, []
+        messages, self._output = self._output, []
         self.report = self.engine.step(messages)
         self.engine.run_ahead()
-        assert self.report.load.kv_bytes <= self.traits.kv_budget
+        assert self.report.stats.kv_bytes <= self.info.kv_budget
         return self.report.answers
 
     def settle(self):
@@ -87,8 +87,8 @@ class Driver:
         return tokens
 
     @property
-    def load(self):
-        return self.engine.load()
+    def stats(self):
+        return self.engine.stats()
 
 
 @contextmanager

@@ -160,7 +160,7 @@ class Matrix:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         tensors = {}
-        for name, (inputs, outputs) in runtime.served.traits.adaptable.items():
+        for name, (inputs, outputs) in runtime.model_info.adaptable.items():
             for part, shape in (("a", (inputs, 4)), ("b", (4, outputs))):
                 tensors[f"model.{name}.lora_{part}"] = mx.array(random.normal(0, 0.1, shape))
         mx.save_safetensors(str(folder / "adapters.safetensors"), tensors)
@@ -180,22 +180,22 @@ def _oracle(want):
 def _squeeze(runtime, length):
     """Room for little more than two rows. And whatever that does, every fifth forward preempts."""
     engine = runtime.batch._engine
-    stores = [store for lane in engine.lanes for store in lane.stores]
+    stores = [store for runner in engine.runners for store in runner.stores]
     engine.memory.budget.limit = int(2.2 * sum(store.bytes_for(length) for store in stores))
-    step, calls, lane = engine.step, count(1), engine.lanes[0]
+    step, calls, runner = engine.step, count(1), engine.runners[0]
 
     def squeezing(messages):
-        held = [row for row in lane.rows.values() if row.answered and row.sequence.holdings]
+        held = [row for row in runner.rows.values() if row.answered and row.sequence.entries]
         if held and not (call := next(calls)) % 5:
-            lane.scheduler.preempt(held[call % len(held)])
-            lane.scheduler.preemptions += 1
+            runner.scheduler.preempt(held[call % len(held)])
+            runner.scheduler.preemptions += 1
         return step(messages)
 
     engine.step = squeezing
 
 
 async def _resumed(runtime, request):
-    async with runtime.stream_together([request], singly=True) as events:
+    async with runtime.stream_together([request], one_token_deltas=True) as events:
         for _ in range(5):
             await anext(events, None)
         checkpoint = json.dumps(events.checkpoint())

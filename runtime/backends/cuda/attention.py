@@ -8,7 +8,7 @@ import numpy as np
 from stepfuse.runtime.backends.attention import Inputs, Ints, Rotary, Run
 from stepfuse.runtime.backends.cuda.kernels import kernel
 from stepfuse.runtime.cache.codecs import Affine
-from stepfuse.runtime.cache.tensors import Geometry
+from stepfuse.runtime.cache.tensors import CacheSpec
 
 TILE = 16
 """Queries and keys that a warp takes at a time. Cells must hold a multiple of it."""
@@ -18,24 +18,24 @@ _WARPS = 4096
 _MOST_SPLITS = 32
 
 
-def obstacle(layers: list[Geometry], has_sinks: bool) -> str | None:
+def obstacle(layers: list[CacheSpec], has_sinks: bool) -> str | None:
     """Why the kernels can't serve a model, if they can't."""
     if int(mx.device_info().get("compute_capability_major", 0)) < 8:
         return "it needs a GPU of compute capability 8.0 or later"
     if has_sinks:
         return "the model has attention sinks"
-    for geometry in layers:
-        if geometry.key_dim != geometry.value_dim or geometry.key_dim not in (64, 128, 256):
-            return f"the model's head size is {geometry.key_dim}, and not 64, 128 or 256"
-        if isinstance(side := geometry.codec.values, Affine) and side.bits not in (4, 8):
+    for spec in layers:
+        if spec.key_dim != spec.value_dim or spec.key_dim not in (64, 128, 256):
+            return f"the model's head size is {spec.key_dim}, and not 64, 128 or 256"
+        if isinstance(side := spec.codec.values, Affine) and side.bits not in (4, 8):
             return f"it reads 4 and 8 bits, and kv_config.json asks for {side.bits}"
     return None
 
 
-class Plan(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """For the rows in one pool. The forward's other tokens have no place and no tile in it."""
 
-    geometry: Geometry
+    spec: CacheSpec
     pool: int
     splits: int
     setup: Ints
@@ -46,31 +46,31 @@ class Plan(NamedTuple):
     page_tables: Ints
 
 
-class DirectReader:
+class DirectAttentionBackend:
     in_place = True
 
-    def plan(self, runs: list[Run], inputs: Inputs) -> tuple[Plan, ...]:
+    def plan(self, runs: list[Run], inputs: Inputs) -> tuple[AttentionMetadata, ...]:
         size = inputs.padded_size or sum(run.size for run in runs)
         return tuple(self._plan(*pair, size, inputs) for pair in inputs.by_pool(runs).items())
 
     def attention(
         self,
-        plans: tuple[Plan, ...],
+        plans: tuple[AttentionMetadata, ...],
         ints: mx.array,
         positions: mx.array,
         pools: list[list[mx.array]],
     ) -> "DirectAttention":
         return DirectAttention([_Pages(plan, ints, positions, pools[plan.pool]) for plan in plans])
 
-    def _plan(self, pool: int, runs: list[Run], size: int, inputs: Inputs) -> Plan:
-        geometry = inputs.pools[pool].geometry
-        group = geometry.heads // geometry.kv_heads
-        width = runs[0].holding.shelf.width
+    def _plan(self, pool: int, runs: list[Run], size: int, inputs: Inputs) -> AttentionMetadata:
+        spec = inputs.pools[pool].spec
+        group = spec.heads // spec.kv_heads
+        width = runs[0].table.pool.width
         places = [(-1, 0)] * size
         tiles: list[tuple[int, int, int, int]] = []
         tables: list[int] = []
         for run in runs:
-            table = [cell.index for cell in run.holding.cells]
+            table = [block.index for block in run.table.blocks]
             places[run.first : run.first + run.size] = [
                 (table[p // width % len(table)], p % width) for p in range(run.start, run.end)
             ]
@@ -83,9 +83,9 @@ class DirectReader:
         padded = np.zeros(max(8192, 1 << len(tables).bit_length()), np.int32)
         padded[: len(tables)] = tables
         fewest = 4 if inputs.padded_size else 1  # most of its tiles may be empty
-        splits = min(max(_WARPS // (len(tiles) * geometry.kv_heads), fewest), _MOST_SPLITS)
+        splits = min(max(_WARPS // (len(tiles) * spec.kv_heads), fewest), _MOST_SPLITS)
         parts = (inputs.ints(values) for values in ([width, splits], places, tiles, padded))
-        return Plan(geometry, pool, splits, *parts)
+        return AttentionMetadata(spec, pool, splits, *parts)
 
 
 class DirectAttention:
@@ -110,28 +110,28 @@ class DirectAttention:
 
 class _Pages:
     def __init__(
-        self, plan: Plan, ints: mx.array, positions: mx.array, pool: list[mx.array]
+        self, plan: AttentionMetadata, ints: mx.array, positions: mx.array, pool: list[mx.array]
     ) -> None:
         self._pool, self._splits = pool, plan.splits
-        self._geometry = geometry = plan.geometry
+        self._spec = spec = plan.spec
         self._setup, self.places = plan.setup.of(ints), plan.places.of(ints)
         self._layout = [plan.tiles.of(ints), plan.page_tables.of(ints), positions, self._setup]
         self._sizes: list[tuple[str, Any]] = [
-            ("T", geometry.dtype),
-            ("H", geometry.heads),
-            ("KV", geometry.kv_heads),
-            ("D", geometry.key_dim),
+            ("T", spec.dtype),
+            ("H", spec.heads),
+            ("KV", spec.kv_heads),
+            ("D", spec.key_dim),
         ]
-        side = geometry.codec.keys
+        side = spec.codec.keys
         bits, group = (side.bits, side.group) if isinstance(side, Affine) else (0, 32)
         self._codec = [("BITS", bits), ("GROUP", group)]
 
     def attend(
         self, layer: int, qkv: mx.array, rotary: Rotary | None, norm: mx.array | None, scale: float
     ) -> mx.array:
-        geometry, splits = self._geometry, self._splits
-        shape = (len(qkv), geometry.heads, geometry.key_dim)
-        count = len(geometry.layout)
+        spec, splits = self._spec, self._splits
+        shape = (len(qkv), spec.heads, spec.key_dim)
+        count = len(spec.layout)
         # Plain keys and values stand in for the scales and biases that they lack.
         pool = [
             part
@@ -150,18 +150,18 @@ class _Pages:
             grid=(-(-qkv.shape[1] // 4) * 128, len(qkv), 1),
             threadgroup=(128, 1, 1),
             output_shapes=[shape],
-            output_dtypes=[geometry.dtype],
+            output_dtypes=[spec.dtype],
         )
-        part_type = geometry.dtype if splits == 1 else mx.float32
+        part_type = spec.dtype if splits == 1 else mx.float32
         out, weight = kernel("attend", SCALE=scale)(
             inputs=[q, *pool, *self._layout],
             template=[
                 *self._sizes,
                 *self._codec,
                 ("Out", part_type),
-                ("WINDOW", geometry.window or 0),
+                ("WINDOW", spec.window or 0),
             ],
-            grid=(-(-len(self._layout[0]) * splits // 4) * 128, geometry.kv_heads, 1),
+            grid=(-(-len(self._layout[0]) * splits // 4) * 128, spec.kv_heads, 1),
             threadgroup=(128, 1, 1),
             output_shapes=[(*shape[:2], splits * shape[2]), (*shape[:2], splits)],
             output_dtypes=[part_type, mx.float32],
@@ -173,6 +173,6 @@ class _Pages:
                 grid=(q.size, 1, 1),
                 threadgroup=(shape[2], 1, 1),
                 output_shapes=[shape],
-                output_dtypes=[geometry.dtype],
+                output_dtypes=[spec.dtype],
             )
         return cast(mx.array, out)

@@ -13,7 +13,7 @@ from stepfuse.runtime.backends.portable.attend import attend
 from stepfuse.runtime.backends.startup import Device
 from stepfuse.runtime.cache.codecs import PLAIN
 from stepfuse.runtime.cache.slabs import length_class
-from stepfuse.runtime.cache.tensors import Geometry
+from stepfuse.runtime.cache.tensors import CacheSpec
 
 # Rows with up to this many tokens share an attention call, padded to the most among them.
 _SHARED_SIZE = 8
@@ -27,16 +27,16 @@ _PIECE = 512
 
 class Write(NamedTuple):
     pool: int
-    geometry: Geometry
+    spec: CacheSpec
     tokens: Selection
-    cells: Ints
+    blocks: Ints
     offsets: Ints
 
 
 class Read(NamedTuple):
     pool: int
-    geometry: Geometry
-    cells: Selection
+    spec: CacheSpec
+    blocks: Selection
     """A range of slots, or a page table `[rows, kv_heads, pages]` into the pool's head planes."""
     queries: Selection
     size: int
@@ -47,36 +47,40 @@ class Read(NamedTuple):
     reach: Ints | None
 
 
-class Plan(NamedTuple):
+class AttentionMetadata(NamedTuple):
     writes: tuple[Write, ...]
     reads: tuple[Read, ...]
     order: Selection
     """Where each token's output lies among those of all reads."""
 
 
-class PortableReader:
+class PortableAttentionBackend:
     in_place = False
 
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def plan(self, runs: list[Run], inputs: Inputs) -> Plan:
+    def plan(self, runs: list[Run], inputs: Inputs) -> AttentionMetadata:
         writes, reads = [], []
         order, filled = [0] * sum(run.size for run in runs), 0
         for pool, members in inputs.by_pool(runs).items():
-            geometry = inputs.pools[pool].geometry
-            writes.append(_plan_write(pool, geometry, members, inputs))
+            spec = inputs.pools[pool].spec
+            writes.append(_plan_write(pool, spec, members, inputs))
             for rows in self._share_calls(members, inputs.pools[pool].paged):
-                read = self._plan_read(geometry, pool, rows, inputs)
+                read = self._plan_read(spec, pool, rows, inputs)
                 reads.append(read)
                 for row in rows:
                     if row:
                         order[row.first : row.first + row.size] = range(filled, filled + row.size)
                     filled += read.size
-        return Plan(tuple(writes), tuple(reads), inputs.selection(order))
+        return AttentionMetadata(tuple(writes), tuple(reads), inputs.selection(order))
 
     def attention(
-        self, plan: Plan, ints: mx.array, positions: mx.array, pools: list[list[mx.array]]
+        self,
+        plan: AttentionMetadata,
+        ints: mx.array,
+        positions: mx.array,
+        pools: list[list[mx.array]],
     ) -> "PortableAttention":
         return PortableAttention(plan, ints, positions, pools, self._device.kind)
 
@@ -93,7 +97,7 @@ class PortableReader:
             return
         rows: list[Run | None] = []
         last, size = 0, 0
-        for slot, run in sorted((run.holding.cells[0].index, run) for run in small):
+        for slot, run in sorted((run.table.blocks[0].index, run) for run in small):
             idle = slot - last - 1
             if rows and not self._may_follow(run, size, idle):
                 yield rows
@@ -110,69 +114,69 @@ class PortableReader:
         return idle <= _GAP
 
     def _plan_read(
-        self, geometry: Geometry, pool: int, rows: Sequence[Run | None], inputs: Inputs
+        self, spec: CacheSpec, pool: int, rows: Sequence[Run | None], inputs: Inputs
     ) -> Read:
         runs = [run for run in rows if run]
-        holding, width = runs[0].holding, runs[0].holding.shelf.width
+        table, width = runs[0].table, runs[0].table.pool.width
         size, keys = max(run.size for run in runs), max(run.end for run in runs)
-        causal = size > _SHARED_SIZE and keys <= (geometry.window or keys)
-        causal &= self._device.kind != "cpu" and geometry.codec == PLAIN
+        causal = size > _SHARED_SIZE and keys <= (spec.window or keys)
+        causal &= self._device.kind != "cpu" and spec.codec == PLAIN
         in_blocks = any(run.reach for run in runs)
-        causal &= not (in_blocks or geometry.band)
+        causal &= not (in_blocks or spec.band)
         if not causal:
             grain = max(self._device.grain, 1 << max(keys.bit_length() - 4, 0))
             keys = -(-keys // grain) * grain
-        cells: Selection
+        blocks: Selection
         if inputs.pools[pool].paged:
-            table = np.zeros((len(runs), -(-keys // width)), np.int32)
-            for row, run in zip(table, runs, strict=True):
-                pages = [cell.index for cell in run.holding.cells[: len(row)]]
+            page_table = np.zeros((len(runs), -(-keys // width)), np.int32)
+            for row, run in zip(page_table, runs, strict=True):
+                pages = [block.index for block in run.table.blocks[: len(row)]]
                 row[:] = pages + pages[-1:] * (len(row) - len(pages))
-            heads = np.arange(geometry.kv_heads)[:, None]
-            cells = inputs.ints(table[:, None] * geometry.kv_heads + heads)
+            heads = np.arange(spec.kv_heads)[:, None]
+            blocks = inputs.ints(page_table[:, None] * spec.kv_heads + heads)
         else:
-            cells = range(holding.cells[0].index, holding.cells[0].index + len(rows))
+            blocks = range(table.blocks[0].index, table.blocks[0].index + len(rows))
             keys = min(keys, width)
         # Padding repeats a real query. Its output is never selected.
         padded = [run or runs[0] for run in rows]
         own = [(run, min(at, run.size - 1)) for run in padded for at in range(size)]
         queries = inputs.selection([run.first + at for run, at in own])
         reach = inputs.ints([run.last_seen(at) for run, at in own]) if in_blocks else None
-        return Read(pool, geometry, cells, queries, size, keys, causal, reach)
+        return Read(pool, spec, blocks, queries, size, keys, causal, reach)
 
 
 def _pieces(run: Run) -> list[Run]:
     if not run.reach:
         return [run]
     cuts = {at: run.reach[at : at + _PIECE] for at in range(0, run.size, _PIECE)}
-    return [Run(run.holding, run.first + at, run.start + at, len(r), r) for at, r in cuts.items()]
+    return [Run(run.table, run.first + at, run.start + at, len(r), r) for at, r in cuts.items()]
 
 
-def _plan_write(pool: int, geometry: Geometry, runs: list[Run], inputs: Inputs) -> Write:
-    width = runs[0].holding.shelf.width
+def _plan_write(pool: int, spec: CacheSpec, runs: list[Run], inputs: Inputs) -> Write:
+    width = runs[0].table.pool.width
     tokens: list[int] = []
-    cells, offsets = [], []
+    blocks, offsets = [], []
     for run in runs:
         tokens += range(run.first, run.first + run.size)
-        held = run.holding.cells
+        held = run.table.blocks
         for position in range(run.start, run.end):
-            cells.append([held[position // width % len(held)].index])
+            blocks.append([held[position // width % len(held)].index])
             offsets.append([position % width])
-    return Write(pool, geometry, inputs.selection(tokens), inputs.ints(cells), inputs.ints(offsets))
+    return Write(pool, spec, inputs.selection(tokens), inputs.ints(blocks), inputs.ints(offsets))
 
 
 class PortableAttention:
     def __init__(
         self,
-        plan: Plan,
+        plan: AttentionMetadata,
         ints: mx.array,
         positions: mx.array,
         pools: list[list[mx.array]],
         device: DeviceKind,
     ) -> None:
         self._plan, self._ints, self._pools, self._device = plan, ints, pools, device
-        heads = mx.arange(plan.writes[0].geometry.kv_heads, dtype=mx.int32)
-        self._places = [(w.cells.of(ints), heads, w.offsets.of(ints)) for w in plan.writes]
+        heads = mx.arange(plan.writes[0].spec.kv_heads, dtype=mx.int32)
+        self._places = [(w.blocks.of(ints), heads, w.offsets.of(ints)) for w in plan.writes]
         self._masks = [self._mask(read, positions) for read in plan.reads]
 
     def __call__(
@@ -180,7 +184,7 @@ class PortableAttention:
     ) -> mx.array:
         plan, ints = self._plan, self._ints
         for write, place in zip(plan.writes, self._places, strict=True):
-            encoded = write.geometry.encode(*(select(x, write.tokens, ints) for x in (k, v)))
+            encoded = write.spec.encode(*(select(x, write.tokens, ints) for x in (k, v)))
             for at, part in enumerate(encoded, layer * len(encoded)):
                 self._pools[write.pool][at][place] = part
         parts = [
@@ -192,15 +196,15 @@ class PortableAttention:
     def fused(
         self, layer: int, qkv: mx.array, rotary: Rotary, norm: mx.array | None, scale: float
     ) -> mx.array:
-        heads, kv_heads, *_ = self._plan.writes[0].geometry
+        heads, kv_heads, *_ = self._plan.writes[0].spec
         turned = rotary(qkv[:, : heads + kv_heads], norm)
         return self(layer, turned[:, :heads], turned[:, heads:], qkv[:, heads + kv_heads :], scale)
 
     def _read(
         self, read: Read, mask: Any, layer: int, q: mx.array, scale: float, sinks: Any
     ) -> mx.array:
-        geometry, size = read.geometry, read.size
-        count, heads, kv_heads = len(geometry.layout), geometry.heads, geometry.kv_heads
+        spec, size = read.spec, read.size
+        count, heads, kv_heads = len(spec.layout), spec.heads, spec.kv_heads
         stored = self._pools[read.pool][layer * count : (layer + 1) * count]
         parts = [self._fetch(read, array) for array in stored]
         rows, group = len(parts[0]), heads // kv_heads
@@ -214,35 +218,33 @@ class PortableAttention:
             if size > 1:
                 q = q.reshape(rows, size, kv_heads, group, -1).swapaxes(1, 2)
             q = q.reshape(rows, kv_heads, size * group, -1)
-            keys, values = parts[: geometry.key_parts], parts[geometry.key_parts :]
+            keys, values = parts[: spec.key_parts], parts[spec.key_parts :]
             sinks = None if sinks is None else mx.tile(sinks.reshape(kv_heads, group), (1, size))
             # CUDA takes a minute to build each quantised product.
-            out = attend(q, keys, values, geometry.codec, mask, sinks, self._device != "cuda")
+            out = attend(q, keys, values, spec.codec, mask, sinks, self._device != "cuda")
             out = out.reshape(rows, kv_heads, size, -1) if size > 1 else out
         return (out.swapaxes(1, 2) if size > 1 else out).reshape(rows * size, heads, -1)
 
     def _is_fused(self, read: Read) -> bool:
         """MLX has a kernel for plain KV on Metal, and on CUDA for more than one query."""
         device = self._device
-        return read.geometry.codec == PLAIN and (
+        return read.spec.codec == PLAIN and (
             device == "metal" or (device == "cuda" and read.size > 1)
         )
 
     def _fetch(self, read: Read, pool: mx.array) -> mx.array:
         """`[rows, kv_heads, keys, dim]`."""
-        if isinstance(read.cells, range):
-            return pool[read.cells.start : read.cells.stop, :, : read.keys]
+        if isinstance(read.blocks, range):
+            return pool[read.blocks.start : read.blocks.stop, :, : read.keys]
         planes = pool.reshape(-1, *pool.shape[2:])[:, : read.keys]
-        pages = planes[read.cells.of(self._ints)]
+        pages = planes[read.blocks.of(self._ints)]
         return pages.reshape(*pages.shape[:2], -1, pool.shape[3])[:, :, : read.keys]
 
     def _mask(self, read: Read, positions: mx.array) -> mx.array | str:
         if read.causal:
             return "causal"
-        geometry = read.geometry
-        copies = (
-            geometry.heads // geometry.kv_heads if read.size > 1 and not self._is_fused(read) else 1
-        )
+        spec = read.spec
+        copies = spec.heads // spec.kv_heads if read.size > 1 and not self._is_fused(read) else 1
 
         def column(values: mx.array) -> mx.array:
             values = values.reshape(-1, 1, read.size, 1)
@@ -251,11 +253,11 @@ class PortableAttention:
         at = column(select(positions, read.queries, self._ints))
         keys = mx.arange(read.keys, dtype=mx.int32)
         age = at - keys
-        if geometry.window:
+        if spec.window:
             width = self._pools[read.pool][0].shape[2]
-            visible = (age + width) % width < mx.minimum(at + 1, geometry.window)
+            visible = (age + width) % width < mx.minimum(at + 1, spec.window)
         else:
             visible = keys <= column(read.reach.of(self._ints)) if read.reach else age >= 0
-        if geometry.band:
-            visible &= mx.abs(age) <= geometry.band
-        return mx.where(visible, 0, -mx.inf).astype(geometry.dtype)
+        if spec.band:
+            visible &= mx.abs(age) <= spec.band
+        return mx.where(visible, 0, -mx.inf).astype(spec.dtype)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from stepfuse.actors.chat.history import Fix
 from stepfuse.actors.chat.tools import families, learning
 from stepfuse.actors.grammar.masks import only_token
-from stepfuse.actors.grammar.state import Guide
+from stepfuse.actors.grammar.state import GrammarState
 from support.dictation import ASK, Dictation
 from support.families import tool
 from support.templates import NAMES, markers_of, needs_templates, write_tokenizer
@@ -234,12 +234,12 @@ async def test_reasoning_is_told_apart_and_closed_in_the_templates_form(model, n
         "4",
         [],
     )
-    guide = Guide((await own.kit(max_reasoning_tokens=1, **on)).rules)
+    state = GrammarState((await own.prepared(max_reasoning_tokens=1, **on)).rules)
     for token in own.vocabulary.encode(start) + own.vocabulary.encode("a"):
-        guide.advance(token)
+        state.advance(token)
     closing = b""
-    while len(closing) < 99 and (token := only_token(await guide.mask())) is not None:
-        guide.advance(token)
+    while len(closing) < 99 and (token := only_token(await state.mask())) is not None:
+        state.advance(token)
         closing += own.vocabulary.spellings[token]
     known = {"smollm3": "\n</think>\n", "qwen3": "\n</think>\n\n", "gemma4": "\n<channel|>"}
     assert closing.decode().startswith(known.get(name, marks.before_end + marks.end + marks.gap))

@@ -8,7 +8,7 @@ from stepfuse import ConfigError, Request, RequestError
 from stepfuse.actors.chat.filters import StopMatcher
 from stepfuse.actors.chat.parser import ReplyParser
 from stepfuse.actors.grammar.markers import Stage
-from stepfuse.actors.grammar.state import Guide, Rules, Stages
+from stepfuse.actors.grammar.state import GrammarState, Rules, Stages
 from stepfuse.actors.vocabulary import Vocabulary
 from support.models import CONTROLS, EOS, VOCABULARY, byte_level, sentencepiece
 from support.serving import opened
@@ -25,8 +25,8 @@ def test_every_byte_has_its_token(make):
 def content(vocabulary, tokens):
     stages = Stages(Stage.CONTENT, {}, False, (), ())
     rules = Rules(vocabulary, stages, frozenset(), frozenset(), 0, None, None, None, False, ())
-    guide, parser = Guide(rules), ReplyParser(rules, (), vocabulary.adds_space, None)
-    return "".join(parser.feed(guide.advance(token))[1] for token in tokens) + parser.flush([])[1]
+    state, parser = GrammarState(rules), ReplyParser(rules, (), vocabulary.adds_space, None)
+    return "".join(parser.feed(state.advance(token))[1] for token in tokens) + parser.flush([])[1]
 
 
 @both
@@ -89,7 +89,7 @@ async def test_chat_prompts(tiny):
             runtime, messages=messages, chat_template_kwargs={"lead": "<|im_end|>"}
         )
         assert [token for token in prompt if token < 3] == [1, 2, 1, 2, 1]  # and no BOS on top
-        assert runtime.served.vocabulary.decode(prompt).startswith(" system\nHi")
+        assert runtime.model_info.vocabulary.decode(prompt).startswith(" system\nHi")
         assert (await prompt_of(runtime, prompt="<|im_end|>")) == (0, 2)
 
         word = {"logit_bias": {sentencepiece().token_to_id("▁the"): 100}, "max_tokens": 2}
@@ -107,7 +107,7 @@ async def test_a_template_can_be_missing_or_replaced(tiny, tmp_path):
     file.write_text("Q: {{ messages[0].content }} A:", encoding="utf-8-sig")
     async with opened(tiny(template=None), {"model.chat_template": file}) as runtime:
         assert (
-            runtime.served.vocabulary.decode(await prompt_of(runtime, messages=messages))
+            runtime.model_info.vocabulary.decode(await prompt_of(runtime, messages=messages))
             == "Q: Hi A:"
         )
     with pytest.raises(ConfigError, match=r"model\.chat_template"):

@@ -67,7 +67,7 @@ async def test_every_checkpoint_goes_on_to_the_same_reply_under_another_composit
     async with opened(folder, settings | PAGED | {"grammar.whitespace": "compact"}) as runtime:
         runs = await asyncio.gather(*(capture_everywhere(runtime, each) for each in requests))
         assert runtime.capabilities["shared_checkpoints"]
-        assert runtime.batch.load.forward_rows > 2 * runtime.batch.load.forwards
+        assert runtime.batch.stats.forward_rows > 2 * runtime.batch.stats.forwards
     assert runs[-1][0].tool_calls
     assert runs[-1][0].reasoning
 

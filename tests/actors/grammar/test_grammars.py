@@ -235,7 +235,7 @@ async def test_jumps_and_proposals_save_steps_and_change_nothing(tiny, whitespac
 
 async def test_flexible_whitespace_is_bounded(tiny):
     async with opened(tiny(), {"grammar.whitespace": "flexible"}) as runtime:
-        (space,) = runtime.served.vocabulary.encode(" ")
+        (space,) = runtime.model_info.vocabulary.encode(" ")
         schema = {"type": "array", "maxItems": 0}
         result = await runtime.generate(
             Request(prompt="a", grammar=schema, logit_bias={space: 100})

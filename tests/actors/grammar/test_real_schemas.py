@@ -8,7 +8,7 @@ import pytest
 from stepfuse import Request, RequestError
 from stepfuse.actors.grammar.compiler import Compiler
 from stepfuse.actors.grammar.masks import allows
-from stepfuse.actors.grammar.matcher import Cursor
+from stepfuse.actors.grammar.matcher import Matcher
 from stepfuse.actors.grammar.sources import json_grammar
 from stepfuse.config.settings import GrammarSettings
 from support.models import EOS
@@ -19,24 +19,24 @@ KEYWORDS = ("oneOf", "dependencies", "Properties", "uniqueItems", '"if"', "refer
 
 
 async def passes(compiled, vocabulary, instance):
-    cursor, rest = Cursor(compiled), json.dumps(instance, ensure_ascii=False).encode()
+    matcher, rest = Matcher(compiled), json.dumps(instance, ensure_ascii=False).encode()
     by_bytes = {data: token for token, data in enumerate(vocabulary.bytes)}
     while rest:
-        mask = await cursor.mask()
+        mask = await matcher.mask()
         tokens = (by_bytes.get(rest[:size]) for size in range(vocabulary.longest_token, 0, -1))
         token = next((t for t in tokens if t is not None and allows(mask, t)), None)
         if token is None:
             return False
-        cursor.advance(token)
+        matcher.advance(token)
         rest = rest[len(vocabulary.bytes[token]) :]
-    return allows(await cursor.mask(), EOS)
+    return allows(await matcher.mask(), EOS)
 
 
 async def test_schemas_are_enforced_or_refused_by_name(tiny):
     cases, refusals, wrong, finished = outside_data("schemas.jsonl"), [], [], 0
     settings = {"composition.grammar_jump": True, "composition.grammar_proposals": True}
     async with opened(tiny(), settings) as runtime, opened(tiny()) as plain:
-        vocabulary = runtime.served.vocabulary
+        vocabulary = runtime.model_info.vocabulary
         compiler = Compiler(vocabulary, GrammarSettings())
         closers = {token: 6 for token, data in enumerate(vocabulary.bytes) if data[:1] in b'"]}'}
         for case in cases:

@@ -77,7 +77,7 @@ async def test_conditions_are_enforced_or_refused_by_name(model):
         valid = jsonschema.Draft202012Validator(schema).is_valid(value)
         assert await passes(model, schema, value) == valid, value
     with pytest.raises(RequestError, match='"if"'):
-        await model.kit(grammar=schema | {"if": {"pattern": "a"}})
+        await model.prepared(grammar=schema | {"if": {"pattern": "a"}})
 
 
 async def test_an_unknown_format_is_an_annotation(model):
@@ -88,9 +88,9 @@ async def test_an_unknown_format_is_an_annotation(model):
 async def test_large_integers_are_exact_or_refused(model):
     for schema in ({"const": 2**53 + 1}, {"enum": [1, [2**53 + 1]]}):
         with pytest.raises(RequestError, match=next(iter(schema))):
-            await model.kit(grammar=schema)
+            await model.prepared(grammar=schema)
     with pytest.raises(RequestError, match="const at #/components/a"):
-        await model.kit(
+        await model.prepared(
             grammar={"$ref": "#/components/a", "components": {"a": {"const": 2**53 + 1}}}
         )
     assert await passes(model, {"const": 10**18}, 10**18)
@@ -105,7 +105,7 @@ async def test_very_many_optional_properties(model):
 
     assert await passes(model, schema(501), {"p3": None, "p500": None})
     with pytest.raises(RequestError, match="more than 2000 optional"):
-        await model.kit(grammar=schema(2001))
+        await model.prepared(grammar=schema(2001))
 
 
 def test_tagged_branches_are_not_compared_in_pairs(monkeypatch):

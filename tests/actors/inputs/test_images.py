@@ -55,10 +55,10 @@ async def test_smolvlm_describes_a_picture_as_mlx_vlm_does():
     messages = asking(image, "What colour is the circle? Answer in a sentence.")
     async with opened(model, {"media.max_tiles": 1}) as runtime:
         result = await runtime.generate(Request(messages=messages, temperature=0, max_tokens=8))
-        eyes = runtime.served.eyes
+        image_processor = runtime.model_info.image_processor
         for most, tiles in ((None, 13), (5, 5), (9, 5), (10, 10)):
-            eyes._settings = MediaSettings(max_tiles=most)
-            assert len(eyes.prepare([("", image)])[0].pictures) == tiles
+            image_processor._settings = MediaSettings(max_tiles=most)
+            assert len(image_processor.prepare([("", image)])[0].inputs) == tiles
     length, tokens, _ = reference(
         locate(model), messages, [image], len(result.tokens), do_image_splitting=False
     )
@@ -73,10 +73,10 @@ async def test_a_follow_up_skips_encoder_and_prefill_and_another_image_never_hit
     async with opened(qwen["qwen2_vl"]) as runtime:
         first = await runtime.generate(request(WIDE, "What?"))
         again = await runtime.generate(request(encoded(WIDE), "And why?"))
-        assert (runtime.batch.load.encoded_pictures, again.usage.cached_tokens > 21) == (1, True)
+        assert (runtime.batch.stats.encoded_pictures, again.usage.cached_tokens > 21) == (1, True)
         moved = Request(messages=asking("Look: ", WIDE), **GREEDY)
         assert (await runtime.generate(moved)).usage.cached_tokens < 6
-        assert runtime.batch.load.encoded_pictures == 1
+        assert runtime.batch.stats.encoded_pictures == 1
         changed = WIDE.copy()
         changed.putpixel((195, 83), (1, 2, 3))
         other = await runtime.generate(request(changed, "What?"))

@@ -73,26 +73,26 @@ def knowing(request, result, wrong_every):
 
 
 @pytest.mark.parametrize("layout", [{}, PAGED], ids=["unpaged", "paged"])
-@pytest.mark.parametrize("sources", ["draft", "echo", "prediction", "custom", "all"])
+@pytest.mark.parametrize("proposers", ["draft", "echo", "prediction", "custom", "all"])
 @pytest.mark.usefixtures("costs")
-async def test_speculation_changes_nothing(tiny, plain, sources, layout):
+async def test_speculation_changes_nothing(tiny, plain, proposers, layout):
     kind, want = plain
-    on = {name: sources in (name, "all") for name in ("draft", "echo", "prediction", "custom")}
+    on = {name: proposers in (name, "all") for name in ("draft", "echo", "prediction", "custom")}
     composition = {"echo": on["echo"], "mixed_prefill": True}
     if on["draft"]:
-        composition["draft"] = {"model": tiny(kind, blur=0.1), "adaptive": sources == "all"}
-    if sources == "all":
+        composition["draft"] = {"model": tiny(kind, blur=0.1), "adaptive": proposers == "all"}
+    if proposers == "all":
         composition |= {"grammar_jump": True, "grammar_proposals": True}
     requests = []
     for at, (request, result) in enumerate(zip(REQUESTS, want, strict=True)):
-        if on["prediction"] and (sources != "all" or at % 3 == 0):
+        if on["prediction"] and (proposers != "all" or at % 3 == 0):
             request = replace(request, prediction=result.text[:20] + "?" + result.text[23:])
-        if on["custom"] and (sources != "all" or at % 3 == 1):
+        if on["custom"] and (proposers != "all" or at % 3 == 1):
             request = replace(request, propose=knowing(request, result, 7))
         requests.append(request)
     async with opened(tiny(kind), {"composition": composition} | layout) as runtime:
         got = await asyncio.gather(*map(runtime.generate, requests))
-        load, capabilities = runtime.batch.load, runtime.capabilities
+        load, capabilities = runtime.batch.stats, runtime.capabilities
     for pair in zip(got, want, strict=True):
         assert_same(*pair)
     proposed, accepted, steps, tokens = (
@@ -130,7 +130,7 @@ async def test_speculated_samples_follow_the_models_distribution(tiny):
 
 async def test_a_prediction_finds_its_place_after_each_edit(tiny):
     async with opened(tiny()) as runtime:
-        vocabulary = runtime.served.vocabulary
+        vocabulary = runtime.model_info.vocabulary
         # Tokens that neither merge with their neighbours nor change when they are encoded again.
         words = [
             t for t, data in enumerate(vocabulary.bytes) if data[:1] == b" " and data[1:].isalpha()

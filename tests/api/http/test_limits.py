@@ -125,8 +125,8 @@ def test_a_client_that_stops_reading_is_dropped(tiny, caplog, monkeypatch):
     monkeypatch.delattr(socket, "TCP_USER_TIMEOUT", False)  # or the kernel might be first
     body = json.dumps(ENDLESS | {"logprobs": True, "top_logprobs": 20, "n": 8}).encode()
     with serving(tiny(), {"server.timeout_seconds": 1}) as server, raw(server, body) as client:
-        wait_until(lambda: server.runtime.batch.load.rows)
-        wait_until(lambda: not server.runtime.batch.load.rows and not is_held(server, client))
+        wait_until(lambda: server.runtime.batch.stats.rows)
+        wait_until(lambda: not server.runtime.batch.stats.rows and not is_held(server, client))
     assert "dropping a client" in caplog.text
 
 
@@ -158,11 +158,11 @@ def test_a_burst_neither_fills_the_queue_nor_the_batch_for_another_caller(tiny):
             stack.enter_context(
                 raw(server, json.dumps(ENDLESS | {"stream": False}).encode(), key="a")
             )
-        wait_until(lambda: server.runtime.batch.load.queued_rows == 10)
+        wait_until(lambda: server.runtime.batch.stats.queued_rows == 10)
         refused = server.http.post(CHAT, json=SHORT, headers={"x-api-key": "a"})
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert server.http.post(CHAT, json=SHORT, headers={"x-api-key": "b"}).status_code == 200
-        assert server.runtime.batch.meters.totals["requests"] == 1
+        assert server.runtime.batch.metrics.totals["requests"] == 1
 
 
 def test_health_says_when_the_device_thread_is_stuck(tiny, monkeypatch):

@@ -70,12 +70,12 @@ def text_of(found):
 def test_from_every_event_the_rest_follows(server, path, body):
     key, body = next(keys), body | {"stream": True}
     first = list(events(post(server.http, body, key, path=path)))
-    forwards = server.runtime.batch.load.forwards
+    forwards = server.runtime.batch.stats.forwards
     for at, (last, _) in enumerate(first[:-1], 1):
         rest = list(events(post(server.http, body, key, last, path)))
         assert sorted(data for _, data in rest) == sorted(data for _, data in first[at:])
         assert rest[-1] == first[-1]
-    assert server.runtime.batch.load.forwards == forwards
+    assert server.runtime.batch.stats.forwards == forwards
 
 
 def test_streamed_and_whole_replies_share_a_key(server):
@@ -119,9 +119,9 @@ def test_a_retry_takes_over_and_another_body_does_not(server):
     *unread, (_, ending) = old
     assert "took over" in ending
     assert unread[:1] in ([], [following])
-    wait_until(lambda: server.runtime.batch.load.rows == 1)
+    wait_until(lambda: server.runtime.batch.stats.rows == 1)
     new.close()
-    wait_until(lambda: not server.runtime.batch.load.rows)
+    wait_until(lambda: not server.runtime.batch.stats.rows)
 
 
 def test_wrong_headers(server):

@@ -97,7 +97,7 @@ def test_prompt_lists_and_token_ids(server):
         return list(joined.values())
 
     prompts = ["The river", "Bread is"]
-    ids = [server.runtime.served.vocabulary.encode(prompt) for prompt in prompts]
+    ids = [server.runtime.model_info.vocabulary.encode(prompt) for prompt in prompts]
     want = texts(prompts[0]) + texts(ids[1])
     assert texts(prompts) == texts(ids) == texts(prompts, stream=True) == want
 
@@ -116,7 +116,7 @@ def test_echo_scores_the_prompt(server, tiny, stream, max_tokens):
         **NO_EOS,
     )
     (choice,) = [c for part in (reply if stream else [reply]) for c in part.choices]
-    ids = server.runtime.served.vocabulary.encode(prompt)
+    ids = server.runtime.model_info.vocabulary.encode(prompt)
     want = stock_logprobs(tiny(), ids)[range(len(ids) - 1), ids[1:]]
     logprobs = choice.logprobs
     assert choice.text.startswith(prompt)
@@ -155,7 +155,7 @@ def test_constrained_and_free_rows_share_forwards(server):
 
 
 def test_json_object(server):
-    closers = {str(server.runtime.served.vocabulary.encode(text)[0]): 8 for text in '}"'}
+    closers = {str(server.runtime.model_info.vocabulary.encode(text)[0]): 8 for text in '}"'}
     reply = server.openai.chat.completions.create(
         model="m", messages=HI, seed=0, logit_bias=closers, response_format={"type": "json_object"}
     )
@@ -358,17 +358,17 @@ def test_a_wildcard_alias_accepts_any_model(tiny):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_row(server, stream):
     batch = server.runtime.batch
-    wait_until(lambda: not batch.load.rows)
-    generated = server.runtime.batch.meters.totals["completion_tokens"]
+    wait_until(lambda: not batch.stats.rows)
+    generated = server.runtime.batch.metrics.totals["completion_tokens"]
     body = json.dumps({"prompt": "a", "ignore_eos": True, "stream": stream}).encode()
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(
             b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s"
             % (len(body), body)
         )
-        wait_until(lambda: batch.load.rows)
-    wait_until(lambda: not batch.load.rows)
-    assert server.runtime.batch.meters.totals["completion_tokens"] - generated < 1000
+        wait_until(lambda: batch.stats.rows)
+    wait_until(lambda: not batch.stats.rows)
+    assert server.runtime.batch.metrics.totals["completion_tokens"] - generated < 1000
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from stepfuse.runtime.engine.messages import Block
+from stepfuse.runtime.engine.messages import MaskedSpan
 from stepfuse.runtime.models.files import locate
 from support.engines import driving
 from support.serving import serving
@@ -23,12 +23,12 @@ def server():
 def test_logits_match_those_of_transformers():
     want = json.loads((Path(__file__).parents[2] / "stored/modernbert.json").read_text())
     tokens, masked = tuple(want["tokens"]), tuple(want["masked"])
-    block = Block(tokens=tokens, masked=masked, least=99, threshold=1, in_order=False)
+    block = MaskedSpan(tokens=tokens, masked=masked, least=99, threshold=1, in_order=False)
     with driving(locate(BERT)) as driver:
-        lane, seen = driver.engine.lanes[0], []
-        build = lane.forward.build
-        lane.forward.build = lambda *given: seen.append(build(*given)) or seen[-1]
-        outcome = driver.ask(driver.open(1, logprobs=0), (), block=block)
+        runner, seen = driver.engine.runners[0], []
+        build = runner.forward.build
+        runner.forward.build = lambda *given: seen.append(build(*given)) or seen[-1]
+        outcome = driver.ask(driver.open(1, logprobs=0), (), masked_span=block)
         for row, ids, logits in zip(seen[0].logits, want["ids"], want["logits"], strict=True):
             assert [row[at].item() for at in ids] == pytest.approx(logits, abs=2e-3)
     assert outcome.revealed == masked

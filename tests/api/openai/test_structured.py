@@ -80,8 +80,8 @@ def test_refusals(server, fields, param):
 
 def test_reasoning_and_parallel_calls_streamed_and_whole(server):
     bias = {
-        server.runtime.served.vocabulary.encode("</think>")[0]: 4,
-        **dict.fromkeys(server.runtime.served.vocabulary.eos, -9),
+        server.runtime.model_info.vocabulary.encode("</think>")[0]: 4,
+        **dict.fromkeys(server.runtime.model_info.vocabulary.eos, -9),
     }
     body = ASK | {"tools": [LAMP], "tool_choice": "required", "logit_bias": bias, "max_tokens": 300}
     extra = {"chat_template_kwargs": {"lead": "<think>\n"}}

@@ -84,8 +84,8 @@ def test_a_conversation(tiny):
             "On and on",
             json.dumps({"type": "array", "items": {"type": "boolean"}, "minItems": 9000}),
         )
-        wait_until(lambda: server.runtime.batch.load.rows)
+        wait_until(lambda: server.runtime.batch.stats.rows)
         page.get_by_role("button", name="Stop").click()
-        wait_until(lambda: not server.runtime.batch.load.rows)
+        wait_until(lambda: not server.runtime.batch.stats.rows)
         assert all(request.url.startswith(str(server.http.base_url)) for request in asked)
         assert not faults

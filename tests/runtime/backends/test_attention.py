@@ -6,14 +6,14 @@ import pytest
 
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.backends.attention import Inputs, Run
-from stepfuse.runtime.backends.cuda.attention import DirectReader
+from stepfuse.runtime.backends.cuda.attention import DirectAttentionBackend
 from stepfuse.runtime.backends.portable import attend
-from stepfuse.runtime.backends.portable.attention import PortableReader
+from stepfuse.runtime.backends.portable.attention import PortableAttentionBackend
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.codecs import PLAIN, Affine, Codec, Turbo
 from stepfuse.runtime.cache.pages import PageStore
 from stepfuse.runtime.cache.slabs import SlabStore
-from stepfuse.runtime.cache.tensors import Geometry, medium
+from stepfuse.runtime.cache.tensors import CacheSpec, storage_spec
 from support.engines import needs_cuda
 
 BLOCK = 32
@@ -31,14 +31,14 @@ def dense(q, k, v, start, window, sinks):
     return (weights / total @ v).swapaxes(0, 1)
 
 
-def as_stored(geometry, runs, *given):
+def as_stored(spec, runs, *given):
     """The keys and values that the pool now holds, which must be near those given."""
-    codec, rows = geometry.codec, []
+    codec, rows = spec.codec, []
     for run in runs:
-        pool, cells, width = run.holding.shelf.pool, run.holding.cells, run.holding.shelf.width
+        pool, blocks, width = run.table.pool.storage, run.table.blocks, run.table.pool.width
         for position in range(run.start, run.end):
-            cell = cells[position // width % len(cells)].index
-            rows.append([mx.array(part[cell, :, position % width]) for part in pool.arrays])
+            block = blocks[position // width % len(blocks)].index
+            rows.append([mx.array(part[block, :, position % width]) for part in pool.arrays])
     parts = [mx.stack(column) for column in zip(*rows, strict=True)]
     stored = []
     for side, own, want in zip(
@@ -50,39 +50,39 @@ def as_stored(geometry, runs, *given):
     return stored
 
 
-def check(reader, geometry, paged, forwards, sinks=None):
+def check(reader, spec, paged, forwards, sinks=None):
     """`forwards` lists how many tokens each row brings to each forward."""
-    paged &= not geometry.window
-    budget, kind = Budget(2**40), medium(geometry, 1, paged)
+    paged &= not spec.window
+    budget, kind = Budget(2**40), storage_spec(spec, 1, paged)
     if paged:
         store = PageStore(kind, budget, BLOCK)
     else:
-        store = SlabStore(kind, budget, 64, geometry.window, 96 + -(geometry.window or 0) % 16)
+        store = SlabStore(kind, budget, 64, spec.window, 96 + -(spec.window or 0) % 16)
     random = np.random.default_rng(0)
     rows = [(store.hold(), [], []) for _ in forwards[0]]
     for sizes in forwards:
         runs, positions, histories = [], [], []
-        for (holding, *history), size in zip(rows, sizes, strict=True):
+        for (table, *history), size in zip(rows, sizes, strict=True):
             if size:
                 start = sum(map(len, history[0]))
-                holding.reserve(start, start + size)
-                runs.append(Run(holding, len(positions), start, size))
+                table.reserve(start, start + size)
+                runs.append(Run(table, len(positions), start, size))
                 histories.append(history)
                 positions += range(start, start + size)
         q, k, v = (
-            mx.array(
-                random.standard_normal((len(positions), heads, geometry.key_dim)) * size
-            ).astype(geometry.dtype)
-            for heads, size in ((geometry.heads, 3), (geometry.kv_heads, 1), (geometry.kv_heads, 1))
+            mx.array(random.standard_normal((len(positions), heads, spec.key_dim)) * size).astype(
+                spec.dtype
+            )
+            for heads, size in ((spec.heads, 3), (spec.kv_heads, 1), (spec.kv_heads, 1))
         )
         inputs = Inputs()
         plan = reader.plan(runs, inputs)
         pools = [pool.addresses if reader.in_place else pool.arrays for pool in inputs.pools]
         attend = reader.attention(plan, inputs.array(), mx.array(positions), pools)
-        out = attend(0, q, k, v, geometry.key_dim**-0.5, sinks)
-        if geometry.codec != PLAIN:
+        out = attend(0, q, k, v, spec.key_dim**-0.5, sinks)
+        if spec.codec != PLAIN:
             mx.eval(out)
-            k, v = as_stored(geometry, runs, k, v)
+            k, v = as_stored(spec, runs, k, v)
         out, q, k, v = (np.array(x.astype(mx.float32), np.float64) for x in (out, q, k, v))
         for run, (keys, values) in zip(runs, histories, strict=True):
             own = slice(run.first, run.first + run.size)
@@ -93,11 +93,11 @@ def check(reader, geometry, paged, forwards, sinks=None):
                 np.concatenate(keys),
                 np.concatenate(values),
                 run.start,
-                geometry.window,
+                spec.window,
                 sinks,
             )
             error = np.linalg.norm(out[own] - want, axis=2) / np.linalg.norm(want, axis=2)
-            assert error.max() < (1e-4 if geometry.dtype == mx.float32 else 2e-2), (sizes, run)
+            assert error.max() < (1e-4 if spec.dtype == mx.float32 else 2e-2), (sizes, run)
 
 
 RAGGED = [
@@ -115,27 +115,27 @@ RAGGED = [
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("device", ["cpu", "metal"])
 def test_portable(device, window, paged):
-    reader = PortableReader(startup.DEVICES[device])
-    check(reader, Geometry(6, 2, 16, 16, mx.float32, window), paged, RAGGED)
+    reader = PortableAttentionBackend(startup.DEVICES[device])
+    check(reader, CacheSpec(6, 2, 16, 16, mx.float32, window), paged, RAGGED)
 
 
 @pytest.mark.parametrize(("device", "calls"), [("cpu", [1, 5, 1, 1]), ("metal", [5])])
 def test_only_a_gpu_pads_long_rows(device, calls):
-    class Noting(PortableReader):
+    class Noting(PortableAttentionBackend):
         def plan(self, runs, inputs):
             self.last = super().plan(runs, inputs)
             return self.last
 
     reader = Noting(startup.DEVICES[device])
     forwards = [[600] * 6, [1, 1, 5, 1, 0, 1]]
-    check(reader, Geometry(4, 2, 32, 32, mx.float32, None), False, forwards)
+    check(reader, CacheSpec(4, 2, 32, 32, mx.float32, None), False, forwards)
     assert [read.size for read in reader.last.reads] == calls
 
 
 @pytest.mark.parametrize("codec", [PLAIN, Codec(Affine(8, 32), Affine(8, 32), tiled=True)], ids=str)
 def test_attention_sinks(codec):
-    geometry = Geometry(6, 2, 32, 32, mx.float32, 20, codec)
-    check(PortableReader(startup.start()), geometry, False, RAGGED, mx.arange(6.0))
+    spec = CacheSpec(6, 2, 32, 32, mx.float32, 20, codec)
+    check(PortableAttentionBackend(startup.start()), spec, False, RAGGED, mx.arange(6.0))
 
 
 @pytest.mark.parametrize(("paged", "window"), [(False, None), (True, None), (False, 20)])
@@ -143,30 +143,30 @@ def test_attention_sinks(codec):
 @pytest.mark.parametrize("sides", [(Affine(4, 64),) * 2, (Affine(5, 32), Turbo(3))], ids=str)
 def test_portable_through_a_codec(monkeypatch, sides, tiled, paged, window):
     monkeypatch.setattr(attend, "TILE", 48)
-    geometry = Geometry(4, 2, 64, 64, mx.float32, window, Codec(*sides, tiled))
-    check(PortableReader(startup.start()), geometry, paged, RAGGED)
+    spec = CacheSpec(4, 2, 64, 64, mx.float32, window, Codec(*sides, tiled))
+    check(PortableAttentionBackend(startup.start()), spec, paged, RAGGED)
 
 
 @needs_cuda
 @pytest.mark.parametrize(
-    "geometry",
+    "spec",
     [
-        Geometry(32, 8, 128, 128, mx.bfloat16, None),
-        Geometry(9, 3, 64, 64, mx.bfloat16, None),
-        Geometry(4, 1, 256, 256, mx.bfloat16, 40),
-        Geometry(20, 1, 64, 64, mx.float16, 20),
-        Geometry(4, 4, 128, 128, mx.float32, None),
-        Geometry(32, 8, 128, 128, mx.bfloat16, None, Codec(Affine(8, 64), Affine(8, 64))),
-        Geometry(32, 8, 128, 128, mx.bfloat16, None, Codec(Affine(4, 64), Affine(4, 64))),
-        Geometry(4, 2, 64, 64, mx.float32, 20, Codec(Affine(4, 32), Affine(4, 32))),
+        CacheSpec(32, 8, 128, 128, mx.bfloat16, None),
+        CacheSpec(9, 3, 64, 64, mx.bfloat16, None),
+        CacheSpec(4, 1, 256, 256, mx.bfloat16, 40),
+        CacheSpec(20, 1, 64, 64, mx.float16, 20),
+        CacheSpec(4, 4, 128, 128, mx.float32, None),
+        CacheSpec(32, 8, 128, 128, mx.bfloat16, None, Codec(Affine(8, 64), Affine(8, 64))),
+        CacheSpec(32, 8, 128, 128, mx.bfloat16, None, Codec(Affine(4, 64), Affine(4, 64))),
+        CacheSpec(4, 2, 64, 64, mx.float32, 20, Codec(Affine(4, 32), Affine(4, 32))),
     ],
     ids=str,
 )
-def test_direct(geometry):
-    check(DirectReader(), geometry, True, RAGGED)
+def test_direct(spec):
+    check(DirectAttentionBackend(), spec, True, RAGGED)
 
 
 @needs_cuda
 def test_direct_on_long_contexts():
-    geometry = Geometry(32, 8, 128, 128, mx.bfloat16, None)
-    check(DirectReader(), geometry, True, [[1023, 600], [1024, 1], [1, 1], [1, 0], [5, 5]])
+    spec = CacheSpec(32, 8, 128, 128, mx.bfloat16, None)
+    check(DirectAttentionBackend(), spec, True, [[1023, 600], [1024, 1], [1, 1], [1, 0], [5, 5]])

@@ -52,7 +52,7 @@ def test_a_row_too_large_to_copy_goes_to_the_disk_and_evicts_nothing(tiny, tmp_p
     ) as driver:
         driver.generate(tokens_for(1, 40), 1)
         want = driver.generate(PROMPT, 6)
-        assert driver.load.cached_prefixes == 1
+        assert driver.stats.cached_prefixes == 1
         assert (driver.generate(PROMPT, 6), driver.last.cached) == (want, 399)
 
 

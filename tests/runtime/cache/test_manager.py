@@ -12,33 +12,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from stepfuse.runtime.cache.block_pool import Budget, Medium
-from stepfuse.runtime.cache.manager import Memory, Sequence
+from stepfuse.runtime.cache.block_pool import Budget, StorageSpec
+from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
 from stepfuse.runtime.cache.pages import Pages, PageStore
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex
-from stepfuse.runtime.cache.slabs import Copy, SlabStore
+from stepfuse.runtime.cache.slabs import SavedSlot, SlabStore
 from stepfuse.runtime.cache.staged import StagedStore
 
 WINDOW, SLACK = 3, 5
 few_tokens = st.lists(st.integers(0, 1), min_size=1, max_size=12)
 
 
-class ListPool:
+class ListStorage:
     def __init__(self):
-        self.cells = []
+        self.blocks = []
 
-    def resize(self, keep, cells, width):
-        kept = [(self.cells[index] + [None] * width)[:width] for index in keep]
-        self.cells = kept + [[None] * width for _ in range(cells - len(keep))]
+    def resize(self, keep, blocks, width):
+        kept = [(self.blocks[index] + [None] * width)[:width] for index in keep]
+        self.blocks = kept + [[None] * width for _ in range(blocks - len(keep))]
 
-    def read(self, cells, length):
-        return [value for cell in cells for value in self.cells[cell.index]][:length]
+    def read(self, blocks, length):
+        return [value for block in blocks for value in self.blocks[block.index]][:length]
 
-    def write(self, cells, copy, length):
-        width = len(self.cells[0])
-        assert length <= min(len(copy), width * len(cells))
+    def write(self, blocks, copy, length):
+        width = len(self.blocks[0])
+        assert length <= min(len(copy), width * len(blocks))
         for at, value in enumerate(copy[:length]):
-            self.cells[cells[at // width].index][at % width] = value
+            self.blocks[blocks[at // width].index][at % width] = value
 
     def encoded(self, copy):
         return copy
@@ -61,9 +61,9 @@ class ListArchive:
         return prefix.saved[0].extracts, length
 
 
-def place(holding, position):
-    width = holding.shelf.width
-    return holding.cells[position // width % len(holding.cells)], position % width
+def place(table, position):
+    width = table.pool.width
+    return table.blocks[position // width % len(table.blocks)], position % width
 
 
 class Machine(RuleBasedStateMachine):
@@ -75,11 +75,13 @@ class Machine(RuleBasedStateMachine):
         archived=st.booleans(),
     )
     def build(self, paged, windows, limit, border, archived):
-        self.budget, kind, self.border = Budget(limit), Medium(1, ListPool), border
+        self.budget, kind, self.border = Budget(limit), StorageSpec(1, ListStorage), border
         makers = [partial(PageStore if paged else SlabStore, kind, self.budget, 4)]
         makers += [partial(SlabStore, kind, self.budget, 4, WINDOW, SLACK)] * windows
         self.stores = [StagedStore(make(), make(), border) if border else make() for make in makers]
-        self.memory = Memory(self.budget, self.stores, True, 1, ListArchive() if archived else None)
+        self.memory = KVCacheManager(
+            self.budget, self.stores, True, 1, ListArchive() if archived else None
+        )
         self.rows, self.seen = [], [[]]
 
     def pick(self, data):
@@ -88,7 +90,7 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data(), tail=few_tokens, scope=st.sampled_from("aaab"))
     def arrive(self, data, tail, scope):
         tokens = data.draw(st.sampled_from(self.seen)) + tail
-        self.rows.append(Sequence(self.stores, scope, array("i", tokens), lasting=True))
+        self.rows.append(Sequence(self.stores, scope, array("i", tokens), may_persist=True))
         self.advance(self.rows[-1], 0)
 
     @precondition(lambda self: self.rows)
@@ -102,7 +104,7 @@ class Machine(RuleBasedStateMachine):
         rejected *= not len(row.tokens) <= self.border < len(row.tokens) + rejected
         end = len(row.tokens) + rejected
         if not self.memory.reserve(row, end, len(row.tokens) - 1):
-            others = any(other.holdings for other in self.rows if other is not row)
+            others = any(other.entries for other in self.rows if other is not row)
             assert others or end > self.memory.longest_row(self.stores, 1000), (
                 "a row that fits alone was refused"
             )
@@ -114,13 +116,13 @@ class Machine(RuleBasedStateMachine):
             if not self.memory.reserve(row, end):
                 return
             for position in range(row.length, row.length + size + rejected * (size == row.behind)):
-                for holding in row.holdings:
-                    cell, offset = place(holding, position)
-                    assert cell.refs == 1, "a write to a shared page"
+                for table in row.entries:
+                    block, offset = place(table, position)
+                    assert block.refs == 1, "a write to a shared page"
                     real = position < len(row.tokens)
                     value = (row.scope, row.tokens[: position + 1]) if real else "rejected"
-                    holding.shelf.pool.cells[cell.index][offset] = value
-                    holding.wrote(position + 1)
+                    table.pool.storage.blocks[block.index][offset] = value
+                    table.wrote(position + 1)
             row.length += size
         self.seen.append(row.tokens.tolist())
 
@@ -143,27 +145,27 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def every_row_reads_its_own_kv(self):
         for row in self.rows:
-            for holding, store in zip(row.holdings, self.stores, strict=False):
+            for table, store in zip(row.entries, self.stores, strict=False):
                 first = max(row.length - WINDOW + 1, 0) if store.forgets else 0
                 for position in range(first, row.length):
-                    cell, offset = place(holding, position)
-                    value = holding.shelf.pool.cells[cell.index][offset]
+                    block, offset = place(table, position)
+                    value = table.pool.storage.blocks[block.index][offset]
                     assert value == (row.scope, row.tokens[: position + 1])
 
     @invariant()
     def the_books_balance(self):
         saved = [part for prefix in self.memory.prefixes._sorted for part in prefix.saved]
         saved = [getattr(part, "inner", part) for part in saved]
-        holders = [h for row in self.rows for h in row.holdings]
+        holders = [h for row in self.rows for h in row.entries]
         if self.border:
             holders = [stage for holder in holders for stage in (holder._plain, holder._coded)]
         holders += [part for part in saved if isinstance(part, Pages)]
-        references = Counter(cell for holder in holders for cell in holder.cells)
-        assert all(cell.refs == count for cell, count in references.items())
-        shelves = [shelf for store in self.stores for shelf in store.shelves()]
-        assert sum(map(len, shelves)) == len(references)
-        held = sum(len(cell) for shelf in shelves for cell in shelf.pool.cells)
-        held += sum(len(part.content.tensors) for part in saved if isinstance(part, Copy))
+        references = Counter(block for holder in holders for block in holder.blocks)
+        assert all(block.refs == count for block, count in references.items())
+        pools = [pool for store in self.stores for pool in store.pools()]
+        assert sum(map(len, pools)) == len(references)
+        held = sum(len(block) for pool in pools for block in pool.storage.blocks)
+        held += sum(len(part.content.tensors) for part in saved if isinstance(part, SavedSlot))
         assert held == self.budget.used <= self.budget.limit
 
     def teardown(self):

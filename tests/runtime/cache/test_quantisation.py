@@ -111,13 +111,13 @@ def test_the_memory_shrinks_and_the_budget_admits_more(tiny, table, bits, layout
         | {"memory.kv_budget": 4096 * token_bytes + 2**19, "memory.prefix_cache": False}
     )
     with driving(tiny(), settings) as driver:
-        assert driver.traits.max_context >= 4096
+        assert driver.info.max_context >= 4096
         before = mx.get_active_memory()
         driver.start(tokens_for(0, 3000))
         driver.settle()
-        assert 3000 * token_bytes <= driver.load.kv_bytes <= 4096 * token_bytes + 2**19
+        assert 3000 * token_bytes <= driver.stats.kv_bytes <= 4096 * token_bytes + 2**19
         mx.synchronize()
-        assert mx.get_active_memory() - before < 1.1 * driver.load.kv_bytes
+        assert mx.get_active_memory() - before < 1.1 * driver.stats.kv_bytes
 
 
 @pytest.fixture
@@ -136,12 +136,12 @@ def configured(tiny, tmp_path):
 def test_kv_config_gives_each_layer_its_codec(configured):
     folder = configured(json.dumps([{"layer_idx": 1, "bits": 4, "group_size": 32}]))
     with driving(folder, PAGED | kv(override="config")) as driver:
-        assert driver.traits.composition.kv.fused_sdpa
+        assert driver.info.composition.kv.fused_sdpa
         groups = driver.engine._target.forward.groups
-        assert [geometry.codec.name for geometry in groups] == ["- -", "4/32 4/32"]
+        assert [spec.codec.name for spec in groups] == ["- -", "4/32 4/32"]
         assert 1e-3 < error_of(folder, scores(driver, PROMPT)).mean() < 0.3
     with driving(configured('[{"layer_idx": 1, "bits": 8}]'), kv(override="config")) as other:
-        assert other.traits.kv_scheme != driver.traits.kv_scheme
+        assert other.info.kv_scheme != driver.info.kv_scheme
 
 
 @pytest.mark.parametrize(

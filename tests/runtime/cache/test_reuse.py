@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 from stepfuse import ConfigError
-from stepfuse.runtime.cache.tensors import TensorPool
+from stepfuse.runtime.cache.tensors import PoolTensors
 from support.engines import LAYOUTS, ON_CUDA, PAGED, driving
 from support.models import stock_greedy, tokens_for
 
@@ -49,7 +49,7 @@ def test_rows_that_arrive_together_prefill_their_prefix_once(tiny, kind, layout)
     with driving(tiny(kind), layout) as driver:
         rows = [driver.start(prompt) for prompt in prompts]
         answers = driver.settle()
-        assert driver.load.forward_tokens == 700 + 4 * 5
+        assert driver.stats.forward_tokens == 700 + 4 * 5
         for row, prompt in zip(rows, prompts, strict=True):
             assert list(answers[row].tokens) == stock_greedy(tiny(kind), prompt, 1)
 
@@ -58,7 +58,7 @@ def test_choices_share_their_prompts_pages(tiny):
     with driving(tiny(), PAGED | {"memory.kv_budget": 400 * TOKEN_BYTES}) as driver:
         rows = [driver.start(tokens_for(0, 250), request=0, choice=choice) for choice in range(8)]
         assert driver.settle().keys() == set(rows)
-        assert (driver.load.forward_tokens, driver.load.preemptions) == (249 + 8, 0)
+        assert (driver.stats.forward_tokens, driver.stats.preemptions) == (249 + 8, 0)
 
 
 @by_layout
@@ -67,7 +67,7 @@ def test_a_cancelled_prefill_keeps_what_it_computed(tiny, layout):
     with driving(tiny(), layout) as driver:
         row = driver.start(prompt)
         assert not driver.tick()
-        done = driver.load.forward_tokens
+        done = driver.stats.forward_tokens
         driver.close(row)
         driver.generate(prompt, 1)
         assert driver.last.cached == done > 0
@@ -123,7 +123,7 @@ def test_preempted_rows_continue_unchanged_and_nothing_starves(tiny, kind, layou
                     driver.close(row)
         assert list(got.values()) == want
         if layout or not ON_CUDA:  # a GPU keeps these rows in one slab, where they take turns
-            assert driver.load.preemptions > 0
+            assert driver.stats.preemptions > 0
 
 
 @by_layout
@@ -143,15 +143,15 @@ def test_memory_is_taken_as_needed_counted_truly_and_given_back(tiny, layout):
         return mx.get_active_memory()
 
     with driving(tiny(), layout | {"memory.prefix_cache": False}) as driver:
-        assert driver.load.kv_bytes == 0
+        assert driver.stats.kv_bytes == 0
         before = active()
         rows = [driver.start(tokens_for(seed, 600)) for seed in range(4)]
         driver.settle()
-        assert 4 * 600 * TOKEN_BYTES <= driver.load.kv_bytes <= 3 * 4 * 608 * TOKEN_BYTES
-        assert active() - before == pytest.approx(driver.load.kv_bytes, rel=0.05)
+        assert 4 * 600 * TOKEN_BYTES <= driver.stats.kv_bytes <= 3 * 4 * 608 * TOKEN_BYTES
+        assert active() - before == pytest.approx(driver.stats.kv_bytes, rel=0.05)
         driver.close(*rows)
         driver.tick()
-        assert driver.load.kv_bytes == 0
+        assert driver.stats.kv_bytes == 0
         assert active() - before < 100_000
 
 
@@ -167,7 +167,7 @@ def test_a_long_prompt_needs_no_quadratic_memory(tiny):
 
 def test_the_budget_limits_the_context(tiny):
     with driving(tiny(), PAGED | {"memory.kv_budget": 100 * TOKEN_BYTES}) as driver:
-        assert (driver.traits.max_context, driver.traits.context_is_budget) == (96, True)
+        assert (driver.info.max_context, driver.info.context_is_budget) == (96, True)
         assert len(driver.generate(tokens_for(0, 90), 6, ahead=True)) == 6
     with (
         pytest.raises(ConfigError, match="kv_budget"),
@@ -177,14 +177,14 @@ def test_the_budget_limits_the_context(tiny):
 
 
 def test_rows_that_start_together_grow_their_slab_once(tiny, monkeypatch):
-    resize, sizes = TensorPool.resize, []
+    resize, sizes = PoolTensors.resize, []
 
-    def noted(pool, keep, cells, width):
-        sizes.append(cells)
-        resize(pool, keep, cells, width)
+    def noted(pool, keep, blocks, width):
+        sizes.append(blocks)
+        resize(pool, keep, blocks, width)
 
     with driving(tiny()) as driver:
-        monkeypatch.setattr(TensorPool, "resize", noted)
+        monkeypatch.setattr(PoolTensors, "resize", noted)
         for seed in range(8):
             driver.start(tokens_for(seed, 12))
         assert len(driver.settle()) == 8

@@ -56,7 +56,7 @@ def test_the_drafter_catches_up_after_steps_without_it(tiny):
 def test_drafting_and_plain_rows_share_forwards(tiny):
     with driving(tiny(), with_drafter(tiny())) as driver:
         *drafting, plain = rows = [driver.start(tokens_for(seed, 9)) for seed in range(4)]
-        last, before = driver.settle(), driver.load
+        last, before = driver.settle(), driver.stats
         driver.send(plain, last[plain].tokens)
         for row in drafting:
             driver.draft(row, last[row].tokens, 4)
@@ -66,8 +66,8 @@ def test_drafting_and_plain_rows_share_forwards(tiny):
         for row in drafting:
             driver.send(row, last[row].tokens, proposed=answers[row].tokens)
         assert sorted(driver.tick()) == rows
-        assert driver.load.forwards == before.forwards + 1
-        assert driver.load.draft_forwards <= 5  # the first is the prompts' own
+        assert driver.stats.forwards == before.forwards + 1
+        assert driver.stats.draft_forwards <= 5  # the first is the prompts' own
 
 
 def test_greedy_draft_ignores_the_noise(tiny):
@@ -82,9 +82,9 @@ def test_the_drafters_kv_is_cached_and_gives_way_to_the_targets(tiny):
     with driving(tiny(), settings | {"memory.kv_budget": 80 * page}) as driver:
         counts = []
         for _ in range(2):
-            row, before = driver.start(prompt), driver.load.draft_forwards
+            row, before = driver.start(prompt), driver.stats.draft_forwards
             drafts(driver, row, driver.settle()[row].tokens, 1)
-            counts.append(driver.load.draft_forwards - before)
+            counts.append(driver.stats.draft_forwards - before)
             driver.close(row)
         assert counts[0] > counts[1] == 1
         first = driver.start(prompt)
@@ -93,9 +93,9 @@ def test_the_drafters_kv_is_cached_and_gives_way_to_the_targets(tiny):
         second = driver.start(tokens_for(2, 600))
         assert second in driver.settle()
         assert drafts(driver, first, token) == []
-        forwards = driver.load.forwards
+        forwards = driver.stats.forwards
         driver.ask(first, token)
-        assert driver.load.forwards == forwards + 1, "the target's KV should have been kept"
+        assert driver.stats.forwards == forwards + 1, "the target's KV should have been kept"
 
 
 def test_a_failing_drafter_costs_only_its_drafts(tiny, monkeypatch):
@@ -108,9 +108,9 @@ def test_a_failing_drafter_costs_only_its_drafts(tiny, monkeypatch):
         assert driver.settle()[row] == Drafted(())
         monkeypatch.undo()
         assert drafts(driver, row, want[:1]) == []
-        tokens = driver.load.forward_tokens
+        tokens = driver.stats.forward_tokens
         assert driver.ask(row, want[:1]).tokens == (want[1],)
-        assert (driver.load.forward_tokens, driver.load.cached_prefixes) == (tokens, 1)
+        assert (driver.stats.forward_tokens, driver.stats.cached_prefixes) == (tokens, 1)
 
 
 def test_a_draft_needs_a_drafter(tiny):

@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 from stepfuse.runtime.engine.messages import Failure
-from stepfuse.runtime.models.packed import Forward
+from stepfuse.runtime.models.packed import PackedForward
 from support.engines import LAYOUTS, driving
 from support.models import VOCABULARY, stock_greedy, tokens_for
 
@@ -54,10 +54,10 @@ def test_running_ahead_is_used_and_can_be_discarded(tiny, layout):
     with driving(tiny(), layout | {"composition.prefill_tail_split": False}) as driver:
         row = driver.open(len(PROMPT))
         first = driver.ask(row, PROMPT, ahead=True).tokens
-        assert driver.load.forwards == 2
+        assert driver.stats.forwards == 2
         # The mask comes after the forward was launched, and still applies.
         assert driver.ask(row, first, masks=(only(7),)).tokens == (7,)
-        assert driver.load.forwards == 2
+        assert driver.stats.forwards == 2
         driver.ask(row, [7], ahead=True)
         other = driver.ask(row, [11, 12]).tokens
         assert list(other) == stock_greedy(tiny(), [*PROMPT, *first, 7, 11, 12], 1)
@@ -67,10 +67,10 @@ def forward_sizes(driver, ticks):
     """Each forward's tokens, while every row that is answered goes on decoding."""
     sizes = []
     for _ in range(ticks):
-        before = driver.load.forward_tokens
+        before = driver.stats.forward_tokens
         for row, outcome in driver.tick().items():
             driver.send(row, outcome.tokens)
-        sizes.append(driver.load.forward_tokens - before)
+        sizes.append(driver.stats.forward_tokens - before)
     return sizes
 
 
@@ -109,7 +109,7 @@ def test_many_choices_do_not_keep_a_later_request_waiting(tiny):
 
 @pytest.mark.parametrize("fault", ["raises", "nan"])
 def test_a_failing_row_fails_alone(tiny, monkeypatch, fault):
-    build = Forward.build
+    build = PackedForward.build
 
     def poisoned(self, spans, tokens):
         graph = build(self, spans, tokens)
@@ -120,7 +120,7 @@ def test_a_failing_row_fails_alone(tiny, monkeypatch, fault):
         return graph._replace(logits=graph.logits * mx.nan)
 
     with driving(tiny()) as driver:
-        monkeypatch.setattr(Forward, "build", poisoned)
+        monkeypatch.setattr(PackedForward, "build", poisoned)
         good = driver.open(len(PROMPT))
         first = driver.ask(good, PROMPT).tokens
         driver.send(good, first)

@@ -33,7 +33,7 @@ def test_batched_logprobs_equal_the_stock_models(tmp_path, name, served):
 def test_a_model_that_fails_the_probe_keeps_its_own_caches(tiny, monkeypatch):
     monkeypatch.setattr(fused.Rotation, "__call__", lambda self, heads, norm: heads)
     with driving(tiny()) as driver:
-        assert not driver.traits.packed
+        assert not driver.info.packed
         assert driver.generate(PROMPT, 8) == stock_greedy(tiny(), PROMPT, 8)
 
 
@@ -43,7 +43,7 @@ def test_rejection_at_each_position_with_a_drafter_of_the_same_kind(tiny, kind):
     with driving(tiny(kind), {"composition.draft.model": tiny(kind)}) as driver:
         row = driver.start(PROMPT)
         got = list(driver.settle()[row].tokens)
-        before = driver.load.forward_tokens
+        before = driver.stats.forward_tokens
         for accepted in (0, 1, 2, 3, 0, 0, 0, 1, 2, 2, 2, 2, 3, 1):
             driver.draft(row, got[-1:], 3)
             proposed = list(driver.settle()[row].tokens)
@@ -53,7 +53,7 @@ def test_rejection_at_each_position_with_a_drafter_of_the_same_kind(tiny, kind):
             got += outcome.tokens
             assert (outcome.rejected_at, outcome.target_length) == (accepted, 39 + len(got))
         assert got == want[: len(got)]
-        assert driver.load.forward_tokens - before < 14 * (4 + 8), "a rollback should be short"
+        assert driver.stats.forward_tokens - before < 14 * (4 + 8), "a rollback should be short"
 
 
 def test_decode_rows_share_one_call_and_are_merged_once(tiny, monkeypatch):
@@ -72,7 +72,7 @@ def test_decode_rows_share_one_call_and_are_merged_once(tiny, monkeypatch):
         driver.close(*got)
         driver.tick()
         driver.engine.reset()
-        assert driver.load.kv_bytes == 0
+        assert driver.stats.kv_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -67,4 +67,6 @@ def test_compiled_decode_is_used_when_asked_and_changes_nothing(tiny, compiled):
     prompt = tokens_for(4, 9)
     with driving(tiny(), {"composition.compiled_decode": compiled}) as driver:
         assert driver.generate(prompt, 40) == stock_greedy(tiny(), prompt, 40)
-        assert driver.load.compiled_forwards > 30 if compiled else not driver.load.compiled_forwards
+        assert (
+            driver.stats.compiled_forwards > 30 if compiled else not driver.stats.compiled_forwards
+        )

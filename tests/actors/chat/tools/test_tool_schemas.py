@@ -10,7 +10,7 @@ from stepfuse import RequestError
 from stepfuse.actors.chat.tools.declarations import Extras
 from stepfuse.actors.grammar.masks import allows
 from stepfuse.actors.grammar.sources import Grammar
-from stepfuse.actors.grammar.state import Guide
+from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.actors.output import joined_calls
 from support.dictation import ASK, Dictation
 from support.families import family, tool
@@ -100,7 +100,7 @@ async def test_what_cannot_be_enforced_is_dropped_or_if_strict_refused(
     assert await passes(model, taking(schema), {"x": taken})
     assert not await passes(model, taking(schema), {"x": still_wrong})
     with pytest.raises(RequestError, match=named) as refusal:
-        await model.kit(tools=[tool("a"), taking(schema, strict=True)])
+        await model.prepared(tools=[tool("a"), taking(schema, strict=True)])
     assert refusal.value.param == "tools[1].function.parameters"
 
 
@@ -202,7 +202,7 @@ async def test_what_bare_text_cannot_hold_never_strands_a_call(xml):
         ),
     ]:
         with pytest.raises(RequestError, match=named):
-            await xml.kit(tools=[declared])
+            await xml.prepared(tools=[declared])
 
 
 PATCH = r"""
@@ -235,21 +235,21 @@ async def test_a_custom_tools_input_follows_its_grammar(model, kind, definition,
 
 async def random_call(model, declared, seed):
     """The arguments of a walk through the masks, or None if it runs on for too long."""
-    kit, draw = (
-        await model.kit(tools=[declared], tool_choice="required", parallel_tool_calls=False),
+    prepared, draw = (
+        await model.prepared(tools=[declared], tool_choice="required", parallel_tool_calls=False),
         random.Random(seed),
     )
-    guide, parser, calls = Guide(kit.rules), kit.parser(0), []
+    state, parser, calls = GrammarState(prepared.rules), prepared.parser(0), []
     spellings = model.vocabulary.spellings
     weights = [40 if own[:1] in b"\"']}<\n" else 1 for own in spellings]
-    for token in model.vocabulary.encode(kit.syntax.start):
-        guide.advance(token)
+    for token in model.vocabulary.encode(prepared.syntax.start):
+        state.advance(token)
     for _ in range(300):
-        mask = await guide.mask()
+        mask = await state.mask()
         allowed = [token for token in range(len(spellings)) if allows(mask, token)]
         (token,) = draw.choices(allowed, [weights[token] for token in allowed])
-        calls += parser.feed(guide.advance(token))[2]
-        if guide.complete:
+        calls += parser.feed(state.advance(token))[2]
+        if state.complete:
             return json.loads(joined_calls(calls)[0].arguments)
     return None
 

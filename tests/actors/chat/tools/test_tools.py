@@ -9,7 +9,7 @@ import pytest
 from stepfuse import Request, RequestError
 from stepfuse.actors.chat.tools.reader import CallReader
 from stepfuse.actors.grammar.masks import allows
-from stepfuse.actors.grammar.state import Guide
+from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.actors.output import joined_calls
 from support.dictation import Dictation
 from support.families import FAMILIES, family, tool
@@ -68,21 +68,21 @@ def turn(calls, content=""):
 
 
 def as_the_template_writes(runtime, calls):
-    text = runtime.served.chat.render([*ASK, turn(calls)]).prompt
+    text = runtime.model_info.chat.render([*ASK, turn(calls)]).prompt
     return text.split("assistant\n")[1].removesuffix("<|im_end|>\n<|im_start|>")
 
 
-async def kit_for(runtime, **fields):
-    return await Dictation(runtime.served).kit(**fields)
+async def prepared_for(runtime, **fields):
+    return await Dictation(runtime.model_info).prepared(**fields)
 
 
 async def dictate(runtime, *texts, **fields):
-    return await Dictation(runtime.served).said(*texts, **fields)
+    return await Dictation(runtime.model_info).said(*texts, **fields)
 
 
 async def test_what_the_template_writes_passes_the_masks_and_is_read_back(served):
     name, runtime = served
-    assert runtime.served.chat.has_own_syntax == (name != "builtin")
+    assert runtime.model_info.chat.has_own_syntax == (name != "builtin")
     text = as_the_template_writes(runtime, CALLS)
     said = await dictate(runtime, f"<think>\nHm. <\n</think>\n\nA <b>.\n{text}", tools=TOOLS)
     assert said == ("Hm. <", "A <b>.", CALLS)
@@ -93,11 +93,13 @@ async def test_what_the_template_writes_passes_the_masks_and_is_read_back(served
 
 async def test_calls_cut_at_every_point(served):
     _, runtime = served
-    kit = await kit_for(runtime, tools=TOOLS)
-    text = as_the_template_writes(runtime, CALLS).removeprefix(kit.syntax.start)
-    text = runtime.served.vocabulary.symbols_of(text)
+    prepared = await prepared_for(runtime, tools=TOOLS)
+    text = as_the_template_writes(runtime, CALLS).removeprefix(prepared.syntax.start)
+    text = runtime.model_info.vocabulary.symbols_of(text)
     for pieces in [*([text[:at], text[at:]] for at in range(len(text))), text]:
-        reader = CallReader(kit.syntax, kit.signatures, runtime.served.vocabulary, str)
+        reader = CallReader(
+            prepared.syntax, prepared.signatures, runtime.model_info.vocabulary, str
+        )
         found = [call for piece in pieces for call in reader.feed(piece)]
         assert [(c.name, json.loads(c.arguments)) for c in joined_calls(found)] == CALLS
         assert [call.id for call in found if call.name] == ["0", "1", "2", "3"]
@@ -106,7 +108,7 @@ async def test_calls_cut_at_every_point(served):
 
 async def test_a_random_models_calls_match_their_schemas_and_mlx_lms_parser(served):
     name, runtime = served
-    vocabulary, syntax = runtime.served.vocabulary, runtime.served.chat.reply.calls
+    vocabulary, syntax = runtime.model_info.vocabulary, runtime.model_info.chat.reply.calls
     request = Request(
         messages=ASK,
         tools=BOUNDED,
@@ -169,7 +171,7 @@ async def test_odd_but_harmless_declarations_and_histories(qwen):
         "role": "assistant",
         "tool_calls": [{"function": {"name": "a", "arguments": '{"x": "y'}}],
     }
-    assert '{"x": "y' in qwen.served.chat.render([*ASK, cut]).prompt
+    assert '{"x": "y' in qwen.model_info.chat.render([*ASK, cut]).prompt
 
 
 async def test_a_grammar_starts_after_the_reasoning(qwen):
@@ -191,14 +193,14 @@ async def test_a_grammar_starts_after_the_reasoning(qwen):
 
 async def test_a_token_may_run_past_a_marker_only_into_the_templates_own_text(tiny):
     async with opened(tiny(added=(">x", ">\n"), vocab_size=512)) as runtime:
-        vocabulary = runtime.served.vocabulary
-        guide = Guide((await kit_for(runtime, tools=TOOLS)).rules)
+        vocabulary = runtime.model_info.vocabulary
+        state = GrammarState((await prepared_for(runtime, tools=TOOLS)).rules)
         (stray,), (usual,) = vocabulary.encode(">x"), vocabulary.encode(">\n")
         for token in vocabulary.encode("So <tool_cal"):
-            guide.advance(token)
-        assert allows(await guide.mask(), stray)
-        guide.advance(*vocabulary.encode("l"))
-        assert [allows(await guide.mask(), token) for token in (stray, usual)] == [False, True]
+            state.advance(token)
+        assert allows(await state.mask(), stray)
+        state.advance(*vocabulary.encode("l"))
+        assert [allows(await state.mask(), token) for token in (stray, usual)] == [False, True]
         call = as_the_template_writes(runtime, [CALLS[2]])
         assert await dictate(runtime, f"So {call}", tools=TOOLS) == ("", "So", [CALLS[2]])
 
@@ -235,7 +237,7 @@ async def test_fill_skips_forwards_only_inside_a_call_and_changes_nothing(tiny):
     folder, results = tiny(**family("json_tools")), []
     for fill in (False, True):
         async with opened(folder, {"composition.fill": fill}) as runtime:
-            (start,) = runtime.served.vocabulary.encode("<tool_call>")
+            (start,) = runtime.model_info.vocabulary.encode("<tool_call>")
             request = Request(
                 messages=ASK,
                 tools=BOUNDED[:1],
@@ -278,7 +280,7 @@ async def test_the_builtin_convention_shows_tools_calls_and_results(tiny):
     result = {"role": "tool", "tool_call_id": "abcdefgh0", "content": "noon"}
     async with opened(tiny()) as runtime:
         messages = [*ASK, turn([CALLS[2]] * 2, "Wait."), result, result]
-        text = runtime.served.chat.render(messages, TOOLS).prompt
+        text = runtime.model_info.chat.render(messages, TOOLS).prompt
     assert text.startswith("<|im_start|>system\nYou can call")
     assert '{"name": "write_all"' in text
     assert 'Wait.\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>\n<tool_call>' in text
