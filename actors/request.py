@@ -7,14 +7,14 @@ from functools import cached_property
 from itertools import zip_longest
 
 from stepfuse.actors.batch import RowChannel
-from stepfuse.actors.checkpoints.checkpoint import Progress
+from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
 from stepfuse.actors.denoiser import Denoiser
 from stepfuse.actors.grammar.state import GrammarState
-from stepfuse.actors.inputs.prepared import PreparedPrompt
+from stepfuse.actors.inputs.prepared import PreparedPrompt, PreparedRequest
 from stepfuse.actors.output import OutputProcessor
 from stepfuse.actors.proposers.proposal import Proposal, Proposer
 from stepfuse.actors.types import Delta, FinishReason
-from stepfuse.config.errors import GenerationError
+from stepfuse.config.errors import GenerationError, RequestError
 from stepfuse.runtime.engine.messages import MAX_PROPOSED, Logprob, Outcome, Step
 
 _LONGEST_JUMP = 256
@@ -179,3 +179,21 @@ class DenoisingActor(RequestActor):
         for token, logprob, forced in finals:
             if not self._finish:
                 self._commit(token, logprob, "forced" if forced else "sampled")
+
+
+def request_actors(prepared: PreparedRequest, one_token_deltas: bool) -> list[RequestActor]:
+    """Makes an actor for each choice of each prompt."""
+    actors: list[RequestActor] = []
+    for prompt in prepared.prompts:
+        kind = DenoisingActor if prompt.plan.denoising else RequestActor
+        for choice in range(prompt.plan.n):
+            actors.append(kind(prompt, choice, len(actors), one_token_deltas))
+    return actors
+
+
+def replayed(actors: list[RequestActor], start: Checkpoint) -> list[list[Delta]]:
+    """Brings the actors up to a checkpoint, and returns each one's deltas so far."""
+    try:
+        return [actor.replay(done) for actor, done in zip(actors, start.choices, strict=True)]
+    except (GenerationError, ValueError) as error:
+        raise RequestError(f"checkpoint: can't be replayed: {error}", "checkpoint") from None

@@ -2,10 +2,10 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 from itertools import count
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import anyio
 import msgspec
@@ -15,26 +15,20 @@ from anyio.abc import TaskGroup
 from stepfuse.actors.adapters import AdapterRegistry
 from stepfuse.actors.batch import BatchActor
 from stepfuse.actors.capabilities import capabilities
-from stepfuse.actors.chat.messages import images_in
-from stepfuse.actors.chat.tools.declarations import declared
-from stepfuse.actors.checkpoints.checkpoint import Checkpoint, check, restored
+from stepfuse.actors.checkpoints.checkpoint import Checkpoint, restored
 from stepfuse.actors.checkpoints.journal import Journal
-from stepfuse.actors.grammar.sources import normalise
-from stepfuse.actors.inputs.images import PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
-from stepfuse.actors.inputs.openings import openings
-from stepfuse.actors.inputs.prepared import Outfitter
-from stepfuse.actors.inputs.processor import Admission, check_choices, planned
-from stepfuse.actors.inputs.prompts import prompt_tokens
+from stepfuse.actors.inputs.prepared import PreparedRequest
+from stepfuse.actors.inputs.processor import InputProcessor
 from stepfuse.actors.loading import load
+from stepfuse.actors.request import replayed, request_actors
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.types import Caller, Delta, Request, Result
-from stepfuse.config.errors import RequestError, UnavailableError
+from stepfuse.config.errors import UnavailableError
 from stepfuse.config.loading import Config, as_tables
 from stepfuse.config.log import log
 from stepfuse.runtime.engine.thread import DeviceThread
 
-T = TypeVar("T")
 _ANYONE = Caller()
 
 
@@ -56,11 +50,10 @@ class Runtime:
         self.stopped: str | None = None
         """Why no request is admitted any more."""
         self._tasks = tasks
-        self._planners, self._viewers = anyio.CapacityLimiter(8), anyio.CapacityLimiter(4)
         self._adapters = AdapterRegistry(
             model, (config.model.id, *config.model.aliases), batch.keep_adapters
         )
-        self._outfitter = Outfitter(model, config.grammar, self._planners, batch.metrics)
+        self._inputs = InputProcessor(model, config, lambda: self._adapters.names, batch.metrics)
         self._streams: set[Stream] = set()
         self._numbers = count()
         self._batching = anyio.CancelScope()
@@ -131,12 +124,10 @@ class Runtime:
         self, requests: Sequence[Request], one_token_deltas: bool = False, caller: Caller = _ANYONE
     ) -> AsyncIterator[Stream]:
         """One stream for several requests, with their choices numbered one after the other."""
-        arrived = time.monotonic()
-        images = [await self._prepared(images_in(request.messages)) for request in requests]
-        admission = await self._off_loop(
-            lambda: planned(requests, images, self.model_info, self._adapters.names)
-        )
-        with closing(await self._admit(admission, caller, one_token_deltas, arrived)) as stream:
+        self._check_running()
+        arrived, number = time.monotonic(), next(self._numbers)
+        prepared = await self._inputs.prepare(requests, caller, number)
+        with closing(await self._admit(prepared, caller, one_token_deltas, arrived)) as stream:
             yield stream
 
     @asynccontextmanager
@@ -144,7 +135,8 @@ class Runtime:
         self, checkpoint: Mapping[str, Any] | str | bytes, images: Sequence[Any] = ()
     ) -> AsyncIterator[Stream]:
         """Go on from a stream's `checkpoint()` or its JSON text, given the same images."""
-        start = await self._off_loop(lambda: restored(checkpoint))
+        self._check_running()
+        start = await self._inputs.off_loop(lambda: restored(checkpoint))
         sources = [(f"images[{at}]", image) for at, image in enumerate(images)]
         async with self.replay(start, sources, one_token_deltas=False) as stream:
             yield stream
@@ -157,20 +149,16 @@ class Runtime:
         one_token_deltas: bool,
         caller: Caller = _ANYONE,
     ) -> AsyncIterator[Stream]:
-        arrived, plans = time.monotonic(), len(start.plans)
-        await self._off_loop(lambda: check(start, self.model_info, self._adapters.names.values()))
-        grammar, prepared = start.plans[0].grammar, await self._prepared(images)
-        parse = normalise(grammar)[1] if grammar else None
-        admission = Admission(start, [prepared] * plans, [None] * plans, parse)
-        with closing(await self._admit(admission, caller, one_token_deltas, arrived)) as stream:
+        self._check_running()
+        arrived, number = time.monotonic(), next(self._numbers)
+        prepared = await self._inputs.resume(start, images, caller, number)
+        with closing(await self._admit(prepared, caller, one_token_deltas, arrived)) as stream:
             yield stream
 
     async def tokenize(self, request: Request, framed: bool) -> tuple[int, ...]:
         """The prompt that a request would have, even if that is too long."""
-        images = await self._prepared(images_in(request.messages))
-        return await self._off_loop(
-            lambda: prompt_tokens(request, declared(request)[0], images, self.model_info, framed)[0]
-        )
+        self._check_running()
+        return await self._inputs.tokenize(request, framed)
 
     @property
     def busy(self) -> bool:
@@ -188,46 +176,21 @@ class Runtime:
         self._batching.cancel()
 
     async def _admit(
-        self, admission: Admission, caller: Caller, one_token_deltas: bool, arrived: float
+        self, prepared: PreparedRequest, caller: Caller, one_token_deltas: bool, arrived: float
     ) -> Stream:
-        start, number, config = admission.start, next(self._numbers), self.config
-        check_choices(len(start.choices), config.server.limits.queue, caller)
-        actors = await admission.actors(
-            self._outfitter, self.model_info.max_context, one_token_deltas
-        )
-        rows = [
-            row
-            for each, own in zip(start.plans, admission.images, strict=True)
-            for row in openings(
-                each, own, self.model_info, number, caller, config.memory.prefix_cache
-            )
-        ]
+        start, actors = prepared.start, request_actors(prepared, one_token_deltas)
         read: list[list[Delta]] = [[] for _ in actors]
-        if admission.begun:
-            read = await self._off_loop(lambda: admission.replay(actors))
+        if start.begun:
+            read = await self._inputs.off_loop(lambda: replayed(actors, start))
         self._check_running()
         self._adapters.check(each.adapter for each in start.plans)
+        rows = [row for prompt in prepared.prompts for row in prompt.rows]
         choices = list(zip(actors, self.batch.open(rows, caller.share), strict=True))
-        stream = Stream(start, read, choices, admission.parse)
+        stream = Stream(start, read, choices, prepared.parse)
         self._streams.add(stream)
         self._adapters.count((each.adapter for each in start.plans), 1)
-        self._tasks.start_soon(self._run_stream, stream, number, arrived)
+        self._tasks.start_soon(self._run_stream, stream, rows[0].request, arrived)
         return stream
-
-    async def _prepared(self, images: list[tuple[str, Any]]) -> list[PreparedImage]:
-        if not images:
-            return []
-        if isinstance(image_processor := self.model_info.image_processor, str):
-            raise RequestError(
-                f"{images[0][0]}: an image can't be taken: {image_processor}", images[0][0]
-            )
-        return await anyio.to_thread.run_sync(
-            image_processor.prepare, images, abandon_on_cancel=True, limiter=self._viewers
-        )
-
-    async def _off_loop(self, work: Callable[[], T]) -> T:
-        self._check_running()
-        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._planners)
 
     async def _check_journal(self) -> None:
         try:

@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from stepfuse import ConfigError, GenerationError, RequestError
-from stepfuse.actors import supervisor
 from stepfuse.actors.grammar.matcher import Matcher
+from stepfuse.actors.inputs import processor
 from stepfuse.config.settings import CompositionSettings, DraftSettings, KVSettings
 from stepfuse.runtime.cache.own import OwnCaches
 from stepfuse.runtime.engine import core as engine
@@ -75,9 +75,9 @@ def use_the_first_mask_throughout(patch):
 
 
 def share_one_scope(patch):
-    openings = supervisor.openings
+    openings = processor.open_messages
     patch.setattr(
-        supervisor, "openings", lambda *given: [replace(o, scope="") for o in openings(*given)]
+        processor, "open_messages", lambda *given: [replace(o, scope="") for o in openings(*given)]
     )
 
 

@@ -7,62 +7,20 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from stepfuse.actors.chat.reply import Reasoning, ReplyFormat
 from stepfuse.actors.chat.tools.declarations import Tools, declared
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, Parse, normalise
 from stepfuse.actors.inputs.images import PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.prompts import check_ids, check_unicode, fitted, prompt_tokens
+from stepfuse.actors.plan import FillRule, Plan, Stop
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
-from stepfuse.config.settings import DenoisingSettings, Whitespace
+from stepfuse.config.settings import DenoisingSettings
 from stepfuse.runtime.engine.messages import Sampling
 
 # A block can't be cut into chunks, so a long one holds up every row beside it.
 _LONGEST_BLOCK = 128
-_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
-
-
-class FillRule(Struct, frozen=True, forbid_unknown_fields=True):
-    after: _Stop
-    text: Annotated[str, Meta(min_length=1, max_length=65536)]
-
-
-class Plan(Struct, frozen=True, kw_only=True):
-    """A request with nothing left open. Checkpoints store it."""
-
-    prompt: Annotated[tuple[int, ...], Meta(min_length=1)]
-    sampling: Sampling
-    seed: int
-    n: Annotated[int, Meta(ge=1, le=128)]
-    max_tokens: Annotated[int, Meta(ge=0)]
-    stops: tuple[_Stop, ...]
-    eos: frozenset[int]
-    score_prompt: bool
-    grammar: Grammar | None
-    whitespace: Whitespace
-    drop_leading_space: bool
-    reasoning: Reasoning
-    tools: Tools | None
-    fill: tuple[FillRule, ...]
-    prediction: tuple[int, ...]
-    nonce: int
-    """Makes its ids differ from those of a request with the same seed."""
-    adapter: str = ""
-    """The hash of its content."""
-    pictures: tuple[str, ...] = ()
-    """The hash of each."""
-    denoising: DenoisingSettings | None = None
-    suffix: tuple[int, ...] = ()
-    max_reasoning_tokens: int | None = None
-    reply: ReplyFormat | None = None
-    """None in a checkpoint that was stored before formats were recorded."""
-    stop_tokens: frozenset[int] = frozenset()
-    min_tokens: int = 0
-
-    def room(self, context: int) -> int:
-        return context - len(self.prompt) - len(self.suffix)
 
 
 class _Options(Struct, kw_only=True):
@@ -72,7 +30,7 @@ class _Options(Struct, kw_only=True):
     stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=256)] = ()
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     seed: int
-    stop: _Stop | Annotated[tuple[_Stop, ...], Meta(max_length=256)] = ()
+    stop: Stop | Annotated[tuple[Stop, ...], Meta(max_length=256)] = ()
     ignore_eos: bool = False
     prompt_logprobs: bool = False
     fill: Annotated[tuple[FillRule, ...], Meta(max_length=64)] = ()

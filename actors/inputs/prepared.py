@@ -1,37 +1,36 @@
-"""Builds what a plan's choices share: compiled grammars, tool signatures and indexes."""
+"""What the input processor makes of a request."""
 
-import json
 import random
 import string
 from dataclasses import dataclass
-
-import anyio
+from typing import NamedTuple
 
 from stepfuse.actors.chat.parser import ReplyParser
-from stepfuse.actors.chat.reply import StageBuilder
-from stepfuse.actors.chat.tools.compiling import ToolCompiler
-from stepfuse.actors.chat.tools.grammar import CallGrammar, Signature
+from stepfuse.actors.chat.tools.grammar import Signature
 from stepfuse.actors.chat.tools.reader import CallReader
 from stepfuse.actors.chat.tools.syntax import Syntax
-from stepfuse.actors.grammar.compiler import Compiler
-from stepfuse.actors.grammar.state import Rule, Rules
+from stepfuse.actors.checkpoints.checkpoint import Checkpoint
+from stepfuse.actors.grammar.sources import Parse
+from stepfuse.actors.grammar.state import Rules
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.planning import Plan
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.proposers.acceptance import AcceptanceRate
 from stepfuse.actors.proposers.custom import CustomProposer
 from stepfuse.actors.proposers.draft_model import DraftModelProposer
-from stepfuse.actors.proposers.echo import EchoProposer, Index, index_of
-from stepfuse.actors.proposers.grammar import GrammarProposer, outline_of
+from stepfuse.actors.proposers.echo import EchoProposer, Index
+from stepfuse.actors.proposers.grammar import GrammarProposer
 from stepfuse.actors.proposers.prediction import PredictionProposer, TokenIndex
 from stepfuse.actors.proposers.proposal import Proposer
 from stepfuse.actors.types import Propose
 from stepfuse.config.presets import Composition
-from stepfuse.config.settings import GrammarSettings
+from stepfuse.runtime.engine.messages import Open
 
 
 @dataclass
 class PreparedPrompt:
+    """One prompt's plan, with the compiled grammars and indexes that its choices share."""
+
     plan: Plan
     model: ModelInfo
     rules: Rules
@@ -40,6 +39,8 @@ class PreparedPrompt:
     draft_acceptance: AcceptanceRate
     metrics: Metrics
     propose: Propose | None
+    rows: list[Open]
+    """The message that opens each choice's row."""
     prediction: TokenIndex | None = None
     echo: Index | None = None
     outline: TokenIndex | None = None
@@ -67,7 +68,7 @@ class PreparedPrompt:
         return ReplyParser(self.rules, self.plan.stops, self.plan.drop_leading_space, calls)
 
     def proposers(self) -> list[Proposer]:
-        """One choice's, likeliest to be right first."""
+        """Makes one choice's proposers, with the likeliest to be right first."""
         vocabulary, length, draft = (
             self.rules.vocabulary,
             len(self.plan.prompt),
@@ -83,73 +84,11 @@ class PreparedPrompt:
         return [proposer for proposer in proposers if proposer]
 
 
-class Outfitter:
-    def __init__(
-        self,
-        model: ModelInfo,
-        settings: GrammarSettings,
-        workers: anyio.CapacityLimiter,
-        metrics: Metrics,
-    ) -> None:
-        self._model, self._workers, self._metrics = model, workers, metrics
-        self._grammars = Compiler(model.vocabulary, settings)
-        self._tools = ToolCompiler(self._grammars, workers)
-        self._stages = StageBuilder(model.vocabulary)
-        self._draft_acceptance = AcceptanceRate(0.7, weight=4, memory=64)
+class PreparedRequest(NamedTuple):
+    """All that request actors need to begin, whether the request is new or resumed."""
 
-    async def prepared(self, plan: Plan, propose: Propose | None) -> PreparedPrompt:
-        model, tools, composition = self._model, plan.tools, self._model.composition
-        reply = plan.reply or model.chat.legacy_reply
-        content, calls = None, None
-        if plan.grammar:
-            self._grammars.check_size(plan.grammar.text, plan.grammar.field)
-            content = await self._grammars.compile(plan.grammar, plan.whitespace)
-        if tools and reply.calls:
-            writer = CallGrammar(reply.calls, tools.parallel, reply.legacy, model.vocabulary)
-            calls = await self._tools.compile(tools, writer)
-        rules = Rules(
-            model.vocabulary,
-            self._stages.build(reply, plan.reasoning, tools, content is not None),
-            eos=plan.eos,
-            stop_tokens=plan.stop_tokens,
-            min_tokens=plan.min_tokens,
-            reasoning_budget=plan.max_reasoning_tokens,
-            content=content,
-            calls=calls.grammar if calls else None,
-            must_call=bool(tools and tools.required),
-            fills=tuple(Rule(rule.after.encode(), rule.text.encode()) for rule in plan.fill),
-        )
-        signatures = calls.signatures if calls else []
-        prepared = PreparedPrompt(
-            plan,
-            model,
-            rules,
-            reply.calls,
-            signatures,
-            self._draft_acceptance,
-            self._metrics,
-            propose,
-        )
-        if (
-            plan.prediction
-            or composition.echo
-            or (composition.grammar_proposals and (content or calls))
-        ):
-            await anyio.to_thread.run_sync(self._index, prepared, limiter=self._workers)
-        return prepared
-
-    def _index(self, prepared: PreparedPrompt) -> None:
-        plan, composition = prepared.plan, prepared.composition
-        prepared.prediction = TokenIndex(plan.prediction) if plan.prediction else None
-        prepared.echo = index_of(plan.prompt) if composition.echo else None
-        if composition.grammar_proposals and (plan.grammar or plan.tools):
-            schemas = [
-                each.schema
-                for each in prepared.signatures
-                if prepared.syntax and not prepared.syntax.pairs
-            ]
-            compact = bool(prepared.syntax and prepared.syntax.compact)
-            if plan.grammar and plan.grammar.kind == "json":
-                schemas.insert(0, json.loads(plan.grammar.text))
-                compact = plan.whitespace == "compact"
-            prepared.outline = outline_of(schemas, compact, self._model.vocabulary)
+    start: Checkpoint
+    prompts: list[PreparedPrompt]
+    """One for each of the checkpoint's plans."""
+    parse: Parse | None
+    """Turns a reply's text into the Python type that was its grammar."""

@@ -1,81 +1,124 @@
-"""Turns requests into a checkpoint with no output, and any checkpoint into actors and rows."""
+"""Turns a request or a checkpoint into a `PreparedRequest`, or refuses it.
+
+Slow work, such as rendering, tokenizing and decoding images, runs on worker threads.
+"""
 
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
+import anyio
 from msgspec.structs import replace
 
+from stepfuse.actors.chat.messages import images_in
+from stepfuse.actors.chat.tools.declarations import declared
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
-from stepfuse.actors.grammar.sources import Parse
+from stepfuse.actors.grammar.sources import normalise
+from stepfuse.actors.inputs.compiling import PromptCompiler
 from stepfuse.actors.inputs.images import PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.planning import plan
-from stepfuse.actors.inputs.prepared import Outfitter
-from stepfuse.actors.request import DenoisingActor, RequestActor
-from stepfuse.actors.types import Caller, Delta, Propose, Request
-from stepfuse.config.errors import GenerationError, RequestError
+from stepfuse.actors.inputs.prepared import PreparedPrompt, PreparedRequest
+from stepfuse.actors.inputs.prompts import prompt_tokens
+from stepfuse.actors.inputs.resuming import check_checkpoint
+from stepfuse.actors.inputs.rows import open_messages
+from stepfuse.actors.metrics import Metrics
+from stepfuse.actors.plan import Plan
+from stepfuse.actors.types import Caller, Propose, Request
+from stepfuse.config.errors import RequestError
+from stepfuse.config.loading import Config
+
+T = TypeVar("T")
+ImageSources = list[tuple[str, Any]]
+"""Each image as the request gave it, after the name of its field."""
 
 
-class Admission(NamedTuple):
-    """A checkpoint, and what no checkpoint holds."""
+class InputProcessor:
+    def __init__(
+        self,
+        model: ModelInfo,
+        config: Config,
+        adapters: Callable[[], Mapping[str, str]],
+        metrics: Metrics,
+    ) -> None:
+        """`adapters` returns the hash of each mounted adapter, by name."""
+        self._model, self._config, self._adapters = model, config, adapters
+        self._workers, self._image_workers = anyio.CapacityLimiter(8), anyio.CapacityLimiter(4)
+        self._compiler = PromptCompiler(model, config.grammar, self._workers, metrics)
 
-    start: Checkpoint
-    images: Sequence[list[PreparedImage]]
-    proposers: Sequence[Propose | None]
-    """Like `images`, one for each plan."""
-    parse: Parse | None
-
-    async def actors(
-        self, outfitter: Outfitter, context: int, one_token_deltas: bool
-    ) -> list[RequestActor]:
-        """One for each choice. With `one_token_deltas`, each delta has one token."""
-        actors: list[RequestActor] = []
-        for each, propose in zip(self.start.plans, self.proposers, strict=True):
-            room = min(each.max_tokens, each.room(context))  # it may have begun with more
-            prepared = await outfitter.prepared(replace(each, max_tokens=room), propose)
-            kind = DenoisingActor if each.denoising else RequestActor
-            actors += [
-                kind(prepared, at, len(actors) + at, one_token_deltas) for at in range(each.n)
+    async def prepare(
+        self, requests: Sequence[Request], caller: Caller, number: int
+    ) -> PreparedRequest:
+        """The requests share one stream. `number` counts streams in their order of arrival."""
+        model = self._model
+        images = [await self._images(images_in(request.messages)) for request in requests]
+        planned = await self.off_loop(
+            lambda: [
+                plan(request, model, secrets.randbits(63), self._adapters(), own)
+                for request, own in zip(requests, images, strict=True)
             ]
-        return actors
+        )
+        plans = [each for each, _ in planned]
+        self._check_choices(plans, caller)
+        start = Checkpoint(
+            version=1,
+            model=model.fingerprint,
+            kv_scheme=model.kv_scheme,
+            plans=plans,
+            choices=[Progress() for each in plans for _ in range(each.n)],
+        )
+        prompts = [
+            await self._prompt(each, own, request.propose, caller, number)
+            for each, own, request in zip(plans, images, requests, strict=True)
+        ]
+        return PreparedRequest(start, prompts, parse=planned[0][1])
 
-    @property
-    def begun(self) -> bool:
-        return any(progress != Progress() for progress in self.start.choices)
+    async def resume(
+        self, start: Checkpoint, sources: ImageSources, caller: Caller, number: int
+    ) -> PreparedRequest:
+        await self.off_loop(lambda: check_checkpoint(start, self._model, self._adapters().values()))
+        grammar, images = start.plans[0].grammar, await self._images(sources)
+        self._check_choices(start.plans, caller)
+        prompts = [await self._prompt(each, images, None, caller, number) for each in start.plans]
+        return PreparedRequest(start, prompts, parse=normalise(grammar)[1] if grammar else None)
 
-    def replay(self, actors: list[RequestActor]) -> list[list[Delta]]:
-        """Brings the actors up to the checkpoint, and gives each one's deltas so far."""
-        pairs = zip(actors, self.start.choices, strict=True)
-        try:
-            return [actor.replay(done) for actor, done in pairs]
-        except (GenerationError, ValueError) as error:
-            raise RequestError(f"checkpoint: can't be replayed: {error}", "checkpoint") from None
+    async def tokenize(self, request: Request, framed: bool) -> tuple[int, ...]:
+        images = await self._images(images_in(request.messages))
+        return await self.off_loop(
+            lambda: prompt_tokens(request, declared(request)[0], images, self._model, framed)[0]
+        )
 
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._workers)
 
-def planned(
-    requests: Sequence[Request],
-    images: list[list[PreparedImage]],
-    model: ModelInfo,
-    adapters: Mapping[str, str],
-) -> Admission:
-    pairs = [
-        plan(request, model, secrets.randbits(63), adapters, own)
-        for request, own in zip(requests, images, strict=True)
-    ]
-    plans = [each for each, _ in pairs]
-    start = Checkpoint(
-        version=1,
-        model=model.fingerprint,
-        kv_scheme=model.kv_scheme,
-        plans=plans,
-        choices=[Progress() for each in plans for _ in range(each.n)],
-    )
-    return Admission(start, images, [request.propose for request in requests], pairs[0][1])
+    async def _prompt(
+        self,
+        plan: Plan,
+        images: list[PreparedImage],
+        propose: Propose | None,
+        caller: Caller,
+        number: int,
+    ) -> PreparedPrompt:
+        model, shared = self._model, self._config.memory.prefix_cache
+        rows = open_messages(plan, images, model, number, caller, shared)
+        # A checkpoint may come from a server with a longer context.
+        room = min(plan.max_tokens, plan.room(model.max_context))
+        return await self._compiler.compile(replace(plan, max_tokens=room), propose, rows)
 
+    async def _images(self, sources: ImageSources) -> list[PreparedImage]:
+        if not sources:
+            return []
+        if isinstance(processor := self._model.image_processor, str):
+            field = sources[0][0]
+            raise RequestError(f"{field}: an image can't be taken: {processor}", field)
+        return await anyio.to_thread.run_sync(
+            processor.prepare, sources, abandon_on_cancel=True, limiter=self._image_workers
+        )
 
-def check_choices(count: int, queue: int, caller: Caller) -> None:
-    """More than this would get a 429 for ever."""
-    for name, limit in (("queue", queue), ("queue_per_caller", caller.share)):
-        if limit and count > limit:
-            raise RequestError(f"n: a request can have {limit} choices (server.limits.{name})", "n")
+    def _check_choices(self, plans: list[Plan], caller: Caller) -> None:
+        """Refuses a request that no queue could ever hold, since a 429 would invite retries."""
+        limits = {"queue": self._config.server.limits.queue, "queue_per_caller": caller.share}
+        for name, limit in limits.items():
+            if limit and sum(each.n for each in plans) > limit:
+                problem = f"n: a request can have {limit} choices (server.limits.{name})"
+                raise RequestError(problem, "n")

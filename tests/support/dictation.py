@@ -11,8 +11,8 @@ from stepfuse.actors.chat.format import ChatFormat
 from stepfuse.actors.chat.template import Template
 from stepfuse.actors.grammar.masks import allows
 from stepfuse.actors.grammar.state import GrammarState
+from stepfuse.actors.inputs.compiling import PromptCompiler
 from stepfuse.actors.inputs.planning import plan
-from stepfuse.actors.inputs.prepared import Outfitter
 from stepfuse.actors.output import joined_calls
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.presets import resolve
@@ -28,7 +28,7 @@ class Forbidden(Exception):
 class Dictation:
     def __init__(self, model):
         self.model_info, self.chat, self.vocabulary = model, model.chat, model.vocabulary
-        self._outfitter = None
+        self._compiler = None
 
     @classmethod
     def of_tokenizer(cls, folder, eos):
@@ -51,11 +51,11 @@ class Dictation:
 
     async def prepared(self, **fields):
         grammars = Settings().grammar
-        self._outfitter = self._outfitter or Outfitter(
+        self._compiler = self._compiler or PromptCompiler(
             self.model_info, grammars, anyio.CapacityLimiter(1), None
         )
         request = Request(**{"messages": ASK} | fields)
-        return await self._outfitter.prepared(plan(request, self.model_info, 0, {}, [])[0], None)
+        return await self._compiler.compile(plan(request, self.model_info, 0, {}, [])[0], None, [])
 
     async def read(self, *texts, **fields):
         """The reply's reasoning, content and calls. No token spans two of the texts."""

@@ -1,4 +1,4 @@
-"""The messages that start a plan's rows."""
+"""Builds the `Open` messages that start a plan's rows in the engine."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from stepfuse.actors.types import Caller
 from stepfuse.runtime.engine.messages import ImageInput, Open
 
 
-def openings(
+def open_messages(
     plan: Plan,
     images: Sequence[PreparedImage],
     model: ModelInfo,
@@ -31,7 +31,7 @@ def openings(
         block_length = plan.denoising.block_length
         scope += f" blocks {block_length}"
     ends = [at for at, token in enumerate(plan.prompt[:-1], 1) if token in model.vocabulary.eos]
-    pictures = _placed(plan, images, model)
+    placed = _placed(plan, images, model)
     return [
         Open(
             sampling=sampling,
@@ -43,7 +43,7 @@ def openings(
             scope=scope,
             block_length=block_length,
             adapter=plan.adapter,
-            images=pictures,
+            images=placed,
             # The first message's end is shared between chats, and the last's with the next turn.
             borders=(*ends[:1], *ends[-1:]),
         )
@@ -54,19 +54,19 @@ def openings(
 def _placed(
     plan: Plan, images: Sequence[PreparedImage], model: ModelInfo
 ) -> tuple[tuple[int, ImageInput], ...]:
-    pictures = [picture for image in images for picture in image.inputs]
-    if tuple(picture.hash for picture in pictures) != plan.pictures:
+    tiles = [tile for image in images for tile in image.inputs]
+    if tuple(tile.hash for tile in tiles) != plan.pictures:
         raise Mismatch(
             "the generation began with other images, or another media.max_tiles", "images"
         )
-    if not pictures or not isinstance(model.image_processor, ImageProcessor):
+    if not tiles or not isinstance(model.image_processor, ImageProcessor):
         return ()
     (placeholder,) = model.vocabulary.encode(model.image_processor.placeholder)
     places = [at for at, token in enumerate(plan.prompt) if token == placeholder]
-    if len(places) != sum(picture.size for picture in pictures):
+    if len(places) != sum(tile.size for tile in tiles):
         raise Mismatch("the prompt doesn't have a place for each image", "images")
     placed = []
-    for picture in pictures:
-        placed.append((places[0], picture))
-        del places[: picture.size]
+    for tile in tiles:
+        placed.append((places[0], tile))
+        del places[: tile.size]
     return tuple(placed)

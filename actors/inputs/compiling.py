@@ -1,0 +1,97 @@
+"""Compiles a prompt's grammar and tool schemas once, for all of its choices."""
+
+import json
+
+import anyio
+
+from stepfuse.actors.chat.reply import StageBuilder
+from stepfuse.actors.chat.tools.compiling import ToolCompiler
+from stepfuse.actors.chat.tools.grammar import CallGrammar
+from stepfuse.actors.grammar.compiler import Compiler
+from stepfuse.actors.grammar.state import Rule, Rules
+from stepfuse.actors.inputs.model_info import ModelInfo
+from stepfuse.actors.inputs.planning import Plan
+from stepfuse.actors.inputs.prepared import PreparedPrompt
+from stepfuse.actors.metrics import Metrics
+from stepfuse.actors.proposers.acceptance import AcceptanceRate
+from stepfuse.actors.proposers.echo import index_of
+from stepfuse.actors.proposers.grammar import outline_of
+from stepfuse.actors.proposers.prediction import TokenIndex
+from stepfuse.actors.types import Propose
+from stepfuse.config.settings import GrammarSettings
+from stepfuse.runtime.engine.messages import Open
+
+
+class PromptCompiler:
+    def __init__(
+        self,
+        model: ModelInfo,
+        settings: GrammarSettings,
+        workers: anyio.CapacityLimiter,
+        metrics: Metrics,
+    ) -> None:
+        self._model, self._workers, self._metrics = model, workers, metrics
+        self._grammars = Compiler(model.vocabulary, settings)
+        self._tools = ToolCompiler(self._grammars, workers)
+        self._stages = StageBuilder(model.vocabulary)
+        self._draft_acceptance = AcceptanceRate(0.7, weight=4, memory=64)
+
+    async def compile(
+        self, plan: Plan, propose: Propose | None, rows: list[Open]
+    ) -> PreparedPrompt:
+        model, tools, composition = self._model, plan.tools, self._model.composition
+        reply = plan.reply or model.chat.legacy_reply
+        content, calls = None, None
+        if plan.grammar:
+            self._grammars.check_size(plan.grammar.text, plan.grammar.field)
+            content = await self._grammars.compile(plan.grammar, plan.whitespace)
+        if tools and reply.calls:
+            writer = CallGrammar(reply.calls, tools.parallel, reply.legacy, model.vocabulary)
+            calls = await self._tools.compile(tools, writer)
+        rules = Rules(
+            model.vocabulary,
+            self._stages.build(reply, plan.reasoning, tools, content is not None),
+            eos=plan.eos,
+            stop_tokens=plan.stop_tokens,
+            min_tokens=plan.min_tokens,
+            reasoning_budget=plan.max_reasoning_tokens,
+            content=content,
+            calls=calls.grammar if calls else None,
+            must_call=bool(tools and tools.required),
+            fills=tuple(Rule(rule.after.encode(), rule.text.encode()) for rule in plan.fill),
+        )
+        signatures = calls.signatures if calls else []
+        prepared = PreparedPrompt(
+            plan,
+            model,
+            rules,
+            reply.calls,
+            signatures,
+            self._draft_acceptance,
+            self._metrics,
+            propose,
+            rows,
+        )
+        if (
+            plan.prediction
+            or composition.echo
+            or (composition.grammar_proposals and (content or calls))
+        ):
+            await anyio.to_thread.run_sync(self._index, prepared, limiter=self._workers)
+        return prepared
+
+    def _index(self, prepared: PreparedPrompt) -> None:
+        plan, composition = prepared.plan, prepared.composition
+        prepared.prediction = TokenIndex(plan.prediction) if plan.prediction else None
+        prepared.echo = index_of(plan.prompt) if composition.echo else None
+        if composition.grammar_proposals and (plan.grammar or plan.tools):
+            schemas = [
+                each.schema
+                for each in prepared.signatures
+                if prepared.syntax and not prepared.syntax.pairs
+            ]
+            compact = bool(prepared.syntax and prepared.syntax.compact)
+            if plan.grammar and plan.grammar.kind == "json":
+                schemas.insert(0, json.loads(plan.grammar.text))
+                compact = plan.whitespace == "compact"
+            prepared.outline = outline_of(schemas, compact, self._model.vocabulary)
