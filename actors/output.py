@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from stepfuse.actors.chat.parser import Parsed
-from stepfuse.actors.inputs.planning import Plan
+from stepfuse.actors.plan import Plan
 from stepfuse.actors.types import Delta, FinishReason, ToolCall
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.runtime.engine.messages import Logprob

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec import Struct
 
-from stepfuse.actors.inputs.planning import Plan
+from stepfuse.actors.plan import Plan
 from stepfuse.actors.types import Delta, TokenLogprob
 from stepfuse.config.errors import RequestError, explain
 from stepfuse.runtime.engine.messages import Logprob

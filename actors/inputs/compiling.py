@@ -10,9 +10,9 @@ from stepfuse.actors.chat.tools.grammar import CallGrammar
 from stepfuse.actors.grammar.compiler import Compiler
 from stepfuse.actors.grammar.state import Rule, Rules
 from stepfuse.actors.inputs.model_info import ModelInfo
-from stepfuse.actors.inputs.planning import Plan
 from stepfuse.actors.inputs.prepared import PreparedPrompt
 from stepfuse.actors.metrics import Metrics
+from stepfuse.actors.plan import Plan
 from stepfuse.actors.proposers.acceptance import AcceptanceRate
 from stepfuse.actors.proposers.echo import index_of
 from stepfuse.actors.proposers.grammar import outline_of

@@ -13,8 +13,8 @@ from stepfuse.actors.checkpoints.checkpoint import Checkpoint
 from stepfuse.actors.grammar.sources import Parse
 from stepfuse.actors.grammar.state import Rules
 from stepfuse.actors.inputs.model_info import ModelInfo
-from stepfuse.actors.inputs.planning import Plan
 from stepfuse.actors.metrics import Metrics
+from stepfuse.actors.plan import Plan
 from stepfuse.actors.proposers.acceptance import AcceptanceRate
 from stepfuse.actors.proposers.custom import CustomProposer
 from stepfuse.actors.proposers.draft_model import DraftModelProposer

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from stepfuse.actors.checkpoints.checkpoint import Mismatch
 from stepfuse.actors.inputs.images import ImageProcessor, PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
-from stepfuse.actors.inputs.planning import Plan
+from stepfuse.actors.plan import Plan
 from stepfuse.actors.types import Caller
 from stepfuse.runtime.engine.messages import ImageInput, Open
 
