@@ -1,7 +1,9 @@
-"""The batch actor: takes steps from every row, has them fused into a forward, and answers each."""
+"""The batch actor: passes every row's steps to the engine, and its outcomes back to each row."""
 
 import asyncio
+import math
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
@@ -11,7 +13,7 @@ from anyio.streams.memory import MemoryObjectSendStream
 
 from stepfuse.actors.metrics import Metrics
 from stepfuse.config.errors import GenerationError, OverloadedError
-from stepfuse.runtime.backends import startup
+from stepfuse.runtime.engine.loop import EngineLoop
 from stepfuse.runtime.engine.messages import (
     Answer,
     Close,
@@ -20,9 +22,11 @@ from stepfuse.runtime.engine.messages import (
     Drafted,
     EngineStats,
     Failure,
+    Grant,
     Open,
     Outcome,
     Question,
+    Report,
     Step,
 )
 from stepfuse.runtime.engine.thread import DeviceThread
@@ -32,58 +36,67 @@ if TYPE_CHECKING:
     from stepfuse.runtime.engine.core import Engine
 
 Envelope = tuple[int, Question]
+Mail = Envelope | Report | Exception
+"""What comes to the batch actor: a row's message, the engine's report, or the engine's end."""
 
 # The rows that were just answered stay together, unless none of them is heard from for this long.
 _PATIENCE = 0.003
-# Taking memory back from the system is slow, so a pause between two turns of a chat keeps it.
-IDLE_SECONDS = 30
-_CLOSED = Failure("the row is closed")
 
 
 class RowChannel:
     """A request actor's end of its row. Closing it frees the row."""
 
     def __init__(
-        self, row_id: int, caller: str, inbox: MemoryObjectSendStream[Envelope], costs: Costs
+        self, row_id: int, caller: str, inbox: MemoryObjectSendStream[Mail], costs: Costs
     ) -> None:
         self.sent = 0
         """How many of the row's tokens the engine has."""
         self.caller, self.costs = caller, costs
-        # A row has one question out at a time. A future answers it at less cost than a stream.
-        self._answer: asyncio.Future[Answer] | None = None
+        # It never holds more outcomes than the row has granted.
+        self._answers, self._received = anyio.create_memory_object_stream[Answer](math.inf)
         self._id, self._inbox, self._open = row_id, inbox, True
+        self._unread = 0
 
-    async def ask(self, step: Step) -> Outcome:
-        outcome = await self._exchange(step)
+    def send(self, message: Step | Grant | Draft) -> None:
+        if self._open:
+            self._inbox.send_nowait((self._id, message))
+
+    async def outcome(self) -> Outcome:
+        outcome = await self._receive()
         assert isinstance(outcome, Outcome)
         self.sent = outcome.target_length
         return outcome
 
+    async def ask(self, step: Step) -> Outcome:
+        self.send(step)
+        return await self.outcome()
+
     async def draft(
         self, known: tuple[int, ...], count: int, mask: bytes | None
     ) -> tuple[int, ...]:
-        return (await self._exchange(Draft(known=known, count=count, mask=mask))).tokens
+        self.send(Draft(known=known, count=count, mask=mask))
+        return (await self._receive()).tokens
 
-    def answer(self, answer: Answer, costs: Costs) -> bool:
-        """Whether anyone still waited for it."""
-        if not self._answer or self._answer.done():
-            return False
-        self.costs = costs
-        self._answer.set_result(answer)
-        return True
+    def answer(self, answer: Answer, costs: Costs) -> None:
+        if self._open:
+            self.costs, self._unread = costs, self._unread + 1
+            self._answers.send_nowait(answer)
 
     def close(self) -> None:
         if self._open:
             self._open = False
             self._inbox.send_nowait((self._id, Close()))
-            self.answer(_CLOSED, self.costs)
+            self._answers.close()
+            self._received.close()
 
-    async def _exchange(self, question: Step | Draft) -> Outcome | Drafted:
-        answer: Answer = _CLOSED
-        if self._open:
-            self._answer = asyncio.get_running_loop().create_future()
-            self._inbox.send_nowait((self._id, question))
-            answer = await self._answer
+    async def _receive(self) -> Outcome | Drafted:
+        try:
+            # An answer that is already here costs no task switch.
+            received = self._received
+            answer = received.receive_nowait() if self._unread else await received.receive()
+        except (anyio.EndOfStream, anyio.ClosedResourceError):
+            answer = Failure("the row is closed")
+        self._unread -= 1
         if isinstance(answer, Failure):
             raise GenerationError(answer.reason)
         return answer
@@ -97,8 +110,12 @@ class BatchActor:
         self._held: Counter[str] = Counter()
         self._rows: dict[int, RowChannel] = {}
         self._ids = count()
-        # A row has at most an Open, a Step and a Close on the way, so no send ever waits.
-        self._inbox, self._received = anyio.create_memory_object_stream[Envelope](3 * capacity)
+        self._unsent: list[Envelope] = []
+        self._awaited: set[int] = set()
+        self._reports = 0
+        # No send ever waits. A row has a step and a few grants on the way at most, and the engine
+        # reports only on work that it was given.
+        self._inbox, self._received = anyio.create_memory_object_stream[Mail](math.inf)
 
     def open(self, openings: list[Open], share: int | None) -> list[RowChannel]:
         """All of a request's rows, or none. Its caller may have `share` in all."""
@@ -122,21 +139,20 @@ class BatchActor:
         await self.device.call(partial(self._engine.keep_adapters, adapters))
 
     async def run(self) -> None:
-        answered: set[int] = set()
-        busy = False
-        while True:
-            messages = await self._gather(answered, busy)
-            step = partial(self._engine.step, messages)
-            report = await self.device.call(step, then=self._engine.run_ahead)
-            self.stats, self._costs, busy = report.stats, report.costs, report.busy
-            if report.shares:
-                self.metrics.forward(report.shares)
-            answered = {
-                row
-                for row, answer in report.answers.items()
-                # One that closed in the same breath as it asked is gone.
-                if row in self._rows and self._rows[row].answer(answer, report.costs)
-            }
+        """Passes on the steps that have come, as one group, while it delivers each report."""
+        loop = asyncio.get_running_loop()
+        engine = EngineLoop(self._engine, lambda mail: loop.call_soon_threadsafe(self._post, mail))
+        self.device.run_loop(engine)
+        try:
+            while True:
+                self._take(await self._received.receive())
+                expected = bool(self._awaited)
+                await self._gather()
+                if self._unsent or expected:
+                    messages, self._unsent = self._unsent, []
+                    self.device.submit(partial(engine.receive, messages, self._reports))
+        finally:
+            self.device.run_loop(None)
 
     def close(self) -> None:
         for row in self._rows.values():
@@ -144,34 +160,46 @@ class BatchActor:
         self._inbox.close()
         self._received.close()
 
-    async def _gather(self, awaited: set[int], busy: bool) -> list[Envelope]:
-        messages: list[Envelope] = []
+    def _post(self, mail: Report | Exception) -> None:
+        with suppress(anyio.ClosedResourceError):
+            self._inbox.send_nowait(mail)
 
-        def take(envelope: Envelope) -> None:
-            messages.append(envelope)
-            awaited.discard(envelope[0])
-            if isinstance(envelope[1], Close):
-                caller = self._rows.pop(envelope[0]).caller
-                self._held[caller] -= 1
-                if not self._held[caller]:
-                    del self._held[caller]
-
-        def take_waiting() -> None:
-            for _ in range(self._received.statistics().current_buffer_used):
-                take(self._received.receive_nowait())
-
+    async def _gather(self) -> None:
+        """Waits for the next steps of the awaited rows, so that they share a forward again."""
+        if not self._awaited:
+            return
         with anyio.move_on_after(_PATIENCE) as patience:
-            while missing := len(awaited):
-                take(await self._received.receive())
-                take_waiting()
-                if len(awaited) < missing:
+            while missing := len(self._awaited):
+                self._take(await self._received.receive())
+                if len(self._awaited) < missing:
                     patience.deadline = anyio.current_time() + _PATIENCE
-        take_waiting()
-        if not messages and not busy:
-            with anyio.move_on_after(None if self._rows else IDLE_SECONDS):
-                take(await self._received.receive())
-            if not messages:
-                await self.device.call(startup.give_back_memory)
-                take(await self._received.receive())
-            take_waiting()
-        return messages
+        self._awaited.clear()
+
+    def _take(self, first: Mail) -> None:
+        """Takes this mail, and all that waits behind it."""
+        waiting = range(self._received.statistics().current_buffer_used)
+        for mail in (first, *(self._received.receive_nowait() for _ in waiting)):
+            if isinstance(mail, tuple):
+                self._unsent.append(mail)
+                self._awaited.discard(mail[0])
+                if isinstance(mail[1], Close):
+                    self._forget(mail[0])
+            elif isinstance(mail, Report):
+                self._deliver(mail)
+            else:
+                raise mail
+
+    def _deliver(self, report: Report) -> None:
+        self.stats, self._costs, self._reports = report.stats, report.costs, self._reports + 1
+        for shares in report.forwards:
+            self.metrics.forward(shares)
+        for row_id, answer in report.answers.items():
+            if row := self._rows.get(row_id):  # it may have closed meanwhile
+                row.answer(answer, report.costs)
+        self._awaited.update(report.awaited)
+
+    def _forget(self, row_id: int) -> None:
+        caller = self._rows.pop(row_id).caller
+        self._held[caller] -= 1
+        if not self._held[caller]:
+            del self._held[caller]

@@ -8,7 +8,8 @@ from stepfuse.actors.grammar.masks import Mask, allows
 from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.actors.inputs.prepared import PreparedPrompt
 from stepfuse.actors.proposers.proposal import Proposal
-from stepfuse.runtime.engine.messages import Logprob, MaskedSpan, Outcome, Step
+from stepfuse.runtime.engine.messages import MaskedSpan, Outcome, Step
+from stepfuse.runtime.sampling.types import Logprob
 
 
 class Final(NamedTuple):

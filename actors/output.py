@@ -6,7 +6,7 @@ from stepfuse.actors.chat.parser import Parsed
 from stepfuse.actors.plan import Plan
 from stepfuse.actors.types import Delta, FinishReason, ToolCall
 from stepfuse.actors.vocabulary import Vocabulary
-from stepfuse.runtime.engine.messages import Logprob
+from stepfuse.runtime.sampling.types import Logprob
 
 
 class OutputProcessor:

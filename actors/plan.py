@@ -8,7 +8,7 @@ from stepfuse.actors.chat.reply import Reasoning, ReplyFormat
 from stepfuse.actors.chat.tools.declarations import Tools
 from stepfuse.actors.grammar.sources import Grammar
 from stepfuse.config.settings import DenoisingSettings, Whitespace
-from stepfuse.runtime.engine.messages import Sampling
+from stepfuse.runtime.sampling.types import Sampling
 
 Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
@@ -49,6 +49,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     """None in a checkpoint that was stored before formats were recorded."""
     stop_tokens: frozenset[int] = frozenset()
     min_tokens: int = 0
+    priority: int = 0
 
     def room(self, context: int) -> int:
         return context - len(self.prompt) - len(self.suffix)

@@ -2,24 +2,27 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from functools import cached_property
 from itertools import zip_longest
 
 from stepfuse.actors.batch import RowChannel
+from stepfuse.actors.buffer import BUFFER, ChoiceBuffer
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
 from stepfuse.actors.denoiser import Denoiser
-from stepfuse.actors.grammar.state import GrammarState
+from stepfuse.actors.grammar.state import Burst, GrammarState
 from stepfuse.actors.inputs.prepared import PreparedPrompt, PreparedRequest
 from stepfuse.actors.output import OutputProcessor
 from stepfuse.actors.proposers.proposal import Proposal, Proposer
 from stepfuse.actors.types import Delta, FinishReason
 from stepfuse.config.errors import GenerationError, RequestError
-from stepfuse.runtime.engine.messages import MAX_PROPOSED, Logprob, Outcome, Step
+from stepfuse.runtime.engine.messages import MAX_PROPOSED, Grant, Outcome, Step
+from stepfuse.runtime.sampling.types import Logprob
 
 _LONGEST_JUMP = 256
 # Running ahead wastes a forward when it guesses wrong, so it waits for this many plain steps.
 _PLAIN_STEPS_TO_RUN_AHEAD = 16
+# A burst is extended by this many steps at least, so that few tokens cost a message.
+_LEAST_EXTENSION = BUFFER // 2
 
 
 class RequestActor:
@@ -63,19 +66,64 @@ class RequestActor:
             deltas += self._last()
         return deltas
 
-    async def run(self, row: RowChannel, emit: Callable[[list[Delta]], Awaitable[None]]) -> None:
+    async def run(self, row: RowChannel, buffer: ChoiceBuffer) -> None:
         while True:
             await self._jump()
             if self._finish and not self._output.unscored:
-                row.close()  # before a slow reader can keep it
-                await emit(self._last())
+                row.close()
+                buffer.add(self._last())
                 return
-            await emit(self._output.take())
-            await self._advance(row)
+            buffer.add(self._output.take())
+            await buffer.wait_for_room()
+            await self._advance(row, buffer)
 
-    async def _advance(self, row: RowChannel) -> None:
+    async def _advance(self, row: RowChannel, buffer: ChoiceBuffer) -> None:
+        """Sends one step, and commits its outcome or those of its burst."""
         proposal, proposer = await self._propose(row)
-        self._settle(proposal, proposer, await row.ask(self._step(row, proposal)))
+        self._plain_steps = 0 if proposal.proposed else self._plain_steps + 1
+        ahead = self._plain_steps > _PLAIN_STEPS_TO_RUN_AHEAD and not self._finish
+        burst = self._burst(row) if ahead else None
+        step = Step(
+            known=tuple(self._tokens[row.sent :]),
+            proposed=tuple(proposal.proposed),
+            masks=tuple(proposal.masks) if any(proposal.masks) else (),
+            score=self._output.unscored,
+            ahead=ahead,
+            steps=min(burst.limit, buffer.free) if burst else 1,
+            until=burst.until if burst else frozenset(),
+        )
+        outcome = await row.ask(step)
+        self._settle(proposal, proposer, outcome)
+        if burst and outcome.continues:
+            await self._follow_burst(row, buffer, burst.limit, step.steps)
+
+    def _burst(self, row: RowChannel) -> Burst | None:
+        burst = self._grammar.burst()
+        if not burst or self._may_propose(row):
+            return None
+        return Burst(min(burst.limit, self._left), burst.until)
+
+    async def _follow_burst(
+        self, row: RowChannel, buffer: ChoiceBuffer, limit: int, granted: int
+    ) -> None:
+        """Commits a burst's outcomes after its first, and grants more as the reader keeps up."""
+        received = 1
+        while not self._finish:
+            buffer.add(self._output.take())
+            wanted = min(limit, received + buffer.free)
+            if granted and self._may_propose(row):
+                row.send(Grant(granted := 0))
+            elif granted and (wanted - granted >= _LEAST_EXTENSION or granted < wanted == limit):
+                row.send(Grant(granted := wanted))
+            outcome = await row.outcome()
+            received, self.usage["steps"] = received + 1, self.usage["steps"] + 1
+            logprob = outcome.logprobs[0] if outcome.logprobs else None
+            self._commit(outcome.tokens[0], logprob, "sampled")
+            if not outcome.continues:
+                return
+
+    def _may_propose(self, row: RowChannel) -> bool:
+        return any(each.may_propose(self._tokens, row.costs) for each in self._proposers)
 
     def _last(self) -> list[Delta]:
         assert self._finish
@@ -86,7 +134,7 @@ class RequestActor:
         return self._output.last(rest, self._finish, self._parser.stopped)
 
     async def _jump(self) -> None:
-        """Commit the tokens that have no alternative. They ride in the next step as known."""
+        """Commit the tokens that have no alternative. The next step brings them as known."""
         composition, grammar = self._composition, self._grammar
         for _ in range(_LONGEST_JUMP):
             wanted = composition.grammar_jump or (composition.fill and grammar.filling)
@@ -109,18 +157,6 @@ class RequestActor:
                     await proposal.add_forced()
                     return proposal, proposer
         return proposal, None
-
-    def _step(self, row: RowChannel, proposal: Proposal) -> Step:
-        self._plain_steps = 0 if proposal.proposed else self._plain_steps + 1
-        return Step(
-            known=tuple(self._tokens[row.sent :]),
-            proposed=tuple(proposal.proposed),
-            masks=tuple(proposal.masks) if any(proposal.masks) else (),
-            score=self._output.unscored,
-            ahead=self._plain_steps > _PLAIN_STEPS_TO_RUN_AHEAD
-            and self._left > 1
-            and not self._finish,
-        )
 
     def _settle(self, proposal: Proposal, proposer: Proposer | None, outcome: Outcome) -> None:
         self._output.score(outcome.known_logprobs)
@@ -172,7 +208,7 @@ class DenoisingActor(RequestActor):
     async def _jump(self) -> None:
         pass
 
-    async def _advance(self, row: RowChannel) -> None:
+    async def _advance(self, row: RowChannel, buffer: ChoiceBuffer) -> None:
         finals, outcome = await self._denoiser.advance(row)
         if outcome:
             self._count(outcome)

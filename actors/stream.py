@@ -1,7 +1,6 @@
 """One admitted request: runs its choices' actors, and carries their events to the one reader."""
 
 import asyncio
-import time
 from collections import Counter
 from typing import Any, Self
 
@@ -9,6 +8,7 @@ import anyio
 import msgspec
 
 from stepfuse.actors.batch import RowChannel
+from stepfuse.actors.buffer import ChoiceBuffer
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
 from stepfuse.actors.grammar.sources import Parse
 from stepfuse.actors.metrics import Metrics
@@ -17,9 +17,6 @@ from stepfuse.actors.request import RequestActor
 from stepfuse.actors.types import Choice, Delta, Done, Result, Usage
 from stepfuse.config.errors import GenerationError, StepfuseError
 from stepfuse.config.log import log
-
-# When this many deltas are unread, the request's actors pause and their rows give up their places.
-BUFFER = 32
 
 
 class Stream:
@@ -36,8 +33,9 @@ class Stream:
         self.read = read
         """Each choice's deltas that the reader has had, from this stream or before a checkpoint."""
         self._start, self._choices, self._parse = start, choices, parse
-        # anyio's stream costs each token one more task switch. None wakes a reader for the ending.
-        self._unread = asyncio.Queue[Delta | None](BUFFER)
+        # The choices' buffers bound it. None wakes a reader for the ending.
+        self._unread = asyncio.Queue[Delta | None]()
+        self._buffers: list[ChoiceBuffer] = []
         self._scope = anyio.CancelScope()
         self._ending: Done | StepfuseError | None = None
         self._over = False
@@ -99,7 +97,8 @@ class Stream:
         with self._scope:
             async with anyio.create_task_group() as tasks:
                 for actor, row in self._choices:
-                    tasks.start_soon(self._run_choice, actor, row, metrics, arrived)
+                    self._buffers.append(ChoiceBuffer(self._put, metrics, arrived))
+                    tasks.start_soon(self._run_choice, actor, row, self._buffers[-1])
             self.end(Done(usage=self.usage))
 
     def end(self, ending: Done | StepfuseError) -> None:
@@ -121,22 +120,9 @@ class Stream:
         self._drained()
         self._unread.put_nowait(None)
 
-    async def _run_choice(
-        self, actor: RequestActor, row: RowChannel, metrics: Metrics, last: float
-    ) -> None:
-        meter = metrics.first_token
-
-        async def emit(deltas: list[Delta]) -> None:
-            nonlocal meter, last
-            if deltas and deltas[0].tokens:
-                meter.observe((now := time.monotonic()) - last)
-                meter, last = metrics.inter_token, now
-            for delta in deltas:
-                if self._ending is None:
-                    await self._unread.put(delta)
-
+    async def _run_choice(self, actor: RequestActor, row: RowChannel, buffer: ChoiceBuffer) -> None:
         try:
-            await actor.run(row, emit)
+            await actor.run(row, buffer)
         except StepfuseError as error:
             self.end(error)
         except Exception as error:
@@ -146,11 +132,16 @@ class Stream:
                 failure.__cause__ = error
                 self.end(failure)
 
+    def _put(self, delta: Delta) -> None:
+        if self._ending is None:
+            self._unread.put_nowait(delta)
+
     def _drained(self) -> list[Delta | None]:
         return [self._unread.get_nowait() for _ in range(self._unread.qsize())]
 
     def _noted(self, delta: Delta) -> Delta:
         self.read[delta.choice].append(delta)
+        self._buffers[delta.choice].note_read()
         return delta
 
 

@@ -32,6 +32,8 @@ class Request(Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     min_tokens: int | None = None
     """No EOS, stop token or stop string ends the reply before it has this many."""
+    priority: int | None = None
+    """Among one caller's requests, a lower number is served first. The default is 0."""
     n: int | None = None
     seed: int | None = None
     temperature: float | None = None

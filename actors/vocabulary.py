@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import llguidance
@@ -99,6 +99,7 @@ class Vocabulary:
         """What the tokenizer puts after a whole text, such as BERT's separator."""
         self._control_names = _any_of(self._controls.values())
         self._wedge = "".join(chr(0xF0000 + secrets.randbelow(0xFFF0)) for _ in range(4))
+        self.matching = lru_cache(maxsize=256)(self._matching)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         tokenizer = self._wedge_remover if self._has_wedge(text) else self._tokenizer
@@ -166,6 +167,12 @@ class Vocabulary:
     def disguised(self, text: str, marker: str) -> str:
         """Hides a marker from a template that would cut the text there. `encode` restores it."""
         return text.replace(marker, marker[0] + self._wedge + marker[1:])
+
+    def _matching(self, pattern: str, in_symbols: bool) -> frozenset[int]:
+        """Returns the tokens in whose symbols, or else in whose bytes, the pattern is found."""
+        texts = self.symbols if in_symbols else (data.decode("latin-1") for data in self.bytes)
+        search = re.compile(pattern).search
+        return frozenset(token for token, text in enumerate(texts) if search(text))
 
     def _has_control(self, text: str) -> bool:
         return any(len(match[0]) > 1 for match in self._control_names.finditer(text))

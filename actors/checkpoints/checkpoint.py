@@ -13,7 +13,7 @@ from msgspec import Struct
 from stepfuse.actors.plan import Plan
 from stepfuse.actors.types import Delta, TokenLogprob
 from stepfuse.config.errors import RequestError, explain
-from stepfuse.runtime.engine.messages import Logprob
+from stepfuse.runtime.sampling.types import Logprob
 
 
 class Progress(Struct, omit_defaults=True):

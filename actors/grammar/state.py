@@ -1,5 +1,6 @@
 """Which tokens a choice may take next, and which stage of its reply each belongs to."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -55,6 +56,14 @@ class Rules(NamedTuple):
     calls: Compiled | None
     must_call: bool
     fills: tuple[Rule, ...]
+    burst_ends: Mapping[Stage, frozenset[int]]
+
+
+class Burst(NamedTuple):
+    """The mask stays as it is for `limit` tokens, unless one of `until` comes first."""
+
+    limit: int
+    until: frozenset[int]
 
 
 class _Place(NamedTuple):
@@ -114,6 +123,18 @@ class GrammarState:
             token in rules.stop_tokens and self._place.stage is not Stage.CALLS
         )
 
+    def burst(self) -> Burst | None:
+        """Returns None if the very next token may change the mask, whatever it is."""
+        rules, place, limit = self._rules, self._place, sys.maxsize
+        needs_marker = place.stage.is_opening and rules.stages.needs_marker
+        if self.matcher or needs_marker or self.filling:
+            return None
+        if place.stage is Stage.REASONING and rules.reasoning_budget is not None:
+            limit = place.opened_at + rules.reasoning_budget - place.taken
+        if place.taken < rules.min_tokens:
+            limit = min(limit, rules.min_tokens - place.taken)
+        return Burst(limit, rules.burst_ends[place.stage]) if limit > 1 else None
+
     async def mask(self) -> Mask:
         self._mask = self._mask or (await self._compute_mask(),)
         return self._mask[0]
@@ -127,7 +148,7 @@ class GrammarState:
         pieces, stage, held = self._take(before.stage, before.held, token)
         was_due = before.due[:1] == (token,)
         due = before.due[1:] if was_due and stage is not Stage.CALLS else ()
-        place = before._replace(stage=stage, held=held, due=due, taken=before.taken + 1)
+        place = _Place(stage, held, due, before.recent, before.taken + 1, *before[5:])
         if Stage.REASONING in (before.stage, stage):
             opened_at = place.taken + len(self._rules.stages.label)
             opened_at = place.opened_at if before.stage is Stage.REASONING else opened_at

@@ -1,12 +1,16 @@
 """Compiles a prompt's grammar and tool schemas once, for all of its choices."""
 
 import json
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import anyio
 
 from stepfuse.actors.chat.reply import StageBuilder
 from stepfuse.actors.chat.tools.compiling import ToolCompiler
 from stepfuse.actors.chat.tools.grammar import CallGrammar
+from stepfuse.actors.grammar.bursts import burst_ends
 from stepfuse.actors.grammar.compiler import Compiler
 from stepfuse.actors.grammar.state import Rule, Rules
 from stepfuse.actors.inputs.model_info import ModelInfo
@@ -20,6 +24,8 @@ from stepfuse.actors.proposers.prediction import TokenIndex
 from stepfuse.actors.types import Propose
 from stepfuse.config.settings import GrammarSettings
 from stepfuse.runtime.engine.messages import Open
+
+T = TypeVar("T")
 
 
 class PromptCompiler:
@@ -48,9 +54,14 @@ class PromptCompiler:
         if tools and reply.calls:
             writer = CallGrammar(reply.calls, tools.parallel, reply.legacy, model.vocabulary)
             calls = await self._tools.compile(tools, writer)
+        stages = self._stages.build(reply, plan.reasoning, tools, content is not None)
+        fills = tuple(Rule(rule.after.encode(), rule.text.encode()) for rule in plan.fill)
+        triggers, ends = [rule.after for rule in fills], plan.eos | plan.stop_tokens
+        find_ends = partial(burst_ends, model.vocabulary, stages.exits, triggers, ends)
+        scans = fills or any(stages.exits.values())
         rules = Rules(
             model.vocabulary,
-            self._stages.build(reply, plan.reasoning, tools, content is not None),
+            stages,
             eos=plan.eos,
             stop_tokens=plan.stop_tokens,
             min_tokens=plan.min_tokens,
@@ -58,7 +69,8 @@ class PromptCompiler:
             content=content,
             calls=calls.grammar if calls else None,
             must_call=bool(tools and tools.required),
-            fills=tuple(Rule(rule.after.encode(), rule.text.encode()) for rule in plan.fill),
+            fills=fills,
+            burst_ends=await self._off_loop(find_ends) if scans else find_ends(),
         )
         signatures = calls.signatures if calls else []
         prepared = PreparedPrompt(
@@ -77,8 +89,11 @@ class PromptCompiler:
             or composition.echo
             or (composition.grammar_proposals and (content or calls))
         ):
-            await anyio.to_thread.run_sync(self._index, prepared, limiter=self._workers)
+            await self._off_loop(partial(self._index, prepared))
         return prepared
+
+    async def _off_loop(self, work: Callable[[], T]) -> T:
+        return await anyio.to_thread.run_sync(work, limiter=self._workers)
 
     def _index(self, prepared: PreparedPrompt) -> None:
         plan, composition = prepared.plan, prepared.composition

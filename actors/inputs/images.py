@@ -11,7 +11,7 @@ import numpy as np
 from stepfuse.actors.inputs.image_sources import opened
 from stepfuse.config.errors import ModelError, RequestError
 from stepfuse.config.settings import MediaSettings
-from stepfuse.runtime.engine.messages import ImageInput
+from stepfuse.runtime.models.images import ImageInput
 
 _TILE_PIXELS = 512 * 512
 

@@ -17,7 +17,7 @@ from stepfuse.actors.plan import FillRule, Plan, Stop
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
 from stepfuse.config.settings import DenoisingSettings
-from stepfuse.runtime.engine.messages import Sampling
+from stepfuse.runtime.sampling.types import Sampling
 
 # A block can't be cut into chunks, so a long one holds up every row beside it.
 _LONGEST_BLOCK = 128
@@ -30,6 +30,7 @@ class _Options(Struct, kw_only=True):
     stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=256)] = ()
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     seed: int
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     stop: Stop | Annotated[tuple[Stop, ...], Meta(max_length=256)] = ()
     ignore_eos: bool = False
     prompt_logprobs: bool = False
@@ -98,6 +99,7 @@ def plan(
         reply=reply if tools else replace(reply, calls=None),
         stop_tokens=frozenset(options.stop_token_ids),
         min_tokens=options.min_tokens,
+        priority=options.priority,
     ), parse
 
 

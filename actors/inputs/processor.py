@@ -100,10 +100,10 @@ class InputProcessor:
         number: int,
     ) -> PreparedPrompt:
         model, shared = self._model, self._config.memory.prefix_cache
-        rows = open_messages(plan, images, model, number, caller, shared)
         # A checkpoint may come from a server with a longer context.
-        room = min(plan.max_tokens, plan.room(model.max_context))
-        return await self._compiler.compile(replace(plan, max_tokens=room), propose, rows)
+        plan = replace(plan, max_tokens=min(plan.max_tokens, plan.room(model.max_context)))
+        rows = open_messages(plan, images, model, number, caller, shared)
+        return await self._compiler.compile(plan, propose, rows)
 
     async def _images(self, sources: ImageSources) -> list[PreparedImage]:
         if not sources:

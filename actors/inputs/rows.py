@@ -9,7 +9,8 @@ from stepfuse.actors.inputs.images import ImageProcessor, PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.plan import Plan
 from stepfuse.actors.types import Caller
-from stepfuse.runtime.engine.messages import ImageInput, Open
+from stepfuse.runtime.engine.messages import Open
+from stepfuse.runtime.models.images import ImageInput
 
 
 def open_messages(
@@ -40,6 +41,8 @@ def open_messages(
             prompt_length=len(plan.prompt),
             request=request,
             caller=caller.name,
+            priority=plan.priority,
+            max_tokens=plan.max_tokens,
             scope=scope,
             block_length=block_length,
             adapter=plan.adapter,

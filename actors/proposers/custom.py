@@ -2,10 +2,12 @@
 
 import inspect
 import operator
+from collections.abc import Sequence
 
 from stepfuse.actors.proposers.proposal import Proposal
 from stepfuse.actors.types import Propose
 from stepfuse.config.errors import GenerationError
+from stepfuse.runtime.engine.messages import Costs
 
 
 class CustomProposer:
@@ -13,6 +15,9 @@ class CustomProposer:
 
     def __init__(self, propose: Propose, vocabulary: int) -> None:
         self._propose, self._vocabulary = propose, vocabulary
+
+    def may_propose(self, tokens: Sequence[int], costs: Costs) -> bool:
+        return True
 
     async def propose(self, proposal: Proposal) -> None:
         given = self._propose(proposal.tokens[:], proposal.room)

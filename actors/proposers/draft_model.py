@@ -1,10 +1,12 @@
 """Proposes the tokens of a draft model, which the batch actor runs."""
 
+from collections.abc import Sequence
 from itertools import repeat
 
 from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_count
 from stepfuse.actors.proposers.proposal import Proposal
 from stepfuse.config.presets import Drafting
+from stepfuse.runtime.engine.messages import Costs
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 24, 256
 
@@ -17,6 +19,9 @@ class DraftModelProposer:
         self._settings, self._overall = settings, overall
         self._acceptance = AcceptanceRate(overall.chance, weight=6)
         self._idle, self._pause = 0, _FIRST_PAUSE
+
+    def may_propose(self, tokens: Sequence[int], costs: Costs) -> bool:
+        return True
 
     async def propose(self, proposal: Proposal) -> None:
         if not proposal.row.sent:

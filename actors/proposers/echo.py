@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_count
 from stepfuse.actors.proposers.proposal import Proposal
+from stepfuse.runtime.engine.messages import MAX_PROPOSED, Costs
 
 _MATCH = 3
 _PRIORS = (0.4, 0.65, 0.85, 0.97)
@@ -19,9 +20,9 @@ def index_of(prompt: Sequence[int]) -> Index:
 
 
 class EchoProposer:
-    name = "echo"
-
     """It scores its guesses against every token, proposed or not, so backing off needs no probe."""
+
+    name = "echo"
 
     def __init__(self, prompt: Index, prompt_length: int) -> None:
         self._prompt = prompt
@@ -31,19 +32,26 @@ class EchoProposer:
         self._run = 0
         self._acceptance = [AcceptanceRate(prior, weight=8, memory=64) for prior in _PRIORS]
 
+    def may_propose(self, tokens: Sequence[int], costs: Costs) -> bool:
+        return self._count(tokens, costs, MAX_PROPOSED) > 0
+
     async def propose(self, proposal: Proposal) -> None:
         tokens = proposal.tokens
-        while self._read < len(tokens):
-            self._take(tokens)
-        if self._source is None:
-            return
-        chances = (self._acceptance_after(self._run + at).chance for at in range(proposal.room))
-        period = len(tokens) - self._source  # a repeat may run on into itself
-        count = best_count(chances, proposal.row.costs)
-        await proposal.offer_all([tokens[self._source + at % period] for at in range(count)])
+        count = self._count(tokens, proposal.row.costs, proposal.room)
+        if self._source is not None:
+            period = len(tokens) - self._source  # a repeat may run on into itself
+            await proposal.offer_all([tokens[self._source + at % period] for at in range(count)])
 
     def settle(self, proposed: int, accepted: int) -> None:
         pass
+
+    def _count(self, tokens: Sequence[int], costs: Costs, room: int) -> int:
+        while self._read < len(tokens):
+            self._take(tokens)
+        if self._source is None:
+            return 0
+        chances = (self._acceptance_after(self._run + at).chance for at in range(room))
+        return best_count(chances, costs)
 
     def _take(self, tokens: Sequence[int]) -> None:
         token, self._read = tokens[self._read], self._read + 1

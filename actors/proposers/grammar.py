@@ -1,7 +1,7 @@
 """Proposes what a grammar makes likely: the next key, the rest of an enum, closing brackets."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Any
@@ -12,6 +12,7 @@ from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_count
 from stepfuse.actors.proposers.prediction import TokenIndex
 from stepfuse.actors.proposers.proposal import Proposal
 from stepfuse.actors.vocabulary import Vocabulary
+from stepfuse.runtime.engine.messages import Costs
 
 _GAP, _GAP_TOKEN = "\0", -1
 _MOST_KEYS = 512
@@ -54,6 +55,9 @@ class GrammarProposer:
         self._script, self._vocabulary, self._read = script, vocabulary, prompt_length
         self._place = 0
         self._acceptance = AcceptanceRate(0.8, weight=8)
+
+    def may_propose(self, tokens: Sequence[int], costs: Costs) -> bool:
+        return False
 
     async def propose(self, proposal: Proposal) -> None:
         tokens = proposal.tokens

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from stepfuse.actors.proposers.proposal import Proposal
+from stepfuse.runtime.engine.messages import Costs
 
 # The longer a match, the further from the last known place it is believed.
 _REACH = {4: 2**31, 2: 96, 1: 8}
@@ -38,6 +39,9 @@ class PredictionProposer:
         self._anchor = 0
         """The last place that was sure."""
         self._misses = 0
+
+    def may_propose(self, tokens: Sequence[int], costs: Costs) -> bool:
+        return True
 
     async def propose(self, proposal: Proposal) -> None:
         script, tokens = self._script, proposal.tokens

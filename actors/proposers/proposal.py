@@ -1,4 +1,4 @@
-"""The interface between a request actor and its proposal sources."""
+"""The interface between a request actor and its proposers."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,6 +6,7 @@ from typing import Protocol
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.grammar.masks import Mask, allows, only_token
 from stepfuse.actors.grammar.state import GrammarState
+from stepfuse.runtime.engine.messages import Costs
 
 
 class Proposal:
@@ -53,8 +54,14 @@ class Proposal:
 class Proposer(Protocol):
     name: str
 
+    def may_propose(self, tokens: Sequence[int], costs: Costs) -> bool:
+        """Whether it might offer anything after these tokens, while no grammar is in force.
+
+        A row takes a burst only for as long as none of its proposers might.
+        """
+
     async def propose(self, proposal: Proposal) -> None:
-        """Offer tokens, or none to let the next source try."""
+        """Offer tokens, or none to let the next proposer try."""
 
     def settle(self, proposed: int, accepted: int) -> None:
         """How its last proposals fared."""

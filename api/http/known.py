@@ -13,7 +13,7 @@ INERT = {
 SAMPLING = (
     *("seed", "temperature", "top_p", "top_k", "min_p", "ignore_eos", "fill", "denoising"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("min_tokens", "stop_token_ids"),
+    *("min_tokens", "stop_token_ids", "priority"),
 )
 """Every generating route serves these. `Request` has the same names, and checks them."""
 

@@ -1,10 +1,10 @@
-"""The seam between a forward and the KV: a reader writes a forward's tokens and attends over them.
+"""The interface of an attention backend, which writes a forward's KV and attends over it.
 
-Planning is host work, and gives a hashable plan plus one array of integers. Attention is graph
-building, and depends on the plan alone, so that equal plans share a compiled step.
+Planning is host work, and gives hashable metadata plus one array of integers. Attention builds the
+graph from the metadata alone, so forwards with equal metadata share a compiled step.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -12,29 +12,35 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stepfuse.runtime.cache.store import BlockTable
 from stepfuse.runtime.cache.tensors import PoolTensors
 
 
-class Run(NamedTuple):
-    """A row's tokens in one forward."""
+class PoolRows(NamedTuple):
+    """The rows of a forward whose KV lies in one pool. Each array has an entry for each row."""
 
-    table: BlockTable
-    first: int
-    """The index of its first token in the forward."""
-    start: int
+    tensors: PoolTensors
+    width: int
+    """Tokens in a block."""
+    firsts: np.ndarray
+    """The index of the row's first token in the forward."""
+    starts: np.ndarray
     """The position of that token."""
-    size: int
-    reach: tuple[int, ...] = ()
-    """The last position that each token sees, unless that is always its own."""
+    sizes: np.ndarray
+    tables: np.ndarray
+    """`[rows, blocks]`: the block tables. Entries past a row's count mean nothing."""
+    counts: np.ndarray
 
-    @property
-    def end(self) -> int:
-        """Of the keys that it reads."""
-        return self.reach[-1] + 1 if self.reach else self.start + self.size
+    def places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns each token's index in the forward, and the block and offset of its KV."""
+        rows, within = spread(self.sizes)
+        block, offset = np.divmod(self.starts[rows] + within, self.width)
+        return self.firsts[rows] + within, self.tables[rows, block % self.counts[rows]], offset
 
-    def last_seen(self, token: int) -> int:
-        return self.reach[token] if self.reach else self.start + token
+
+def spread(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of these sizes laid end to end, returns each element's run and its index there."""
+    rows = np.arange(len(sizes)).repeat(sizes)
+    return rows, np.arange(len(rows)) - (sizes.cumsum() - sizes)[rows]
 
 
 class Ints(NamedTuple):
@@ -61,7 +67,7 @@ class Inputs:
 
     def __init__(self, padded_size: int | None = None) -> None:
         self.padded_size = padded_size
-        """If set, the runs' tokens are padded to this many, and plans depend on it alone."""
+        """If set, the tokens are padded to this many, and the metadata depends on it alone."""
         self.pools: list[PoolTensors] = []
         self._parts: list[np.ndarray] = []
         self._size = 0
@@ -72,18 +78,16 @@ class Inputs:
         self._size += part.size
         return Ints(self._size - part.size, part.shape)
 
-    def selection(self, indices: Sequence[int]) -> Selection:
-        """A range where that will do, since a slice costs no operation."""
-        run = range(indices[0], indices[0] + len(indices))
-        return run if list(run) == list(indices) else self.ints(indices)
+    def selection(self, indices: np.ndarray) -> Selection:
+        """Returns a range where that will do, since a slice costs no operation."""
+        first, count = int(indices[0]), len(indices)
+        is_run = count == 1 or (indices == np.arange(first, first + count)).all()
+        return range(first, first + count) if is_run else self.ints(indices)
 
-    def by_pool(self, runs: list[Run]) -> dict[int, list[Run]]:
-        """The runs in each pool that they use, by its index in `pools`."""
-        members: dict[Any, list[Run]] = {}
-        for run in runs:
-            members.setdefault(run.table.pool.storage, []).append(run)
-        self.pools += members
-        return dict(enumerate(members.values(), len(self.pools) - len(members)))
+    def pool(self, rows: PoolRows) -> int:
+        """Adds a pool to `pools`, and returns its index there."""
+        self.pools.append(rows.tensors)
+        return len(self.pools) - 1
 
     def array(self) -> mx.array:
         return mx.array(np.concatenate(self._parts))
@@ -117,8 +121,11 @@ class AttentionBackend(Protocol):
     in_place: bool
     """Kernels write into the pools, and a forward may be padded."""
 
-    def plan(self, runs: list[Run], inputs: Inputs) -> Hashable:
-        """For one group of layers."""
+    def plan(self, pools: list[PoolRows], reach: np.ndarray | None, inputs: Inputs) -> Hashable:
+        """Returns the metadata for one group of layers.
+
+        `reach` has the last position that each token sees, unless that is always its own.
+        """
 
     def attention(
         self, plan: Any, ints: mx.array, positions: mx.array, pools: list[list[mx.array]]

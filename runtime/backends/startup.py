@@ -1,6 +1,6 @@
 """Starts MLX. Everything else that imports MLX is imported after `start`."""
 
-import ctypes
+import math
 import os
 import resource
 import sys
@@ -9,8 +9,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
-
-import psutil
 
 from stepfuse.config.errors import ModelError
 from stepfuse.config.log import log
@@ -32,12 +30,40 @@ class Device(NamedTuple):
     """A shorter cached prefix costs more to copy than to compute."""
     token_cost: float
     """The time that a token usually adds to a small forward, as a share of its fixed time."""
+    longest_padded: float = math.inf
+    """Past this many keys, padding a row's attention costs more than another call does."""
+    fused_queries: float = math.inf
+    """MLX has one kernel for attention over plain KV, if a row has at least this many queries."""
+    quantised_attention: bool = True
+    """Attention may multiply by codes. CUDA takes a minute to build each such product."""
+    builds_per_shape: bool = True
+    """Its kernels and plans are built anew for each size of forward, so warming up tries many."""
 
 
 DEVICES = {
-    "cpu": Device("cpu", chunk=256, grain=32, short=256, min_hit=1, token_cost=0.12),
-    "cuda": Device("cuda", chunk=2048, grain=256, short=4096, min_hit=32, token_cost=0.005),
-    "metal": Device("metal", chunk=1024, grain=256, short=4096, min_hit=1, token_cost=0.1),
+    "cpu": Device(
+        "cpu",
+        chunk=256,
+        grain=32,
+        short=256,
+        min_hit=1,
+        token_cost=0.12,
+        longest_padded=512,
+        builds_per_shape=False,
+    ),
+    "cuda": Device(
+        "cuda",
+        chunk=2048,
+        grain=256,
+        short=4096,
+        min_hit=32,
+        token_cost=0.005,
+        fused_queries=2,
+        quantised_attention=False,
+    ),
+    "metal": Device(
+        "metal", chunk=1024, grain=256, short=4096, min_hit=1, token_cost=0.1, fused_queries=1
+    ),
 }
 
 CUDA_REMEDY = (
@@ -71,31 +97,6 @@ def import_mlx_lm() -> None:
     start()
     with mock.patch.object(resource, "setrlimit"):
         import mlx_lm  # noqa: F401
-
-
-def free_memory(device: Device) -> int:
-    import mlx.core as mx
-
-    if device.kind == "cuda":
-        return int(mx.device_info()["free_memory"])
-    free = int(psutil.virtual_memory().available)
-    if device.kind == "metal":
-        allowed = int(mx.device_info()["max_recommended_working_set_size"])
-        return min(free, allowed - mx.get_active_memory())
-    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if os.access(name, os.R_OK) and (limit := Path(name).read_text().strip()).isdecimal():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free
-
-
-def give_back_memory() -> None:
-    """MLX and the C library both keep what was freed. Other programs need main memory too."""
-    import mlx.core as mx
-
-    if start().kind != "cuda":
-        mx.clear_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _has_cuda_build() -> bool:

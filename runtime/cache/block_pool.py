@@ -1,7 +1,9 @@
-"""Accounts for KV memory. A shelf is a set of equal cells: the slots of a slab, or pages."""
+"""Accounts for KV memory. A pool is a set of equal blocks: the slots of a slab, or pages."""
 
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
+from enum import Enum, auto
+from heapq import heappop, heappush
 from typing import Any, NamedTuple, Protocol
 
 
@@ -24,6 +26,8 @@ class Storage(Protocol):
 
     def write(self, blocks: Sequence[Block], copy: Any, length: int) -> None: ...
 
+    def zero(self, indices: Sequence[int]) -> None: ...
+
     def encoded(self, copy: Any) -> Any:
         """A plain pool's copy, in this pool's codec."""
 
@@ -40,12 +44,23 @@ class NoRoom(Exception):
         self.pool = pool
 
 
+class Growth(Enum):
+    """How a full pool grows. Growing copies it, so the first of these is tried first."""
+
+    AMPLE = auto()
+    """By a quarter at least, or not at all."""
+    AFFORDABLE = auto()
+    EXACT = auto()
+    """By what is asked, with nothing to spare."""
+
+
 @dataclass
 class Budget:
     limit: int
     used: int = 0
-    exact: bool = False
-    """Shelves grow by what is asked, with nothing to spare."""
+    growth: Growth = Growth.AMPLE
+    resizes: int = 0
+    """How often any pool has been resized, which renumbers its blocks."""
 
     @property
     def free(self) -> int:
@@ -58,22 +73,32 @@ def round_up(size: int) -> int:
     return -(-size // step) * step
 
 
+class _Size(NamedTuple):
+    blocks: int = 0
+    width: int = 0
+
+    def covering(self, other: "_Size") -> "_Size":
+        return _Size(max(self.blocks, other.blocks), max(self.width, other.width))
+
+
 class BlockPool:
-    """Grows as cells are taken and shrinks as they are returned. All of it counts as used."""
+    """Grows as blocks are taken, and shrinks only to its recent peak. All of it counts as used."""
 
     def __init__(self, storage_spec: StorageSpec, budget: Budget, growth: int = 1) -> None:
         self.storage = storage_spec.new_storage()
         self.width = 0
         self.expected = 0
-        """Cells that will soon be taken in all. It grows to that at once, when it must grow."""
+        """Blocks that will soon be taken in all. It grows to that at once, when it must grow."""
         self._blocks: list[Block | None] = []
-        self._taken = 0
+        self._free: list[int] = []
+        """A heap of indices."""
         self._token_bytes = storage_spec.token_bytes
         self._budget = budget
         self._growth = growth
+        self._peak = self._earlier_peak = _Size()
 
     def __len__(self) -> int:
-        return self._taken
+        return len(self._blocks) - len(self._free)
 
     @property
     def bytes(self) -> int:
@@ -83,54 +108,77 @@ class BlockPool:
         return len(blocks) * self.width * self._token_bytes
 
     def take(self, count: int, need: int) -> list[Block]:
-        """The lowest free cells, each at least `need` wide. All of them, or NoRoom."""
-        self._fit(self._taken + count, need)
-        taken, index = [], -1
-        for _ in range(count):
-            index = self._blocks.index(None, index + 1)
-            self._blocks[index] = block = Block(index, need)
-            taken.append(block)
-        self._taken += count
+        """Returns the lowest free blocks, each at least `need` wide, or raises NoRoom."""
+        self._fit(len(self) + count, need)
+        taken = [Block(heappop(self._free), need) for _ in range(count)]
+        for block in taken:
+            self._blocks[block.index] = block
         return taken
 
     def widen(self, block: Block, need: int) -> None:
-        self._fit(self._taken, need)
+        self._fit(len(self), need)
         block.need = max(block.need, need)
 
     def drop(self, blocks: Sequence[Block]) -> None:
         for block in blocks:
-            assert block.refs > 0, "a cell was freed twice"
+            assert block.refs > 0, "a block was freed twice"
             block.refs -= 1
             if not block.refs:
                 self._blocks[block.index] = None
-                self._taken -= 1
+                heappush(self._free, block.index)
 
-    def relax(self) -> None:
-        """Give back memory if most of it is spare. The slack keeps a busy shelf from flapping."""
-        share = len(self._blocks) * self.width / (4 * self._growth)
-        if all(self._taken * block.need <= share for block in self._blocks if block):
-            self.trim()
+    def zero_free_blocks(self) -> None:
+        if self._free:
+            self.storage.zero(self._free)
 
-    def trim(self) -> bool:
-        """Give back all spare memory, and say whether there was any."""
-        before = self.bytes
-        self._resize(self._taken, self._widest())
-        return self.bytes < before
+    def end_period(self) -> None:
+        """Gives back memory if most of it was spare all through this period and the last."""
+        self._shrink_to_peak(unless_over=1 / (4 * self._growth))
+        self._earlier_peak, self._peak = self._peak, self._in_use()
 
-    def _widest(self) -> int:
-        return max((block.need for block in self._blocks if block), default=0)
+    def forget_peak(self) -> None:
+        self._peak = self._earlier_peak = self._in_use()
+
+    def give_up_unused(self) -> bool:
+        """Gives back what it hasn't needed lately, if that is much. Returns whether it did."""
+        return self._shrink_to_peak(unless_over=0.6)
+
+    def trim(self, spare: float = 0) -> None:
+        """Keeps only this share of its spare blocks."""
+        self.forget_peak()
+        blocks, width = self._peak
+        self._resize(blocks + int(spare * len(self._free)) if blocks else 0, width)
+
+    def _shrink_to_peak(self, unless_over: float) -> bool:
+        blocks, width = self._peak.covering(self._earlier_peak)
+        if shrinks := blocks * width < unless_over * len(self._blocks) * self.width:
+            self._resize(min(round_up(blocks), len(self._blocks)), width)
+        return shrinks
+
+    def _in_use(self) -> _Size:
+        return _Size(len(self), max((block.need for block in self._blocks if block), default=0))
 
     def _fit(self, count: int, need: int) -> None:
-        if count <= len(self._blocks) and need <= self.width:
-            return
-        width = max(need, self._widest())
+        if count > len(self._blocks) or need > self.width:
+            self._grow(count, need)
+        if count > self._peak.blocks or need > self._peak.width:
+            self._peak = self._peak.covering(_Size(count, need))
+
+    def _grow(self, count: int, need: int) -> None:
+        growth, have = self._budget.growth, len(self._blocks)
+        ample = growth is Growth.AMPLE
+        width = max(need, self.width if ample else self._in_use().width)
         affordable = (self._budget.free + self.bytes) // (width * self._token_bytes)
-        if count > affordable:
+        if affordable < max(count, (have + have // 4 * (count > have)) * ample):
             raise NoRoom(self)
-        wanted = len(self._blocks)
-        if count > wanted:
+        wanted = have
+        if count > have:
             wanted, self.expected = round_up(max(count * self._growth, self.expected)), 0
-        self._resize(count if self._budget.exact else min(wanted, affordable), width)
+        self._resize(count if growth is Growth.EXACT else min(wanted, affordable), width)
+        self._peak, self._earlier_peak = (
+            _Size(min(peak.blocks, len(self._blocks)), min(peak.width, width))
+            for peak in (self._peak, self._earlier_peak)
+        )
 
     def _resize(self, count: int, width: int) -> None:
         if (count, width) == (len(self._blocks), self.width):
@@ -141,4 +189,6 @@ class BlockPool:
             block.index = index
         self._budget.used -= self.bytes
         self._blocks, self.width = [*live, *[None] * (count - len(live))], width
+        self._free = list(range(len(live), count))
         self._budget.used += self.bytes
+        self._budget.resizes += 1

@@ -4,6 +4,7 @@ A prefix is one safetensors file. It has `tokens`, and as `GROUP.PART` the bytes
 its KV. The metadata's `stepfuse` entry is a `_Header` in JSON, and `crc32` covers that and them.
 """
 
+import math
 import os
 import secrets
 import time
@@ -12,7 +13,7 @@ from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import mlx.core as mx
 import msgspec
@@ -27,6 +28,9 @@ from stepfuse.runtime.cache.store import Copyable, KVCopy, Saved
 
 _SHORTEST = 32
 _MOST_UNWRITTEN = 2**30
+# Files that are being read, or that wait in memory for the rows that asked for them.
+_MOST_READS = 2
+_CLAIM_SECONDS = 1
 _FAULTS = (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError)
 
 
@@ -44,15 +48,33 @@ class _Header(msgspec.Struct):
     groups: list[_Group]
 
 
+_Content = tuple[_Header, dict[str, np.ndarray]]
+
+
 class _File:
     def __init__(self, cache: "DiskCache", path: Path, floor: int, size: int) -> None:
         self.path, self.floor, self.size = path, floor, size
         self.written: Future[None] | None = None
         self._cache = cache
+        self._read_at = math.inf
         cache.used += size
+
+    def read(self) -> _Content:
+        """Runs on the reader's thread, so it must not touch MLX."""
+        self._read_at = math.inf
+        try:
+            if self.written:
+                self.written.result()
+            return _read(self.path)
+        finally:
+            self._read_at = time.monotonic()
+
+    def is_abandoned(self) -> bool:
+        return time.monotonic() - self._read_at > _CLAIM_SECONDS
 
     def release(self) -> None:
         self._cache.used -= self.size
+        self._cache.reads.pop(self, None)
         self._cache.writer.submit(self.path.unlink, missing_ok=True)
 
 
@@ -62,6 +84,8 @@ class DiskCache:
     def __init__(self, folder: Path, limit: int, key: str) -> None:
         self.used = 0
         self.writer = ThreadPoolExecutor(1, "stepfuse-disk")
+        self.reads: dict[_File, Future[_Content]] = {}
+        self._reader = ThreadPoolExecutor(1, "stepfuse-disk-reader")
         self._folder, self._limit, self._key = folder, limit, key
         self._index = PrefixIndex[_File]()
         self._unwritten: list[_File] = []
@@ -114,15 +138,26 @@ class DiskCache:
     def has(self, scope: str, tokens: Tokens, least: int) -> bool:
         return self._index.find(self._key + scope, tokens)[1] >= least
 
+    def is_read(self, scope: str, tokens: Tokens) -> bool:
+        if not (prefix := self._index.find(self._key + scope, tokens)[0]):
+            return True
+        (file,) = prefix.saved
+        if file not in self.reads:
+            if len(self.reads) == _MOST_READS:
+                # A read that ended is first left for a while to the row that asked for it.
+                if not (oldest := next(iter(self.reads))).is_abandoned():
+                    return False
+                del self.reads[oldest]
+            self.reads[file] = self._reader.submit(file.read)
+        return self.reads[file].done()
+
     def get(self, scope: str, tokens: Tokens) -> tuple[list[KVCopy], int] | None:
         prefix, length = self._index.find(self._key + scope, tokens)
-        if not prefix:
+        if not (prefix and (read := self.reads.get(prefix.saved[0])) and read.done()):
             return None
         (file,) = prefix.saved
         try:
-            if file.written:
-                file.written.result()
-            extracts = _read(file.path)
+            extracts = _on_device(*self.reads.pop(file).result())
         except _FAULTS as error:
             log.warning("dropping a cached prefix", file=str(file.path), reason=str(error))
             self._index.remove(prefix)
@@ -130,7 +165,11 @@ class DiskCache:
         self._touch(prefix)
         return extracts, length
 
+    def forget_reads(self) -> None:
+        self.reads.clear()
+
     def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
         self.writer.shutdown()
 
     def _adopt(self, path: Path) -> None:
@@ -189,17 +228,19 @@ def _write(path: Path, header: str, tensors: dict[str, np.ndarray]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _read(path: Path) -> list[KVCopy]:
-    with safetensors.safe_open(path, "numpy") as stored:  # which checks the file's structure
-        metadata = stored.metadata()
-    tensors: Any = mx.load(str(path), format="safetensors")  # with no copy on the way
-    mx.eval(tensors)
-    views = {name: np.asarray(tensor) for name, tensor in tensors.items()}
-    if metadata["crc32"] != _checksum(metadata["stepfuse"], views):
+def _read(path: Path) -> _Content:
+    with safetensors.safe_open(path, "numpy") as stored:
+        metadata, names = stored.metadata(), stored.keys()
+        tensors = {name: stored.get_tensor(name) for name in names}
+    if metadata["crc32"] != _checksum(metadata["stepfuse"], tensors):
         raise ValueError("its checksum is wrong")
-    extracts = []
-    for at, group in enumerate(msgspec.json.decode(metadata["stepfuse"], type=_Header).groups):
+    return msgspec.json.decode(metadata["stepfuse"], type=_Header), tensors
+
+
+def _on_device(header: _Header, tensors: dict[str, np.ndarray]) -> list[KVCopy]:
+    copies = []
+    for at, group in enumerate(header.groups):
         types = enumerate(group.types)
-        parts = [tensors[f"{at}.{part}"].view(getattr(mx, name)) for part, name in types]
-        extracts.append(KVCopy(parts, group.reach, group.coded))
-    return extracts
+        parts = [mx.array(tensors.pop(f"{at}.{n}")).view(getattr(mx, name)) for n, name in types]
+        copies.append(KVCopy(parts, group.reach, group.coded))
+    return copies

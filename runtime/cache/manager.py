@@ -1,25 +1,30 @@
 """One byte budget over live sequences and cached prefixes. Plain Python: no tensor is touched."""
 
+import time
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol, cast
 
-from stepfuse.runtime.cache.block_pool import BlockPool, Budget, NoRoom
+from stepfuse.runtime.cache.block_pool import BlockPool, Budget, Growth, NoRoom
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens, common_length
 from stepfuse.runtime.cache.slabs import SlabStore
 from stepfuse.runtime.cache.store import BlockTable, CacheEntry, KVCopy, Saved, Store
-from stepfuse.runtime.engine.messages import ImageInput
 
 # Waiting a forward for another row to compute a shared prefix must save at least this many tokens.
 _WORTH_WAITING = 16
 _WORTH_READING = 32
+# A pool keeps the memory that it needed at its peak for one to two such periods.
+_PERIOD_SECONDS = 30
+# The share of their spare blocks that the other pools keep, and how the full one then grows. The
+# last is exact, or the first pool to grow could take as spare what the next one needs.
+_LAST_RESORTS = ((1, Growth.AFFORDABLE), (0.5, Growth.AFFORDABLE), (0, Growth.EXACT))
 
 
 @dataclass(eq=False)
 class Sequence:
-    """Tokens, of which the first `length` are in the KV. Without holdings, `length` is 0."""
+    """Tokens, of which the first `length` are in the KV. Without entries, `length` is 0."""
 
     stores: list[Store]
     scope: str
@@ -27,15 +32,19 @@ class Sequence:
     length: int = 0
     entries: list[CacheEntry] = field(default_factory=list)
     may_persist: bool = False
-    """Its KV may go to the archive, and come from it."""
-    adapter: str = ""
-    images: tuple[tuple[int, ImageInput], ...] = ()
+    """Its KV may go to the disk cache, and come from it."""
     stops: tuple[int, ...] = ()
     """Lengths at which a forward must end, so that its state can be saved there."""
     block_length: int = 1
     """A token's KV depends on its whole block, so `length` is a multiple of this."""
     unsettled_from: int | None = None
     """Tokens from here on may be taken back. Proposals always may, and aren't in `tokens`."""
+    writable: range = range(0)
+    """Positions that are reserved already, and shared with nobody."""
+    version: int = 0
+    """Changes whenever its block tables may have."""
+    source: "Prefix[Saved] | None" = None
+    """The cached prefix that it began from."""
 
     @property
     def settled(self) -> int:
@@ -43,7 +52,7 @@ class Sequence:
 
     @property
     def block_tables(self) -> list[BlockTable]:
-        """The holdings of a packed model's sequence."""
+        """The entries of a packed model's sequence."""
         return cast(list[BlockTable], self.entries)
 
     @property
@@ -63,8 +72,13 @@ class DiskTier(Protocol):
 
     def has(self, scope: str, tokens: Tokens, least: int) -> bool: ...
 
+    def is_read(self, scope: str, tokens: Tokens) -> bool:
+        """Starts to read the longest match on another thread. Returns whether that has ended."""
+
     def get(self, scope: str, tokens: Tokens) -> tuple[list[KVCopy], int] | None:
-        """The longest match and its length, unless that turns out to be damaged."""
+        """Returns the longest match and its length, if it has been read and isn't damaged."""
+
+    def forget_reads(self) -> None: ...
 
     def close(self) -> None: ...
 
@@ -76,15 +90,16 @@ class KVCacheManager:
         stores: list[Store],
         caching: bool,
         min_hit: int,
-        archive: DiskTier | None = None,
+        disk: DiskTier | None = None,
     ) -> None:
-        self._archive = archive
+        self._disk = disk
         self.budget = budget
         self.prefixes = PrefixIndex[Saved]()
         self._stores = stores
         self._caching = caching
         self._min_hit = min_hit
         self._live: dict[Sequence, None] = {}
+        self._period_ends = time.monotonic() + _PERIOD_SECONDS
 
     def longest_row(self, stores: list[Store], limit: int) -> int:
         """The most tokens, up to `limit`, that one row can hold within the budget."""
@@ -106,6 +121,13 @@ class KVCacheManager:
         worth = max(_WORTH_WAITING, self._min_hit)
         return coming >= worth and coming - self._best_source(sequence, tokens)[1] >= worth
 
+    def is_loading(self, sequence: Sequence, reusable: int) -> bool:
+        """Whether a sequence that is about to start should wait for the disk cache."""
+        tokens = sequence.tokens[:reusable] if self._disk else None
+        if not (self._disk and tokens and self._is_on_disk(self._disk, sequence, tokens)):
+            return False
+        return not self._disk.is_read(sequence.scope, tokens)
+
     def expect(self, starting: list[Sequence]) -> None:
         """Growing a slab row by row would fill and copy it once for every size on the way."""
         for store in self._stores:
@@ -119,12 +141,10 @@ class KVCacheManager:
         A sequence that holds nothing starts from a match on its first `reusable` tokens.
         """
         if sequence.entries:
+            if sequence.writable.start <= sequence.length and end <= sequence.writable.stop:
+                return True
             return self._with_room(lambda: self._extend(sequence, end))
-        if (
-            self._archive
-            and sequence.may_persist
-            and self._recall(self._archive, sequence, end, reusable)
-        ):
+        if self._disk and self._recall(self._disk, sequence, end, reusable):
             return True
         return self._with_room(lambda: self._start(sequence, end, reusable)) or (
             # A live source can't be evicted, and copying it needs room of its own.
@@ -149,18 +169,42 @@ class KVCacheManager:
         )
         if _shortage(keep) and not (sum(held) <= self.budget.limit and self._with_room(keep)):
             lent = Prefix[Saved](sequence.scope, tokens, [*sequence.entries])
-            if self._archive and sequence.may_persist:
-                self._archive.put(lent, wait=False)
+            if self._disk and sequence.may_persist:
+                self._disk.put(lent, wait=False)
 
     def release(self, sequence: Sequence) -> None:
         for entry in sequence.entries:
             entry.release()
-        sequence.entries, sequence.length = [], 0
+        sequence.entries, sequence.length, sequence.writable = [], 0, range(0)
         self._live.pop(sequence, None)
 
     def relax(self) -> None:
+        """Gives back memory that no row has needed for a while, or all if nothing is held."""
+        if not (self._live or self.prefixes):
+            for pool in self._pools():
+                pool.trim()
+        elif (now := time.monotonic()) > self._period_ends:
+            self._period_ends = now + _PERIOD_SECONDS
+            for pool in self._pools():
+                pool.end_period()
+
+    def rest(self) -> None:
+        """Gives back the memory that is spare now, for when no request has come for a while."""
         for pool in self._pools():
-            pool.relax()
+            pool.forget_peak()
+            pool.end_period()
+        if self._disk:
+            self._disk.forget_reads()
+
+    def drop_source(self, sequence: Sequence) -> None:
+        """Forgets the cached prefix that a sequence began from, as it may hold a NaN."""
+        if sequence.source and sequence.source in self.prefixes:
+            self.prefixes.remove(sequence.source)
+
+    def zero_free_blocks(self) -> None:
+        """Clears any NaN that a row left behind. Attention's mask doesn't hide one."""
+        for pool in self._pools():
+            pool.zero_free_blocks()
 
     def clear(self, scope: str = "") -> None:
         """Forget the KV of every scope that begins so."""
@@ -171,29 +215,34 @@ class KVCacheManager:
         self.relax()
 
     def close(self) -> None:
-        if self._archive:
+        if self._disk:
             while self._evict(wait=True):
                 pass
-            self._archive.close()
+            self._disk.close()
 
     def _evict(self, wait: bool = False) -> bool:
         if prefix := self.prefixes.oldest():
-            if self._archive and prefix.may_persist:
-                self._archive.put(prefix, wait)
+            if self._disk and prefix.may_persist:
+                self._disk.put(prefix, wait)
             self.prefixes.remove(prefix)
         return prefix is not None
 
-    def _recall(self, archive: DiskTier, sequence: Sequence, end: int, reusable: int) -> bool:
-        """Start from the archive, if it has much more than memory has."""
-        scope, tokens = sequence.scope, sequence.tokens[:reusable]
-        least = self._best_source(sequence, tokens)[1] + _WORTH_READING
-        # Room is tried first, or a row that waits for memory would read its file on every step.
-        if not archive.has(scope, tokens, least):
+    def _is_on_disk(self, disk: DiskTier, sequence: Sequence, tokens: Tokens) -> bool:
+        """Whether the disk has much more of these tokens than memory has."""
+        if not (sequence.may_persist and disk.has(sequence.scope, tokens, _WORTH_READING)):
             return False
+        least = self._best_source(sequence, tokens)[1] + _WORTH_READING
+        return disk.has(sequence.scope, tokens, least)
+
+    def _recall(self, disk: DiskTier, sequence: Sequence, end: int, reusable: int) -> bool:
+        tokens = sequence.tokens[:reusable]
+        if not self._is_on_disk(disk, sequence, tokens):
+            return False
+        # Room is tried first, or a row that waits for memory would read its file on every step.
         if not self._with_room(lambda: self._start(sequence, end, 0)):
             return False
         self.release(sequence)
-        if not (found := archive.get(scope, tokens)):
+        if not (found := disk.get(sequence.scope, tokens)):
             return False
         extracts, length = found
         if not (length := length - length % sequence.block_length):
@@ -209,6 +258,7 @@ class KVCacheManager:
         prefix = self._save(source, length) if isinstance(source, Sequence) else source
         if isinstance(source, Prefix):
             self.prefixes.touch(source)
+            sequence.source = source
         try:
             self._begin(
                 sequence,
@@ -224,6 +274,7 @@ class KVCacheManager:
         self, sequence: Sequence, length: int, end: int, fill: Callable[[int, CacheEntry], None]
     ) -> None:
         sequence.entries, sequence.length = [store.hold() for store in sequence.stores], length
+        sequence.version += 1
         try:
             for at, entry in enumerate(sequence.entries):
                 fill(at, entry)
@@ -235,8 +286,9 @@ class KVCacheManager:
 
     def _extend(self, sequence: Sequence, end: int) -> None:
         if end > sequence.length:
-            for entry in sequence.entries:
-                entry.reserve(sequence.length, end)
+            sequence.version += 1
+            reached = min([entry.reserve(sequence.length, end) for entry in sequence.entries])
+            sequence.writable = range(sequence.length, reached)
 
     def _best_source(
         self, sequence: Sequence, tokens: Tokens
@@ -254,6 +306,7 @@ class KVCacheManager:
 
     def _save(self, sequence: Sequence, length: int) -> Prefix[Saved]:
         prefix = Prefix[Saved](sequence.scope, sequence.tokens[:length], [], sequence.may_persist)
+        sequence.writable = range(0)  # its last page is about to be shared
         try:
             for entry in sequence.entries:
                 prefix.saved.append(entry.save(length))
@@ -263,22 +316,32 @@ class KVCacheManager:
         return prefix
 
     def _with_room(self, attempt: Callable[[], None]) -> bool:
-        """Spare cells go first, and then cached prefixes, least recently used first."""
+        """Frees memory until the attempt succeeds. Returns False if that isn't enough.
+
+        Moving memory between pools copies them. So what they have lately needed is left to them
+        until half of the cached prefixes are gone, and is then taken in halves.
+        """
+        spared = len(self.prefixes) // 2
         while short := _shortage(attempt):
             others = [pool for pool in self._pools() if pool is not short.pool]
-            if sum(pool.trim() for pool in others) and not self._exact_shortage(attempt):
-                return True
+            if sum(pool.give_up_unused() for pool in others):
+                continue
+            if len(self.prefixes) <= spared:
+                for spare, growth in _LAST_RESORTS:
+                    for pool in others if spare < 1 else ():
+                        pool.trim(spare)
+                    if self._succeeds(attempt, growth):
+                        return True
             if not self._evict():
                 return False
         return True
 
-    def _exact_shortage(self, attempt: Callable[[], None]) -> NoRoom | None:
-        # Otherwise the first shelf to grow could take, as spare, what the next one needs.
-        self.budget.exact = True
+    def _succeeds(self, attempt: Callable[[], None], growth: Growth) -> bool:
+        self.budget.growth = growth
         try:
-            return _shortage(attempt)
+            return not _shortage(attempt)
         finally:
-            self.budget.exact = False
+            self.budget.growth = Growth.AMPLE
 
     def _pools(self) -> Iterator[BlockPool]:
         for store in self._stores:

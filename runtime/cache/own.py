@@ -94,12 +94,13 @@ class OwnCaches:
     def floor(self) -> int:
         return self.length if self._store.forgets else 0
 
-    def reserve(self, start: int, end: int) -> None:
+    def reserve(self, start: int, end: int) -> int:
         more = max(self._store.bytes_for(end) - self._bytes, 0)
         if more > self._store.budget.free:
             raise NoRoom
         self._store.budget.used += more
         self._bytes += more
+        return int(end + -end % KVCache.step)
 
     def set_mark(self) -> None:
         """What comes next may be taken back. MLX copies an array only once it is changed."""

@@ -34,12 +34,12 @@ class Pages:
     blocks: list[Block]
     floor: int = 0
 
-    def reserve(self, start: int, end: int) -> None:
+    def reserve(self, start: int, end: int) -> int:
         size, count = self.block_size, self._count(end)
         held = min(count, len(self.blocks))
         shared = [at for at in range(start // size, held) if self.blocks[at].refs > 1]
         if not shared and count == held:
-            return
+            return count * size
         fresh = self.pool.take(len(shared) + count - held, size)
         for at in shared:
             old, self.blocks[at] = self.blocks[at], fresh.pop()
@@ -48,6 +48,7 @@ class Pages:
                 storage.write([self.blocks[at]], storage.read([old], kept), kept)
             self.pool.drop([old])
         self.blocks += fresh
+        return count * size
 
     def wrote(self, end: int) -> None:
         pass

@@ -58,6 +58,9 @@ class PrefixIndex(Generic[P]):
     def __len__(self) -> int:
         return len(self._sorted)
 
+    def __contains__(self, prefix: object) -> bool:
+        return prefix in self._by_use
+
     def __iter__(self) -> Iterator[Prefix[P]]:
         return iter(self._sorted)
 

@@ -11,7 +11,7 @@ from stepfuse.config.errors import ConfigError, explain
 from stepfuse.config.loading import read_text
 from stepfuse.config.presets import Quantisation
 from stepfuse.runtime.cache.codecs import PLAIN, Affine, Codec, Turbo
-from stepfuse.runtime.cache.tensors import CacheSpec
+from stepfuse.runtime.cache.spec import CacheSpec
 
 
 class _Entry(Struct):

@@ -1,5 +1,6 @@
 """Unpaged KV: a row has one slot in the slab for its length class, where attention reads it."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from stepfuse.runtime.cache.block_pool import (
     Block,
     BlockPool,
     Budget,
+    Growth,
     NoRoom,
     StorageSpec,
     round_up,
@@ -99,23 +101,25 @@ class Slot:
         ring = self._store.ring
         return self._reach - self._store.slack - 1 if ring and self._reach > ring else 0
 
-    def reserve(self, start: int, end: int) -> None:
+    def reserve(self, start: int, end: int) -> int:
         store = self._store
         kind, width = store.class_for(end), store.width_for(end)
-        if self.blocks and kind > self._class and len(self.pool) == 1 and not store.slab(kind):
-            # Alone, the row takes its slab along, and never needs room for two copies.
+        alone = self.blocks and len(self.pool) == 1 and store.budget.growth is not Growth.AMPLE
+        if alone and kind > self._class and not store.slab(kind):
+            # Short of memory, the row takes its slab along, and needs no room for two copies.
             store.slabs[self._class], store.slabs[kind] = store.slabs[kind], self.pool
             self._class = kind
         if self.blocks and kind <= self._class:
             self.pool.widen(self.blocks[0], width)
-            return
-        pool = store.slab(kind)
-        blocks = pool.take(1, width)
-        if self.blocks:
-            if start:
-                pool.storage.write(blocks, self.pool.storage.read(self.blocks, start), start)
-            self.pool.drop(self.blocks)
-        self.pool, self.blocks, self._class = pool, blocks, kind
+        else:
+            pool = store.slab(kind)
+            blocks = pool.take(1, width)
+            if self.blocks:
+                if start:
+                    pool.storage.write(blocks, self.pool.storage.read(self.blocks, start), start)
+                self.pool.drop(self.blocks)
+            self.pool, self.blocks, self._class = pool, blocks, kind
+        return sys.maxsize if width == store.ring else width
 
     def wrote(self, end: int) -> None:
         self._reach = max(self._reach, end)

@@ -58,17 +58,19 @@ class Staged:
         """Queries before the border need plain KV, which an encoded row no longer has."""
         return max(self._now.floor, self._border if self._now is self._coded else 0)
 
-    def reserve(self, start: int, end: int) -> None:
+    def reserve(self, start: int, end: int) -> int:
+        writable = self._border
         if end > self._border:
-            self._coded.reserve(start if self._now is self._coded else 0, end)
+            writable = self._coded.reserve(start if self._now is self._coded else 0, end)
         if start < self._border:
-            self._plain.reserve(start, min(end, self._border))
-        elif self._now is self._plain:
+            return min(self._plain.reserve(start, min(end, self._border)), self._border)
+        if self._now is self._plain:
             plain = self._plain.extract(start)
             encoded = plain._replace(tensors=self._coded.pool.storage.encoded(plain.tensors))
             self._coded.insert(encoded, start, end)
             self._plain.release()
             self._now = self._coded
+        return writable
 
     def wrote(self, end: int) -> None:
         self._now.wrote(end)

@@ -29,8 +29,11 @@ class Saved(Protocol):
 class CacheEntry(Saved, Protocol):
     """One row's part of a store. A method that raises NoRoom has changed nothing that matters."""
 
-    def reserve(self, start: int, end: int) -> None:
-        """Make the positions from `start` to `end` writable, and keep those before."""
+    def reserve(self, start: int, end: int) -> int:
+        """Makes the positions from `start` to `end` writable, and keeps those before.
+
+        Returns the position up to which the row can then grow without reserving again.
+        """
 
     def save(self, length: int) -> Saved: ...
 

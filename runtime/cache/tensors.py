@@ -2,39 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import mlx.core as mx
 
 from stepfuse.runtime.cache.block_pool import Block, StorageSpec
-from stepfuse.runtime.cache.codecs import PLAIN, Codec, Layout, Parts
-
-
-class CacheSpec(NamedTuple):
-    """Layers that agree on all of this form a group, and share one store."""
-
-    heads: int
-    kv_heads: int
-    key_dim: int
-    value_dim: int
-    dtype: mx.Dtype
-    window: int | None
-    codec: Codec = PLAIN
-    band: int | None = None
-    """A token sees this far to either side. Unlike a window, it drops nothing."""
-
-    @property
-    def key_parts(self) -> int:
-        return len(self.codec.keys.layout(self.key_dim, self.dtype))
-
-    @property
-    def layout(self) -> Layout:
-        """Of one layer: its keys' parts, and then its values'."""
-        keys = self.codec.keys.layout(self.key_dim, self.dtype)
-        return keys + self.codec.values.layout(self.value_dim, self.dtype)
-
-    def encode(self, keys: mx.array, values: mx.array) -> Parts:
-        return self.codec.keys.encode(keys) + self.codec.values.encode(values)
+from stepfuse.runtime.cache.codecs import Parts
+from stepfuse.runtime.cache.spec import CacheSpec
 
 
 def storage_spec(spec: CacheSpec, layers: int, paged: bool) -> StorageSpec:
@@ -104,6 +77,13 @@ class PoolTensors:
                     part[0, :, :start].reshape(heads, -1, width, dim).swapaxes(0, 1)
                 )
             array[last : last + 1, :, : length - start] = part[:, :, start:length]
+        mx.async_eval(self.arrays)
+
+    def zero(self, indices: Sequence[int]) -> None:
+        self.__dict__.pop("addresses", None)
+        mx.synchronize()
+        for array in self.arrays:
+            array[mx.array(list(indices))] = 0
         mx.async_eval(self.arrays)
 
     def encoded(self, copy: Parts) -> Parts:

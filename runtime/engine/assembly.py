@@ -15,43 +15,37 @@ from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, Quantisation, denoising, resolve, unpacked
 from stepfuse.config.settings import DenoisingSettings, MemorySettings, Settings, byte_count
-from stepfuse.runtime.backends import startup
-from stepfuse.runtime.backends.cuda import attention as direct
-from stepfuse.runtime.backends.cuda.sampling import KernelSampler
+from stepfuse.runtime.backends.portable.backend import Backend
+from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.disk import DiskCache
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.cache.schemes import with_codecs
-from stepfuse.runtime.cache.tensors import CacheSpec
+from stepfuse.runtime.cache.spec import CacheSpec
 from stepfuse.runtime.engine import placement
 from stepfuse.runtime.engine.core import Engine
-from stepfuse.runtime.engine.costs import CostModel
+from stepfuse.runtime.engine.costs import ChunkSizer, CostModel
 from stepfuse.runtime.engine.messages import MAX_PROPOSED, EngineInfo
 from stepfuse.runtime.engine.placement import WINDOW_CHUNK
-from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.engine.scheduler import Scheduler
 from stepfuse.runtime.engine.warmup import warm_up
+from stepfuse.runtime.engine.worker import Worker
 from stepfuse.runtime.models.files import fingerprint
 from stepfuse.runtime.models.loading import Model
-from stepfuse.runtime.models.packed import PackedForward
 from stepfuse.runtime.models.vision import VisionEncoder, why_no_images
-from stepfuse.runtime.sampling.arrays import OnDevice, OnHost
-from stepfuse.runtime.sampling.sampler import Sampler
 
 
 @contextmanager
 def open_engine(
     folder: Path, settings: Settings, draft_folder: Path | None = None
 ) -> Iterator[tuple[Engine, EngineInfo]]:
-    device = startup.start()
-    engine, info = _assemble(folder, draft_folder, settings, device)
-    # MLX keeps freed buffers for reuse, by default up to nearly all memory.
-    spare = 2**31 if device.kind == "cuda" else 2**29
-    before = mx.set_cache_limit(spare)
+    backend = current_backend()
+    engine, info = _assemble(folder, draft_folder, settings, backend)
+    before = mx.set_cache_limit(backend.spare_bytes)
     try:
-        with _wired(device):
+        with backend.serving():
             log.info("warming up")
-            warm_up(engine, info, device)
+            warm_up(engine, info, backend.device)
             try:
                 yield engine, info
             finally:
@@ -65,22 +59,22 @@ def open_engine(
 
 
 def _assemble(
-    folder: Path, draft_folder: Path | None, settings: Settings, device: startup.Device
+    folder: Path, draft_folder: Path | None, settings: Settings, backend: Backend
 ) -> tuple[Engine, EngineInfo]:
-    load = partial(Model, dtype=settings.model.dtype, trusted=settings.model.trust_remote_code)
+    chosen, device = settings.model, backend.device
+    load = partial(Model, dtype=chosen.dtype, backend=backend, trusted=chosen.trust_remote_code)
     models = [load(each) for each in (folder, draft_folder) if each]
     model, vocabulary = models[0], models[0].vocabulary
-    composition, layers = _composition(models, settings, device)
+    composition, layers = _composition(models, settings, backend)
     encoder = None if why_no_images(folder) else VisionEncoder(folder, model.dtype)
     loaded: list[placement.Loaded] = []
     for each, own in zip(models, layers, strict=True):
         if own:
+            direct = composition.paged_kv and composition.paged_kv.direct
+            packing = backend.direct() if direct else backend
             try:
-                loaded.append(
-                    placement.packed(
-                        each, own, vocabulary, composition, device, None if loaded else encoder
-                    )
-                )
+                sighted = None if loaded else encoder
+                loaded.append(placement.packed(each, own, composition, packing, sighted))
                 continue
             except placement.Unpackable as reason:
                 each = load(each.folder)
@@ -89,11 +83,13 @@ def _assemble(
         log.info(why)
         if not loaded:
             composition = _without_pools(settings, composition, why, encoder)
-        loaded.append(placement.unpacked(each, vocabulary))
+        loaded.append(placement.unpacked(each, backend))
     mx.clear_cache()
 
-    budget = Budget(_budget(settings, device))
-    stores = [each.stores(budget) for each in loaded]
+    limit = settings.memory.kv_budget
+    budget = Budget(backend.default_budget() if limit is None else byte_count(limit))
+    runners = [each.runner(budget, vocabulary) for each in loaded]
+    stores = [runner.stores for runner in runners]
     disk = _disk(settings.memory, folder, layers[0], composition.kv)
     memory = KVCacheManager(
         budget, list(chain(*stores)), settings.memory.prefix_cache, device.min_hit, disk
@@ -103,23 +99,23 @@ def _assemble(
     if context < 2:
         least = sum(store.bytes_for(2) for store in stores[0])
         raise ConfigError(f"memory.kv_budget is {budget.limit} bytes, and one row needs {least}")
-    runners: list[ModelRunner] = []
-    for (forward, _, loras), held in zip(loaded, stores, strict=True):
-        row_chunk = WINDOW_CHUNK if any(store.forgets for store in held) else context
-        border = 0 if runners else composition.kv.quantized_kv_start
-        scheduler = Scheduler(composition, memory, device.chunk, row_chunk, border)
-        runners.append(
-            ModelRunner(forward, held, scheduler, CostModel(device.token_cost), loras, encoder)
-        )
-    arrays = OnHost() if device.kind == "cpu" else OnDevice()
-    kind = KernelSampler if device.kind == "cuda" else Sampler
-    sampler = kind(arrays, composition.vector_greedy_sampling)
+    sampler = backend.sampler(composition.vector_greedy_sampling)
+    workers: list[Worker] = []
+    for runner in runners:
+        row_chunk = WINDOW_CHUNK if any(store.forgets for store in runner.stores) else context
+        border = 0 if workers else composition.kv.quantized_kv_start
+        costs = CostModel(device.token_cost)
+        chunks = ChunkSizer(device.chunk, costs)
+        scheduler = Scheduler(composition, memory, chunks, row_chunk, border)
+        if workers:
+            workers[0].scheduler.rivals = scheduler
+        workers.append(Worker(runner, scheduler, costs, memory, sampler, backend.arrays))
     info = EngineInfo(
         fingerprint=fingerprint(folder, whole=False),
         kv_scheme=_scheme_name(composition.kv, layers[0]),
         device=device.kind,
         dtype=str(model.dtype).rpartition(".")[2],
-        packed=isinstance(loaded[0].forward, PackedForward),
+        packed=runners[0].packed,
         context=model.sees,
         adaptable=loaded[0].loras.shapes,
         vocab_size=vocabulary,
@@ -128,14 +124,14 @@ def _assemble(
         kv_budget=budget.limit,
         composition=composition,
     )
-    return Engine(runners, composition, memory, sampler, arrays), info
+    return Engine(workers, composition, memory, backend, encoder), info
 
 
 def _composition(
-    models: list[Model], settings: Settings, device: startup.Device
+    models: list[Model], settings: Settings, backend: Backend
 ) -> tuple[Composition, list[list[CacheSpec]]]:
     """With each model's layers, which are none if it can't be packed."""
-    (target, *drafters), chosen = models, settings.composition
+    (target, *drafters), chosen, device = models, settings.composition, backend.device
     denoises = target.sees != "causal"
     if denoises:
         composition = denoising(settings, device.kind, keeps_kv=target.sees == "blocks")
@@ -148,9 +144,10 @@ def _composition(
     layers = [each.survey.layers if each.survey else [] for each in models]
     if layers[0]:  # a drafter's KV stays plain: it is small, and can't change the output
         layers[0] = with_codecs(layers[0], composition.kv, target.folder)
-    if device.kind == "cuda" and not denoises:
+    if not denoises:
         has_sinks = any(each.survey and each.survey.has_sinks for each in models)
-        composition = resolve(chosen, "cuda", direct.obstacle(list(chain(*layers)), has_sinks))
+        obstacle = backend.direct_obstacle(list(chain(*layers)), has_sinks)
+        composition = resolve(chosen, device.kind, obstacle)
     return composition, layers
 
 
@@ -169,13 +166,6 @@ def _scheme_name(scheme: Quantisation, layers: list[CacheSpec]) -> str:
     return f"{scheme.name} {digest[:12]}" if scheme.override == "config" else scheme.name
 
 
-def _budget(settings: Settings, device: startup.Device) -> int:
-    if settings.memory.kv_budget is not None:
-        return byte_count(settings.memory.kv_budget)
-    # A discrete GPU's memory is ours. Main memory is shared with everything else that runs.
-    return int(startup.free_memory(device) * (0.8 if device.kind == "cuda" else 0.5))
-
-
 def _disk(
     settings: MemorySettings, folder: Path, layers: list[CacheSpec], scheme: Quantisation
 ) -> DiskCache | None:
@@ -187,17 +177,3 @@ def _disk(
     key = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]
     limit = byte_count(settings.prefix_cache_dir_size)
     return DiskCache(Path(settings.prefix_cache_dir).expanduser(), limit, key)
-
-
-@contextmanager
-def _wired(device: startup.Device) -> Iterator[None]:
-    """Keep macOS from paging the weights out, as mlx-lm does while it generates."""
-    if device.kind != "metal":
-        yield
-        return
-    before = mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
-    try:
-        yield
-    finally:
-        mx.synchronize()
-        mx.set_wired_limit(before)

@@ -1,4 +1,6 @@
-"""Learns what a forward costs, as a fixed time and a time for each token."""
+"""Learns what forwards cost, and sizes the chunks of prompts by that."""
+
+from collections import deque
 
 
 class CostModel:
@@ -30,3 +32,32 @@ class CostModel:
         slope = (products - tokens * seconds + doubt * usual) / (squares - tokens * tokens + doubt)
         slope = min(max(slope, usual / 8), seconds / tokens)
         return seconds - slope * tokens, slope
+
+
+class ChunkSizer:
+    """Chooses how many prompt tokens a forward takes, so that nothing waits long behind it."""
+
+    _STEP = 32
+    # The seconds that a chunk may take, and the multiple of a forward's fixed time that it may
+    # take in any case. Alone, it delays only a request that has yet to come.
+    _BESIDE_DECODE, _ALONE = (0.25, 3), (1.0, 10)
+
+    def __init__(self, most: int, decode: CostModel) -> None:
+        self.most, self._decode = most, decode
+        self._token_seconds: deque[float] = deque(maxlen=2)
+
+    def clear(self) -> None:
+        self._token_seconds.clear()
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        if tokens >= self._STEP:
+            self._token_seconds.append(seconds / tokens)
+
+    def size(self, most: int, beside_decode: bool) -> int:
+        """One slow chunk changes nothing, since it may have been compiling."""
+        if len(self._token_seconds) < 2:
+            return most
+        seconds, multiple = self._BESIDE_DECODE if beside_decode else self._ALONE
+        fixed, _ = self._decode.line() or (0, 0)
+        tokens = max(seconds, multiple * fixed) / max(min(self._token_seconds), 1e-9)
+        return min(max(int(tokens) // self._STEP, 1) * self._STEP, most)

@@ -1,44 +1,20 @@
 """The messages between request actors and the engine. They hold plain values only."""
 
-from typing import Annotated, Literal, NamedTuple
+import sys
+from typing import NamedTuple
 
-import numpy as np
-from msgspec import Meta, Struct, field
+from msgspec import Struct
 
 from stepfuse.config.presets import Composition
-from stepfuse.config.settings import Fraction, Penalty, Repetition, Temperature, TopK
+from stepfuse.runtime.models.files import Context
+from stepfuse.runtime.models.images import ImageInput
+from stepfuse.runtime.sampling.types import Logprob, Sampling
 
 MAX_PROPOSED = 64
-
-Context = Literal["causal", "blocks", "whole"]
-"""What a model's tokens see: those before, those up to their block's end, or the whole text."""
 
 
 class Message(Struct, frozen=True, kw_only=True, tag=True):
     pass
-
-
-class Sampling(Struct, frozen=True, kw_only=True):
-    temperature: Temperature = 1.0
-    top_p: Fraction = 1.0
-    top_k: TopK = 0
-    min_p: Fraction = 0.0
-    repetition_penalty: Repetition = 1.0
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = field(default_factory=dict)
-    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
-    """None for no logprobs, else the number of alternatives to give beside each token's."""
-
-
-class ImageInput(NamedTuple):
-    """An image, or one tile of it, that takes the place of `size` consecutive tokens."""
-
-    hash: str
-    size: int
-    grid: tuple[int, int] | None
-    """Its height and width in tokens, if those give their positions."""
-    pixels: np.ndarray
 
 
 class Open(Message, frozen=True, kw_only=True):
@@ -50,6 +26,10 @@ class Open(Message, frozen=True, kw_only=True):
     """The same for all choices of a request, and larger for a later request."""
     caller: str = ""
     """Callers get places in turn."""
+    priority: int = 0
+    """Among one caller's rows, the lower goes first."""
+    max_tokens: int = sys.maxsize
+    """The row ends with this many tokens after its prompt, if not before."""
     scope: str = ""
     """Rows share KV only within a scope. It names all that shapes KV beside the tokens."""
     adapter: str = ""
@@ -90,6 +70,19 @@ class Step(Message, frozen=True, kw_only=True):
     """The next Step will probably be just the sampled token."""
     masked_span: MaskedSpan | None = None
     """Sample its masked positions, and not the next token. `masks` are for the first of them."""
+    steps: int = 1
+    """Above 1, a burst: the engine goes on from its own samples, with the same mask each time."""
+    until: frozenset[int] = frozenset()
+    """A burst ends early with any of these tokens."""
+
+
+class Grant(Message, frozen=True):
+    """Changes how many outcomes the row's burst may give in all. One that has ended stays so.
+
+    A grant of 0 revokes the rest: the burst ends with the token that the engine is working on.
+    """
+
+    steps: int
 
 
 class Draft(Message, frozen=True, kw_only=True):
@@ -111,12 +104,6 @@ class Close(Message, frozen=True):
     pass
 
 
-class Logprob(NamedTuple):
-    token: int
-    logprob: float
-    top: tuple[tuple[int, float], ...]
-
-
 class Outcome(Message, frozen=True, kw_only=True):
     tokens: tuple[int, ...]
     """The accepted proposals and one more token, which is not in the KV yet."""
@@ -133,13 +120,15 @@ class Outcome(Message, frozen=True, kw_only=True):
     """Tokens of the row's first Step that a prefix hit supplied."""
     revealed: tuple[int, ...] = ()
     """After a block, where in it each of `tokens` belongs."""
+    continues: bool = False
+    """The burst goes on: the engine takes the last token as known, and another outcome follows."""
 
 
 class Failure(Message, frozen=True):
     reason: str
 
 
-Question = Open | Step | Draft | Close
+Question = Open | Step | Grant | Draft | Close
 Answer = Outcome | Drafted | Failure
 
 
@@ -180,13 +169,19 @@ class Share(NamedTuple):
     prefilling: bool
 
 
-class Report(Struct, frozen=True):
+class Report(Struct, frozen=True, kw_only=True):
+    """What one round of the engine did."""
+
     answers: dict[int, Answer]
+    awaited: list[int]
+    """The rows that take single steps and were just answered. They should soon send their next."""
     busy: bool
-    """Steps are still waiting, so the engine should be called again without new ones."""
+    """Some rows can go on without another message."""
+    stalled: bool
+    """But all of them wait for the disk cache."""
     stats: EngineStats
     costs: Costs
-    shares: list[Share]
+    forwards: list[list[Share]]
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

@@ -1,33 +1,36 @@
 """Checks at load that a forward of ours gives the stock model's logits."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 
+from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
-from stepfuse.runtime.cache.store import Store
+from stepfuse.runtime.engine.input_batch import NO_SETTINGS, Span
+from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.models.loading import PROBE_TOKENS, Model
-from stepfuse.runtime.models.own_cache import OwnCacheForward
-from stepfuse.runtime.models.packed import PackedForward, Span
 
 
 def fault(
-    model: Model, forward: PackedForward | OwnCacheForward, stores: list[Store]
+    model: Model, new_runner: Callable[[Budget, int], ModelRunner], backend: Backend
 ) -> str | None:
     """Rows at different positions share forwards: a chunk beside a token, then one each."""
-    memory = KVCacheManager(Budget(0), stores, caching=False, min_hit=1)
-    rows = [Sequence(stores, "") for _ in range(3)]
+    runner = new_runner(budget := Budget(2**62), model.vocabulary)
+    memory = KVCacheManager(budget, runner.stores, caching=False, min_hit=1)
+    rows = [Sequence(runner.stores, "") for _ in range(3)]
     got, positions = [], []
     try:
         for row in rows:
             row.tokens.extend(PROBE_TOKENS)
+            runner.batch.add(row, NO_SETTINGS)
             memory.reserve(row, len(PROBE_TOKENS))
         for sizes in ((3, 0, 1), (1, 2, 0), (1, 1, 0), (1, 1, 1)):
             spans = [Span(row, size, size) for row, size in zip(rows, sizes, strict=True) if size]
             own = [row.length + at for row, size, *_ in spans for at in range(size)]
-            graph = forward.build(spans, mx.array([PROBE_TOKENS[at] for at in own]))
-            assert graph.logits is not None
-            mx.eval(graph.everything)
-            got.append(graph.logits[:, : model.vocabulary])
+            output = runner.run(spans, mx.array([PROBE_TOKENS[at] for at in own]))
+            got.append(runner.logits(output.states[-1]))
+            mx.eval(got[-1], output.effects)
             positions += own
             for row, size, *_ in spans:
                 row.length += size
@@ -38,7 +41,6 @@ def fault(
     want = model.probe_logits[mx.array(positions), : logits.shape[1]]
     logits, want = (mx.where(mx.isinf(want), 0, each) for each in (logits, want))  # ruled out
     distance = float(mx.linalg.norm(logits - want) / mx.linalg.norm(want))
-    exact = model.dtype == mx.float32 and mx.default_device() == mx.cpu
-    if distance < (1e-3 if exact else 0.1):
+    if distance < (backend.tolerance if model.dtype == mx.float32 else 0.1):
         return None
     return f"its logits differ from the stock model's by {distance:.1%}"

@@ -1,56 +1,64 @@
-"""A model with its KV stores and its rows. The target is one lane, and a drafter another."""
+"""Runs one model's forwards. It returns hidden states, which the output head then consumes."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
+import mlx.core as mx
+
+from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.manager import Sequence
 from stepfuse.runtime.cache.store import Store
-from stepfuse.runtime.engine.costs import CostModel
+from stepfuse.runtime.engine.input_batch import InputBatch, Span
 from stepfuse.runtime.engine.messages import Open
-from stepfuse.runtime.engine.scheduler import Row, Scheduler
 from stepfuse.runtime.models.adapters import LoraWeights
-from stepfuse.runtime.models.own_cache import OwnCacheForward
+from stepfuse.runtime.models.forward import Forward, ForwardOutput
 from stepfuse.runtime.models.packed import PackedForward
-from stepfuse.runtime.models.vision import VisionEncoder
 
 
-@dataclass
 class ModelRunner:
-    forward: PackedForward | OwnCacheForward
-    stores: list[Store]
-    scheduler: Scheduler
-    costs: CostModel
-    loras: LoraWeights
-    encoder: VisionEncoder | None
-    rows: dict[int, Row] = field(default_factory=dict)
-
-    @property
-    def waiting(self) -> bool:
-        return any(row.step for row in self.rows.values())
-
-    @property
-    def has_windows(self) -> bool:
-        return isinstance(self.forward, PackedForward) and any(
-            store.forgets for store in self.stores
-        )
+    def __init__(
+        self,
+        forward: Forward,
+        head: Callable[[mx.array], mx.array],
+        loras: LoraWeights,
+        stores: list[Store],
+        budget: Budget,
+        vocabularies: tuple[int, int],
+    ) -> None:
+        """`vocabularies` are the model's own and the target's, which may be padded differently."""
+        self.forward, self.loras, self.stores = forward, loras, stores
+        self.packed = isinstance(forward, PackedForward)
+        self.batch = InputBatch(len(stores) * self.packed, budget)
+        self.rings = [at for at, store in enumerate(stores) if self.packed and store.forgets]
+        """The groups of layers that have sliding windows."""
+        self._head, (self._own, self._vocabulary) = head, vocabularies
 
     def sequence(self, opening: Open) -> Sequence:
         stops: tuple[int, ...] = ()
-        if isinstance(self.forward, OwnCacheForward) and self.stores[0].forgets:
+        if not self.packed and self.stores[0].forgets:
             # A repeat of the whole prompt must still feed its last token.
             stops = (*opening.borders, opening.prompt_length - 1)
         return Sequence(
             self.stores,
             opening.scope,
             may_persist=opening.may_persist,
-            adapter=opening.adapter,
-            images=opening.images,
             stops=stops,
             block_length=opening.block_length,
         )
 
-    def place(self, row: Row) -> tuple[int, int]:
-        """In this order, rows' slots are sliced rather than gathered."""
-        if isinstance(self.forward, OwnCacheForward):
-            return 0, 0
-        table = row.sequence.block_tables[0]
-        return table.pool.width, table.blocks[0].index
+    def run(
+        self, spans: list[Span], tokens: mx.array, chosen_layers: tuple[int, ...] = ()
+    ) -> ForwardOutput:
+        """Builds a forward of sequences that are in `batch`. The caller advances their lengths."""
+        for group in self.rings:
+            for span in spans:
+                span.sequence.block_tables[group].wrote(span.sequence.length + span.size)
+        if self._own < self._vocabulary:
+            tokens = mx.minimum(tokens, self._own - 1)
+        batch = self.batch.forward_batch(spans)._replace(chosen_layers=chosen_layers)
+        return self.forward.build(batch, tokens)
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        logits = self._head(hidden)
+        if (missing := self._vocabulary - self._own) > 0:
+            return mx.pad(logits, [(0, 0), (0, missing)], constant_values=-1e4)
+        return logits[:, : self._vocabulary] if missing else logits

@@ -1,172 +1,194 @@
 """Decides which rows share the next forward, and how many tokens each brings. No MLX here."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import count
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Container
+from itertools import islice
 
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
-from stepfuse.runtime.engine.messages import Logprob, MaskedSpan, Open, Share, Step
-
-# A row this close to caught up, past its prompt, counts as decoding.
-_DECODE_SPAN = 64
-
-
-@dataclass(eq=False)
-class Row:
-    id: int
-    open: Open
-    sequence: Sequence
-    step: Step | None = None
-    ahead: Any = None
-    """Logits that were computed before the Step that wants them came."""
-    scored: list[Logprob] = field(default_factory=list)
-    cached: int | None = None
-    answered: bool = False
-    retry_alone: bool = False
-    """It was in a forward that failed, and runs alone until it is answered."""
-
-    @property
-    def proposed(self) -> tuple[int, ...]:
-        return self.step.proposed if self.step else ()
-
-    @property
-    def masked_span(self) -> MaskedSpan | None:
-        return self.step.masked_span if self.step else None
-
-    @property
-    def uncommitted(self) -> tuple[int, ...]:
-        """The tokens that follow the step's known ones in its last forward."""
-        return self.masked_span.tokens if self.masked_span else self.proposed
-
-    @property
-    def first_wanted(self) -> int:
-        """The first position whose logits are still needed. A prefix hit stops before it."""
-        if self.masked_span:
-            return len(self.sequence.tokens)
-        unscored = self.step.score - len(self.scored) if self.step else 0
-        return len(self.sequence.tokens) - 1 - unscored
-
-    @property
-    def prefilling(self) -> bool:
-        sequence = self.sequence
-        if self.masked_span:
-            return sequence.behind > max(_DECODE_SPAN, sequence.block_length)
-        return sequence.length < self.open.prompt_length - 1 or sequence.behind > _DECODE_SPAN
+from stepfuse.runtime.engine.costs import ChunkSizer
+from stepfuse.runtime.engine.messages import Step
+from stepfuse.runtime.engine.queue import FairQueue
+from stepfuse.runtime.engine.rows import Row, Work
 
 
-class Work(NamedTuple):
-    row: Row
-    known: int
-    completes: bool
-    """These are the step's last known tokens, so its riders come along and it is sampled."""
-
-    @property
-    def share(self) -> Share:
-        row = self.row
-        known = self.known + bool(row.ahead)  # that one went into the forward that ran ahead
-        return Share(row.id, known, len(row.uncommitted) * self.completes, row.prefilling)
+class _MustPreempt(Exception):
+    pass
 
 
 class Scheduler:
+    """Schedules one model's rows."""
+
     def __init__(
         self,
         composition: Composition,
         memory: KVCacheManager,
-        chunk: int,
+        chunks: ChunkSizer,
         row_chunk: int,
         border: int = 0,
     ) -> None:
-        """No work has a row's tokens on both sides of the position `border`."""
-        self.preemptions, self.border = 0, border
-        self._composition, self._memory = composition, memory
-        self._chunk, self._row_chunk = chunk, row_chunk
+        """No row brings over `row_chunk` known tokens, or tokens on both sides of `border`."""
+        self.chunks, self.border = chunks, border
+        self.preemptions = 0
+        self.queued = 0
+        """How many rows had a step and no part in the last forward."""
+        self.loading = False
+        """Whether a row was left out of the last plan because it waits for the disk cache."""
+        self.waiting: set[Row] = set()
+        """The rows that have a step."""
+        self.started: dict[Row, None] = {}
+        """The rows that hold KV."""
+        self.rivals: Scheduler | None = None
+        """Another model's rows, which are the first to give up their memory."""
+        self._composition, self._memory, self._row_chunk = composition, memory, row_chunk
+        self._queue = FairQueue()
+        self._placed: list[Row] | None = None
         self._prefilled_last = False
+        self._turn = 0
 
-    def plan(self, rows: list[Row], drafter_rows: list[Row]) -> list[Work]:
-        """Empty only if no row has a Step, or the first can't fit even alone.
+    def add(self, row: Row) -> None:
+        self._queue.add(row)
 
-        `drafter_rows` rows belong to another model, and are the first to give up their memory.
+    def remove(self, row: Row) -> None:
+        self.set_step(row, None)
+        self._queue.remove(row)
+        self.started.pop(row, None)
+
+    def set_step(self, row: Row, step: Step | None) -> None:
+        row.step, self._placed = step, None
+        if step:
+            self.waiting.add(row)
+        else:
+            self.waiting.discard(row)
+
+    def placed(self) -> list[Row]:
+        """Returns the rows that may be in the next forward, in their order."""
+        if self._placed is None:
+            count = min(self._composition.max_rows, len(self.waiting))
+            self._placed = list(islice(self._queue, count))
+        return next(([row] for row in self._placed if row.retry_alone), self._placed)
+
+    def plan(self) -> list[Work]:
+        """Returns no work only if no row can run, or if the first can't fit even alone."""
+        return self._plan(None)
+
+    def plan_ahead(self, ahead: Container[Row]) -> list[Work]:
+        """Plans while some rows are being sampled. Those in `ahead` bring their sample.
+
+        Returns no work if a row would have to be preempted, since its sample may be on the way.
         """
-        return self._cut(self._admit(rows, drafter_rows))
-
-    def queue(self, rows: list[Row]) -> list[Row]:
-        """Rows with a place. Each caller's first goes before any second, and among a caller's, each
-        request's first choice does. Otherwise the oldest goes first."""
-        waiting = sorted((row for row in rows if row.step), key=lambda row: row.open.request)
-        if len(waiting) > 1:
-            waiting = _in_turns(_in_turns(waiting, "request"), "caller")
-        retrying = [row for row in waiting if row.retry_alone]
-        return retrying[:1] or waiting[: self._composition.max_rows]
+        try:
+            return self._plan(ahead)
+        except _MustPreempt:
+            return []
 
     def preempt(self, row: Row) -> None:
-        """The row keeps its tokens, and computes their KV again when it next runs."""
+        """Frees the row's KV. It keeps its tokens, and computes their KV when it next runs."""
         self._memory.release(row.sequence)
-        row.ahead = None
+        self.started.pop(row, None)
+        row.logits = None
 
     def before_border(self, sequence: Sequence, count: int) -> int:
-        """How many of its next `count` tokens can share a forward."""
+        """Returns how many of its next `count` tokens can share a forward."""
         ahead = (stop - sequence.length for stop in (self.border, *sequence.stops))
         return min([count, *(gap for gap in ahead if gap > 0)])
 
-    def _admit(self, rows: list[Row], drafter_rows: list[Row]) -> list[Row]:
-        placed, rows = self.queue(rows), rows + drafter_rows
+    def _plan(self, ahead: Container[Row] | None) -> list[Work]:
+        placed, memory = self.placed(), self._memory
         if starting := [row.sequence for row in placed if not row.sequence.entries]:
-            self._memory.expect(starting)
-        admitted: list[Row] = []
-        full = False
+            memory.expect(starting)
+        decode: list[Work] = []
+        prompts: list[Row] = []
+        full = self.loading = False
+        sampled = 0
         for at, row in enumerate(placed):
-            if not row.sequence.entries:
-                # Nothing starts ahead of a row that waits for memory, so that it can't starve.
-                busy = [other.sequence for other in admitted]
-                if full or self._memory.should_wait(row.sequence, row.first_wanted, busy):
-                    continue
-            if self._reserve(row, rows, placed, at):
-                admitted.append(row)
-            else:
+            sequence = row.sequence
+            if row.logits:
+                runs_ahead = ahead is not None and row in ahead
+                if runs_ahead and self._reserve(row, sequence.length + 1, placed, at, False):
+                    decode.append(Work(row, 1, True, False, True))
+                else:
+                    sampled += 1
+                continue
+            # Nothing starts ahead of a row that waits for memory, so that it can't starve.
+            if not sequence.entries and (full or self._should_wait(row, decode, prompts)):
+                continue
+            end = len(sequence.tokens) + len(row.uncommitted)
+            if not self._reserve(row, end, placed, at, may_preempt=ahead is None):
                 full = True
-        return admitted
-
-    def _reserve(self, row: Row, rows: list[Row], placed: list[Row], at: int) -> bool:
-        sequence = row.sequence
-        started = bool(sequence.entries)
-        end = len(sequence.tokens) + len(row.uncommitted)
-        while not self._memory.reserve(sequence, end, row.first_wanted):
-            # Rows without a place go first. Only a row that has begun displaces later running ones.
-            victims = (placed[at + 1 :] if started else []) + [r for r in rows if r not in placed]
-            victim = next((r for r in reversed(victims) if r.sequence.entries), None)
-            if victim is None:
-                return False
-            self.preempt(victim)
-            self.preemptions += 1
-        if row.cached is None:
-            row.cached = sequence.length
-        return True
-
-    def _cut(self, rows: list[Row]) -> list[Work]:
-        composition = self._composition
-        decode = [self._work(row, row.sequence.behind) for row in rows if not row.prefilling]
-        prefill = [row for row in rows if row.prefilling]
-        if decode and prefill and not composition.mixed_prefill:
-            decode, prefill = (decode, []) if self._prefilled_last else ([], prefill)
-        self._prefilled_last = bool(prefill)
-        budget = composition.mixed_token_budget if decode else self._chunk
-        work = decode
-        for row in prefill:
-            behind = row.sequence.behind
-            known = min(behind - composition.prefill_tail_split, budget, self._row_chunk)
-            if known > 0:
-                work.append(self._work(row, known + -known % row.sequence.block_length))
-                budget -= work[-1].known
+            elif row.prefilling:
+                prompts.append(row)
+            else:
+                decode.append(self._work(row, sequence.behind, prefilling=False))
+        if work := self._with_prompts(decode, prompts):
+            self.queued = len(self.waiting) - len(work) - sampled
         return work
 
-    def _work(self, row: Row, known: int) -> Work:
-        known = self.before_border(row.sequence, known)
-        return Work(row, known, known == row.sequence.behind)
+    def _should_wait(self, row: Row, decode: list[Work], prompts: list[Row]) -> bool:
+        busy = [*(work.row for work in decode if not work.ahead), *prompts]
+        if self._memory.should_wait(row.sequence, row.reusable, [each.sequence for each in busy]):
+            return True
+        loading = self._memory.is_loading(row.sequence, row.reusable)
+        self.loading |= loading
+        return loading
 
+    def _reserve(self, row: Row, end: int, placed: list[Row], at: int, may_preempt: bool) -> bool:
+        sequence = row.sequence
+        has_begun = bool(sequence.entries)
+        while not self._memory.reserve(sequence, end, 0 if has_begun else row.reusable):
+            # Rows without a place go first. Only a row that has begun displaces later running ones.
+            victim = self._victim(placed, placed[at + 1 :] if has_begun else [])
+            if victim is None:
+                return False
+            if not may_preempt:
+                raise _MustPreempt
+            victim[0].preempt(victim[1])
+            self.preemptions += 1
+        if not has_begun:
+            self.started[row] = None
+            row.cached = sequence.length if row.cached is None else row.cached
+        return True
 
-def _in_turns(rows: list[Row], owner: str) -> list[Row]:
-    turns: defaultdict[Any, Iterator[int]] = defaultdict(count)
-    return sorted(rows, key=lambda row: next(turns[getattr(row.open, owner)]))
+    def _victim(self, placed: list[Row], later: list[Row]) -> "tuple[Scheduler, Row] | None":
+        if self.rivals and self.rivals.started:
+            return self.rivals, next(reversed(self.rivals.started))
+        have_places = set(placed)
+        rows = [*later, *(row for row in self.started if row not in have_places)]
+        return next(((self, row) for row in reversed(rows) if row.sequence.entries), None)
+
+    def _with_prompts(self, decode: list[Work], prompts: list[Row]) -> list[Work]:
+        composition, beside_decode = self._composition, bool(decode)
+        if decode and prompts and not composition.mixed_prefill:
+            decode, prompts = (decode, []) if self._prefilled_last else ([], prompts)
+        self._prefilled_last = bool(prompts)
+        if not prompts:
+            return decode
+        most = composition.mixed_token_budget if decode else self.chunks.most
+        shares = self._share_out(prompts, self.chunks.size(most, beside_decode))
+        return decode + [
+            self._work(row, known + -known % row.sequence.block_length, prefilling=True)
+            for row, known in shares.items()
+        ]
+
+    def _share_out(self, prompts: list[Row], budget: int) -> Counter[Row]:
+        """Gives half of the budget to each caller's first prompt in turn, so that none starves, and
+        the rest to the shortest prompts, so that they pass long ones."""
+        firsts: dict[str, Row] = {}
+        for row in prompts:
+            firsts.setdefault(row.open.caller, row)
+        self._turn += 1
+        urgent = [r for r in prompts if r.open.priority == firsts[r.open.caller].open.priority]
+        urgent.sort(key=lambda row: row.sequence.behind)
+        in_turn = list(firsts.values())[self._turn % len(firsts)]
+        shares: Counter[Row] = Counter()
+        for row, most in [(in_turn, budget // 2), *((row, budget) for row in urgent + prompts)]:
+            wanted = row.sequence.behind - self._composition.prefill_tail_split
+            if (more := min(min(wanted, self._row_chunk) - shares[row], most, budget)) > 0:
+                shares[row] += more
+                budget -= more
+        return shares
+
+    def _work(self, row: Row, known: int, prefilling: bool) -> Work:
+        if known > 1:
+            known = self.before_border(row.sequence, known)
+        return Work(row, known, known == row.sequence.behind, prefilling)

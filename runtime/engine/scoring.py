@@ -7,27 +7,29 @@ import numpy as np
 
 from stepfuse.runtime.cache.manager import Sequence
 from stepfuse.runtime.engine.core import Engine
-from stepfuse.runtime.models.packed import PackedForward, Span
+from stepfuse.runtime.engine.input_batch import NO_SETTINGS, Span
 
 
 def teacher_forced(engine: Engine, tokens: list[int]) -> tuple[np.ndarray, float]:
     """Each position's logprobs, and the KV bytes that a token then takes."""
-    runner, parts = engine.runners[0], []
+    runner, parts = engine.target.runner, []
     sequence = Sequence(runner.stores, "", array("i", tokens))
+    runner.batch.add(sequence, NO_SETTINGS)
     while sequence.behind:
-        size = runner.scheduler.before_border(sequence, min(sequence.behind, 128))
+        size = engine.target.scheduler.before_border(sequence, min(sequence.behind, 128))
         if not engine.memory.reserve(sequence, len(tokens)):
             raise MemoryError("the text doesn't fit in memory.kv_budget")
         chunk = mx.array(tokens[sequence.length : sequence.length + size], mx.int32)
-        graph = runner.forward.build([Span(sequence, size, size)], chunk)
-        assert graph.logits is not None
-        mx.eval(graph.everything)
-        logits = np.array(graph.logits.astype(mx.float32))
+        output = runner.run([Span(sequence, size, size)], chunk)
+        mx.eval(output.effects)
+        logits = np.array(runner.logits(output.states[-1]).astype(mx.float32))
+        del output
         logits -= logits.max(axis=1, keepdims=True)
         parts.append(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))
         sequence.length += size
     held = runner.stores[0].bytes_for(len(tokens))
-    if isinstance(runner.forward, PackedForward):
+    if runner.packed:
         held = sum(table.pool.bytes_of(table.blocks) for table in sequence.block_tables)
+    runner.batch.remove(sequence)
     engine.memory.release(sequence)
     return np.concatenate(parts), held / len(tokens)

@@ -7,16 +7,22 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
+
+from stepfuse.runtime.engine.loop import EngineLoop
 
 T = TypeVar("T")
 
 
 class DeviceThread:
-    """Runs calls in order. A cancelled caller stops waiting, but a call that began goes on."""
+    """Runs calls in order, and the engine's loop while no call waits.
+
+    A cancelled caller stops waiting, but a call that began goes on.
+    """
 
     def __init__(self) -> None:
+        self._loop: EngineLoop | None = None
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._ended: Future[None] = Future()
         self._began: float | None = None
@@ -24,11 +30,18 @@ class DeviceThread:
 
     @property
     def busy_seconds(self) -> float:
-        """How long the call that it is in has taken."""
+        """How long the call or the round that it is in has taken."""
         return time.monotonic() - began if (began := self._began) else 0.0
 
-    async def call(self, function: Callable[[], T], then: Callable[[], None] | None = None) -> T:
-        """`then` runs right after `function`, while its result is on the way. It must not raise."""
+    def run_loop(self, loop: EngineLoop | None) -> None:
+        """Starts the loop, or with None stops it."""
+        self.submit(lambda: setattr(self, "_loop", loop))
+
+    def submit(self, function: Callable[[], None]) -> None:
+        """Has the thread call a function that never raises, and doesn't wait for that."""
+        self._calls.put(function)
+
+    async def call(self, function: Callable[[], T]) -> T:
         future: Future[T] = Future()
 
         def job() -> None:
@@ -39,9 +52,6 @@ class DeviceThread:
             except BaseException as error:
                 _drop_locals(error)
                 future.set_exception(error)
-            else:
-                if then:
-                    then()
 
         self._calls.put(job)
         return await asyncio.wrap_future(future)
@@ -52,9 +62,17 @@ class DeviceThread:
         self._calls.put(None)
         await asyncio.shield(asyncio.wrap_future(self._ended))
 
+    def _next_job(self) -> Callable[[], None] | None:
+        if not (loop := self._loop):
+            return self._calls.get()
+        try:
+            return self._calls.get(timeout=loop.seconds_to_next_round())
+        except Empty:
+            return loop.run_round
+
     def _serve(self) -> None:
         try:
-            while job := self._calls.get():
+            while job := self._next_job():
                 self._began = time.monotonic()
                 job()
                 self._began = None

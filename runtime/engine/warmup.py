@@ -17,10 +17,10 @@ from stepfuse.runtime.engine.messages import (
     MaskedSpan,
     Open,
     Question,
-    Sampling,
     Step,
 )
 from stepfuse.runtime.models.packed import PADDED_TOKENS, SIGHTINGS_TO_COMPILE
+from stepfuse.runtime.sampling.types import Sampling
 
 _BLOCK = 32
 _GREEDY = Sampling(temperature=0)
@@ -33,29 +33,29 @@ def warm_up(engine: Engine, info: EngineInfo, device: Device) -> None:
     border = info.composition.kv.quantized_kv_start
     for position in (1, border) if border else (0,):
         engine.move_border(position)
-        _exercise(_Drill(engine, info), info, device)
+        _exercise(_Traffic(engine, info), info, device)
         engine.reset()
 
 
-def _exercise(drill: "_Drill", info: EngineInfo, device: Device) -> None:
+def _exercise(traffic: "_Traffic", info: EngineInfo, device: Device) -> None:
     most = info.composition.max_rows
-    if device.kind == "cpu":
+    if not device.builds_per_shape:
         # A CPU builds only fused elementwise kernels, which vary with shapes only at 1.
         for rows in {1, min(2, most)}:
-            drill.run([2] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 1)
+            traffic.run([2] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 1)
     else:
         for rows in sorted({min(round_up(size), most) for size in range(1, most + 1)}):
-            drill.run([4] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 2)
+            traffic.run([4] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 2)
         for length in sorted({round_up(size) for size in range(8, device.chunk + 1)}):
             for _ in range(SIGHTINGS_TO_COMPILE if length <= PADDED_TOKENS else 1):
-                drill.run([length], _GREEDY, 1)
+                traffic.run([length], _GREEDY, 1)
         for sampling in (_GREEDY, Sampling(), Sampling(top_p=0.9), _EVERYTHING):
             for lengths in ([100], [40, 300, 300], [100] * 12):
                 for masked in (False, True):
-                    drill.run(lengths, sampling, 2, masked)
+                    traffic.run(lengths, sampling, 2, masked)
 
 
-class _Drill:
+class _Traffic:
     def __init__(self, engine: Engine, info: EngineInfo) -> None:
         self._engine, self._info, self._ids = engine, info, count(-(2**40))
 
@@ -92,7 +92,7 @@ class _Drill:
             messages += [(row, opening), (row, first)]
         while messages or any(left.values()):
             answers, messages = self._engine.step(messages).answers, []
-            self._engine.run_ahead()
+            self._engine.launch()
             for row, answer in answers.items():
                 if isinstance(answer, Failure):
                     raise ModelError(f"warming up, {answer.reason}")

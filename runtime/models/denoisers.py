@@ -6,8 +6,8 @@ import mlx.core as mx
 from mlx_lm.models import bailing_moe
 
 from stepfuse.config.errors import ModelError
-from stepfuse.runtime.engine.messages import Context
 from stepfuse.runtime.models import modernbert
+from stepfuse.runtime.models.files import Context
 
 CONTEXTS: dict[str, Context] = {"llada2_moe": "blocks", "modernbert": "whole"}
 

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -22,6 +22,10 @@ class _Outline(msgspec.Struct):
     model_type: str = ""
     text_config: dict[str, Any] | None = None
     vision_config: dict[str, Any] | None = None
+
+
+Context = Literal["causal", "blocks", "whole"]
+"""What a model's tokens see: those before, those up to their block's end, or the whole text."""
 
 
 def locate(model_id: str, with_code: bool = False) -> Path:

@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from stepfuse.runtime.backends.cpu.rows import activated
-from stepfuse.runtime.backends.cuda import kernels
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.projections import Projection, Projector
-from stepfuse.runtime.models.seam import Layer, Sight
+from stepfuse.runtime.models.seam import Layer, NetworkInputs
 
 _FAMILY = {f"mlx_lm.models.{name}" for name in ("llama", "qwen2", "qwen3")}
 _LINEAR = {
@@ -44,14 +42,13 @@ class FusedNetwork:
         self, model: Any, projector: Projector, loras: LoraWeights, axes: list[int] | None
     ) -> None:
         """`axes` says which of a token's three positions turns each of RoPE's frequencies."""
-        dtype, cuda_kernels = projector
+        dtype, backend = projector
         self._axes = axes
         trunk, args = model.model, model.args
         first = trunk.layers[0].self_attn
         self._dtype, self._eps, self._rope = dtype, float(args.rms_norm_eps), first.rope
         self._head_dim = first.q_proj.weight.shape[0] // first.n_heads
-        whole_vectors = cuda_kernels and args.hidden_size % 8 == 0
-        self._add_norm = kernels.add_norm if whole_vectors else _add_norm
+        self._add_norm = backend.add_norm(args.hidden_size)
         norms = [layer.input_layernorm for layer in trunk.layers] + [trunk.norm]
         self._first_norm, *next_norms = (norm.weight.astype(dtype) for norm in norms)
         self._blocks = [
@@ -66,15 +63,15 @@ class FusedNetwork:
         self._unit = (mx.arange(self._head_dim) < self._head_dim // 2).astype(mx.float32)
         mx.eval(self._first_norm, self._unit, self._embedding, self._rope)
 
-    def __call__(self, tokens: mx.array, layers: list[Layer], sight: Sight) -> mx.array:
-        count, eps = len(tokens), self._eps
-        rotary = Rotation(self._rope, sight.positions, self._unit, self._axes, eps)
-        h = self._embedding(tokens).astype(self._dtype)
+    def __call__(self, inputs: NetworkInputs, layers: list[Layer]) -> list[mx.array]:
+        count, eps = len(inputs.tokens), self._eps
+        rotary = Rotation(self._rope, inputs.rope_positions, self._unit, self._axes, eps)
+        h = self._embedding(inputs.tokens).astype(self._dtype)
         extras: list[mx.array] = []
-        if sight.image_tokens:
-            where, features = sight.image_tokens
+        if inputs.images:
+            where, features = inputs.images
             h[where], *extras = (features[:, at] for at in range(features.shape[1]))
-        x = mx.fast.rms_norm(h, self._first_norm, eps)
+        x, states = mx.fast.rms_norm(h, self._first_norm, eps), []
         for block, layer in zip(self._blocks, layers, strict=True):
             qkv = block.qkv(x).reshape(count, -1, self._head_dim)
             layer.output = layer.attention.fused(
@@ -85,7 +82,11 @@ class FusedNetwork:
             if extras:
                 delta = delta.at[where].add(extras.pop(0))
             h, x = self._add_norm(h, delta, block.next_norm, eps)
-        return self._head(layers[0].keep(x))
+            states.append(h)
+        return [inputs.keep(state) for state in (*(states[at] for at in inputs.chosen_layers), x)]
+
+    def head(self, hidden: mx.array) -> mx.array:
+        return self._head(hidden)
 
 
 class Rotation:
@@ -120,7 +121,9 @@ def _decoder_layer(
         return lambda x: loras.added(site, x, product(x))
 
     def hidden(x: mx.array) -> mx.array:
-        return activated(loras.added(halves, x, both(x))) if loras.changes(halves) else gated(x)
+        if loras.changes(halves):
+            return projector.backend.activated(loras.added(halves, x, both(x)))
+        return gated(x)
 
     halves = loras.site(f"layers.{index}.mlp.gate_proj", f"layers.{index}.mlp.up_proj")
     gated, both = projector.gated(layer.mlp.gate_proj, layer.mlp.up_proj)
@@ -142,10 +145,3 @@ def _decoder_layer(
     )
     mx.eval([part for part in block if isinstance(part, mx.array)])
     return block
-
-
-def _add_norm(
-    x: mx.array, delta: mx.array, weight: mx.array, eps: float
-) -> tuple[mx.array, mx.array]:
-    total = x + delta
-    return total, mx.fast.rms_norm(total, weight, eps)

@@ -1,16 +1,27 @@
-"""Where pictures lie among a row's tokens, and what that does to its positions. No MLX here."""
+"""Where images lie among a row's tokens, and what that does to its positions. No MLX here."""
 
 from array import array
 from collections.abc import Iterator, Sequence
 from hashlib import shake_128
+from typing import NamedTuple
 
 import numpy as np
 
 from stepfuse.runtime.cache.prefixes import Tokens
-from stepfuse.runtime.engine.messages import ImageInput
+
+
+class ImageInput(NamedTuple):
+    """An image, or one tile of it, that takes the place of `size` consecutive tokens."""
+
+    hash: str
+    size: int
+    grid: tuple[int, int] | None
+    """Its height and width in tokens, if those give their positions."""
+    pixels: np.ndarray
+
 
 Placed = Sequence[tuple[int, ImageInput]]
-"""Each picture with the position of its first token, in order."""
+"""Each image with the position of its first token, in order."""
 
 
 def stamp(tokens: Tokens, images: Placed) -> None:
@@ -21,7 +32,7 @@ def stamp(tokens: Tokens, images: Placed) -> None:
 
 
 def overlaps(images: Placed, start: int, end: int) -> Iterator[tuple[ImageInput, slice, int]]:
-    """Each picture with tokens in a span: which of them, and where in the span they begin."""
+    """Each image with tokens in a span: which of them, and where in the span they begin."""
     for first, image in images:
         low, high = max(first, start), min(first + image.size, end)
         if low < high:

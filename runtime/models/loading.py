@@ -9,13 +9,14 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from stepfuse.config.errors import ModelError
-from stepfuse.runtime.backends.cpu.linear import pack_layers
+from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.models import seam
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.denoisers import CONTEXTS, denoiser_classes
 from stepfuse.runtime.models.files import load_failure, read_json
 from stepfuse.runtime.models.fused import FusedNetwork, can_fuse
 from stepfuse.runtime.models.projections import Projector
+from stepfuse.runtime.models.stock import StockNetwork
 from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, text_classes
 
 PROBE_TOKENS = (11, 23, 5, 42, 17, 8)
@@ -24,7 +25,7 @@ PROBE_TOKENS = (11, 23, 5, 42, 17, 8)
 class Model:
     """A model's shape and its stock logits for `PROBE_TOKENS`. Its weights are not loaded yet."""
 
-    def __init__(self, folder: Path, dtype: str, trusted: bool = False) -> None:
+    def __init__(self, folder: Path, dtype: str, backend: Backend, trusted: bool = False) -> None:
         try:
             kind = read_json(folder / "config.json").get("model_type", "")
             classes = denoiser_classes if kind in CONTEXTS else kind in TEXT_MODELS and text_classes
@@ -37,7 +38,7 @@ class Model:
         self.folder, self.config = folder, config
         self.kind: str = config["model_type"]
         self.sees = CONTEXTS.get(self.kind, "causal")
-        self.dtype = self._compute_type(dtype)
+        self.dtype = self._compute_type(dtype, backend)
         text = config.get("text_config") or config
         names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
         self.context: int = next((text[name] for name in names if text.get(name)), 4096)
@@ -62,36 +63,32 @@ class Model:
             raise ModelError(f"mlx-lm can't run this {self.kind} model here: {error}") from error
         self.vocabulary = self.probe_logits.shape[1]
 
-    def network(self, cuda_kernels: bool) -> tuple[seam.Network, LoraWeights]:
-        """Load the weights for packed tokens. This or `stock` can be done once."""
+    def network(self, backend: Backend) -> tuple[seam.Network, LoraWeights]:
+        """Loads the weights for packed tokens. This or `stock` can be done once."""
         if not can_fuse(self._model):
-            model, loras = self.stock()
-            return seam.StockNetwork(model), loras
-        model, projector = vars(self).pop("_model"), Projector(self.dtype, cuda_kernels)
+            return self.stock(backend)
+        model, projector = vars(self).pop("_model"), Projector(self.dtype, backend)
         loras = LoraWeights(model, projector)
         return FusedNetwork(model, projector, loras, rope_axes(self.config)), loras
 
-    def stock(self) -> tuple[Any, LoraWeights]:
-        """Load the weights into mlx-lm's own model."""
-        unused = {id(layer) for layer in pack_layers(self._model, self.dtype)}
+    def stock(self, backend: Backend) -> tuple[StockNetwork, LoraWeights]:
+        """Loads the weights into mlx-lm's own model."""
+        unused = {id(layer) for layer in backend.speed_up(self._model, self.dtype)}
         self._cast()
         model = vars(self).pop("_model")
         for module in model.modules():
             skipped = ("weight", "scales", "biases") if id(module) in unused else ()
             mx.eval([v for k, v in module.items() if isinstance(v, mx.array) and k not in skipped])
-        loras = LoraWeights(model, Projector(self.dtype, cuda_kernels=False))
+        loras = LoraWeights(model, Projector(self.dtype, backend))
         loras.wrap(model)
-        return model, loras
+        return StockNetwork(model), loras
 
-    def _compute_type(self, chosen: str) -> mx.Dtype:
+    def _compute_type(self, chosen: str, backend: Backend) -> mx.Dtype:
         if chosen != "auto":
             named: mx.Dtype = getattr(mx, chosen)
             return named
-        if mx.default_device() == mx.cpu:
-            return mx.float32
         weights: Any = tree_flatten(self._model.parameters())
-        half = any(weight.dtype == mx.float16 for _, weight in weights)
-        return mx.float16 if half else mx.bfloat16
+        return backend.default_dtype(any(weight.dtype == mx.float16 for _, weight in weights))
 
     def _cast(self) -> None:
         allowed = getattr(self._model, "cast_predicate", lambda _: True)

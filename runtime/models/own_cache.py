@@ -1,100 +1,121 @@
 """The forward of a model that keeps its own caches: decode rows together, the others alone."""
 
-from functools import cache
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_flatten
 
 from stepfuse.runtime.cache.manager import Sequence
 from stepfuse.runtime.cache.own import Batch, OwnCaches, leaves
 from stepfuse.runtime.cache.slabs import length_class
 from stepfuse.runtime.models.adapters import LoraWeights
-from stepfuse.runtime.models.packed import ForwardOutput, Span
-from stepfuse.runtime.models.seam import widened
+from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
+from stepfuse.runtime.models.stock import StockNetwork
 
-# Up to this many settled tokens ride with a step's last ones, and are fed again after a rollback.
-_RIDERS = 8
+# Up to this many settled tokens share a call with a step's last ones, and so are fed again after a
+# rollback. More get a call of their own.
+_FED_AGAIN = 8
 # Rows in a batch are padded to the longest, so they are grouped as slabs' rows are.
 _SHORT = 1024
+
+_States = list[mx.array]
+
+
+class _Part(NamedTuple):
+    """One row's tokens in a forward. The last `wanted` of them return their states."""
+
+    sequence: Sequence
+    first: int
+    size: int
+    wanted: int
+    adapter: str
 
 
 class OwnCacheForward:
     runs_ahead = False
 
-    def __init__(self, model: Any, loras: LoraWeights, own: int, vocabulary: int) -> None:
-        """The model has `own` logits, and must give `vocabulary`."""
+    def __init__(self, network: StockNetwork, loras: LoraWeights) -> None:
         self.grouping: int | None = 4
         """The axes of the mask that a batch of decode rows needs, or None if they can't be one."""
-        self._model, self._loras, self._own, self._vocabulary = model, loras, own, vocabulary
+        self._network, self._loras = network, loras
 
-    def build(self, spans: list[Span], tokens: mx.array) -> ForwardOutput:
-        starts = accumulate((span.size for span in spans), initial=0)
-        groups: dict[int, list[tuple[Span, int]]] = {}
-        for at, (span, start) in enumerate(zip(spans, starts, strict=False)):
-            decodes = self.grouping and span.size == span.wanted == 1 and span.sequence.length
-            kind = length_class(span.sequence.length, _SHORT) if decodes else -1 - at
-            groups.setdefault(kind, []).append((span, start))
-        found: dict[int, mx.array] = {}
-        states: list[Any] = []
+    def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
+        groups: dict[int, list[_Part]] = {}
+        for at, part in enumerate(_parts(batch)):
+            decodes = self.grouping and part.size == part.wanted == 1 and part.sequence.length
+            kind = length_class(part.sequence.length, _SHORT) if decodes else -1 - at
+            groups.setdefault(kind, []).append(part)
+        found: dict[int, _States] = {}
+        effects: list[Any] = []
+        call = partial(self._call, chosen=batch.chosen_layers, effects=effects)
         for group in groups.values():
             if len(group) > 1:
-                found |= self._together(group, tokens, states)
+                found |= self._together(group, tokens, call)
             else:
-                (span, start), *_ = group
-                found[start] = self._alone(span, tokens[start : start + span.size], states)
-        wanted = [part for _, part in sorted(found.items()) if len(part)]
-        if not wanted:
-            return ForwardOutput(None, tokens, states, False)
-        logits = widened(mx.concatenate(wanted), self._vocabulary)
-        return ForwardOutput(logits, tokens, [logits, states], False)
+                found[group[0].first] = self._alone(group[0], tokens, call)
+        wanted = [states for _, states in sorted(found.items()) if len(states[0])]
+        states = [mx.concatenate(list(layer)) for layer in zip(*wanted, strict=True)]
+        return ForwardOutput(states, tokens, effects, False)
 
     def rewind(self, sequence: Sequence) -> None:
-        """After a rejection. The tokens since the last snapshot become known ones again."""
+        """After a rejection, the tokens since the last snapshot become known ones again."""
         if sequence.entries:
             sequence.length = _own(sequence).rewind(sequence.length)
 
-    def _alone(self, span: Span, tokens: mx.array, states: list[Any]) -> mx.array:
-        sequence, own = span.sequence, _own(span.sequence)
-        # A call of their own spares these tokens the output head, and any later rollback.
-        settled = min(span.size - span.wanted, sequence.settled - own.length)
-        if _RIDERS < settled < span.size:
-            self._call(tokens[None, :settled], own.caches, [sequence], states)
+    def _alone(self, part: _Part, tokens: mx.array, call: Callable[..., _States]) -> _States:
+        sequence, own = part.sequence, _own(part.sequence)
+        tokens = tokens[part.first : part.first + part.size]
+        settled = min(part.size - part.wanted, sequence.settled - own.length)
+        if _FED_AGAIN < settled < part.size:
+            call(tokens[None, :settled], own.caches, [part])
             own.length, tokens = own.length + settled, tokens[settled:]
         _mark(sequence, len(tokens))
-        logits = self._call(tokens[None], own.caches, [sequence], states)[0]
+        states = call(tokens[None], own.caches, [part])
         own.length += len(tokens)
-        return logits[len(tokens) - span.wanted :]
+        return [state[0, len(tokens) - part.wanted :] for state in states]
 
     def _together(
-        self, group: list[tuple[Span, int]], tokens: mx.array, states: list[Any]
-    ) -> dict[int, mx.array]:
-        starts = {span.sequence: start for span, start in group}
-        for sequence in starts:
-            _mark(sequence, 1)
-        members = {_own(sequence): sequence for sequence in starts}
+        self, group: list[_Part], tokens: mx.array, call: Callable[..., _States]
+    ) -> dict[int, _States]:
+        for part in group:
+            _mark(part.sequence, 1)
+        members = {_own(part.sequence): part for part in group}
         batch = next(iter(members)).batch
         if not batch or set(batch.members) != set(members):
             batch = Batch(list(members))
             for leaf in leaves(batch.caches) if self.grouping == 5 else ():
                 leaf.__class__ = _with_deeper_mask(leaf.__class__)
-        rows = [members[member] for member in batch.members]
-        own = tokens[mx.array([starts[row] for row in rows])]
-        logits = self._call(own[:, None], batch.caches, rows, states)
+        parts = [members[member] for member in batch.members]
+        own = tokens[mx.array([part.first for part in parts])]
+        states = call(own[:, None], batch.caches, parts)
         for member in members:
             member.length += 1
-        return {starts[row]: logits[at] for at, row in enumerate(rows)}
+        return {part.first: [state[at] for state in states] for at, part in enumerate(parts)}
 
     def _call(
-        self, tokens: mx.array, caches: list[Any], rows: list[Sequence], states: list[Any]
-    ) -> mx.array:
-        slots = [self._loras.slot(row.adapter) for row in rows for _ in range(tokens.shape[1])]
+        self,
+        tokens: mx.array,
+        caches: list[Any],
+        parts: list[_Part],
+        chosen: tuple[int, ...],
+        effects: list[Any],
+    ) -> _States:
+        slots = [self._loras.slot(part.adapter) for part in parts for _ in range(tokens.shape[1])]
         with self._loras.applying(mx.array(slots) if max(slots) >= 0 else None):
-            logits: mx.array = self._model(mx.minimum(tokens, self._own - 1), cache=caches)
+            states = self._network.states(tokens, caches, chosen)
         held: Any = tree_flatten([getattr(each, "state", None) for each in caches])
-        states += [array for _, array in held if isinstance(array, mx.array)]
-        return logits
+        effects += [array for _, array in held if isinstance(array, mx.array)]
+        return states
+
+
+def _parts(batch: ForwardBatch) -> Iterator[_Part]:
+    ends = batch.sizes.cumsum()
+    wanted = np.diff(batch.wanted.searchsorted(ends), prepend=0)
+    columns = (column.tolist() for column in (ends - batch.sizes, batch.sizes, wanted))
+    return map(_Part, batch.sequences, *columns, batch.adapters or [""] * len(ends))
 
 
 @cache

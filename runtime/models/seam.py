@@ -14,10 +14,10 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.backends.attention import Attention
-from stepfuse.runtime.cache.tensors import CacheSpec
+from stepfuse.runtime.cache.spec import CacheSpec
 
 Keep = Callable[[mx.array], mx.array]
-"""Picks the tokens whose logits are wanted."""
+"""Picks the tokens whose hidden states are wanted."""
 
 
 class Window(NamedTuple):
@@ -38,9 +38,8 @@ class Handle:
     keys: mx.array
     values: mx.array
 
-    def __init__(self, offset: mx.array, keep: Keep) -> None:
+    def __init__(self, offset: mx.array) -> None:
         self.offset = offset
-        self.keep = keep
 
     def make_mask(self, _count: int, window_size: int | None = None, **_: Any) -> Window:
         return Window(window_size)
@@ -58,8 +57,8 @@ class Layer(Handle):
 
     output: mx.array
 
-    def __init__(self, offset: mx.array, keep: Keep, attention: Attention, index: int) -> None:
-        super().__init__(offset, keep)
+    def __init__(self, offset: mx.array, attention: Attention, index: int) -> None:
+        super().__init__(offset)
         self.attention = attention
         self.index = index
 
@@ -68,55 +67,22 @@ class Layer(Handle):
         return self.output
 
 
-class Sight(NamedTuple):
-    """What pictures change in a forward. Only the fused decoder is given any."""
-
-    positions: mx.array
-    """For RoPE: `[tokens]`, or `[3, tokens]` with time, height and width."""
-    image_tokens: tuple[mx.array, mx.array] | None
-    """The indices of pictures' tokens, and their features."""
+class NetworkInputs(NamedTuple):
+    tokens: mx.array
+    rope_positions: mx.array
+    """`[tokens]`, or `[3, tokens]` with time, height and width."""
+    images: tuple[mx.array, mx.array] | None
+    """The indices of images' tokens, and their features. Only the fused decoder is given any."""
+    keep: Keep
+    chosen_layers: tuple[int, ...]
 
 
 class Network(Protocol):
-    def __call__(self, tokens: mx.array, layers: list[Layer], sight: Sight) -> mx.array:
-        """Logits `[kept tokens, vocabulary]`."""
+    def __call__(self, inputs: NetworkInputs, layers: list[Layer]) -> list[mx.array]:
+        """Returns the kept tokens' states after each chosen layer, and then their final ones."""
 
-
-def fitted(network: Network, own: int, vocabulary: int) -> Network:
-    """A network with `own` logits, made to take and give the tokens of a differently padded one."""
-
-    def call(tokens: mx.array, layers: list[Layer], sight: Sight) -> mx.array:
-        return widened(network(mx.minimum(tokens, own - 1), layers, sight), vocabulary)
-
-    return network if own == vocabulary else call
-
-
-def widened(logits: mx.array, vocabulary: int) -> mx.array:
-    if (missing := vocabulary - logits.shape[1]) > 0:
-        return mx.pad(logits, [(0, 0), (0, missing)], constant_values=-1e4)
-    return logits[:, :vocabulary]
-
-
-class StockNetwork:
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        # The module that holds the layers returns hidden states, and the output head comes after.
-        holders = (m for m in model.modules() if any(v is model.layers for v in m.values()))
-        trunk = next((m for m in holders if m is not model), None)
-        self._trunk_keeps = trunk is not None
-        self._keep: Keep = lambda hidden: hidden
-        if trunk is not None:
-            stock = type(trunk).__call__
-
-            def call(*args: Any, **kwargs: Any) -> mx.array:
-                return self._keep(stock(*args, **kwargs))
-
-            trunk.__class__ = type(type(trunk).__name__, (type(trunk),), {"__call__": call})
-
-    def __call__(self, tokens: mx.array, layers: list[Layer], sight: Sight) -> mx.array:
-        self._keep = layers[0].keep
-        logits: mx.array = self._model(tokens[:, None], cache=layers).squeeze(1)
-        return logits if self._trunk_keeps else layers[0].keep(logits)
+    def head(self, hidden: mx.array) -> mx.array:
+        """Turns final hidden states into logits."""
 
 
 class Survey(NamedTuple):
@@ -148,7 +114,7 @@ class _Scout(Handle):
     has_sinks = False
 
     def __init__(self, offset: mx.array, ring: int | None) -> None:
-        super().__init__(offset, lambda hidden: hidden)
+        super().__init__(offset)
         self._ring = ring
 
     def attend(self, queries: mx.array, scale: float, mask: Any, sinks: Any) -> mx.array:

@@ -11,8 +11,8 @@ import mlx.core as mx
 
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.backends.cpu.linear import pack_layers
-from stepfuse.runtime.engine.messages import ImageInput
 from stepfuse.runtime.models.files import read_json
+from stepfuse.runtime.models.images import ImageInput
 
 TEXT_MODELS = {
     "idefics3": "llama",

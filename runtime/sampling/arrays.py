@@ -28,8 +28,9 @@ class OnDevice:
         """Join elementwise operations into one kernel."""
         return mx.compile(function, shapeless=True)
 
-    def put(self, target: Any, columns: Any, values: Any) -> Any:
-        return mx.put_along_axis(target, columns, values, axis=1)
+    def put(self, target: Any, index: Any, values: Any) -> Any:
+        """Returns a copy of a flat array, with some of its elements replaced."""
+        return mx.put_along_axis(target, index, values, axis=0)
 
     def start(self, *arrays: Any) -> None:
         mx.async_eval(*arrays)
@@ -46,9 +47,9 @@ class OnHost(OnDevice):
     def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
-    def put(self, target: Any, columns: Any, values: Any) -> Any:
+    def put(self, target: Any, index: Any, values: Any) -> Any:
         target = target.copy()
-        np.put_along_axis(target, columns, values, axis=1)
+        target[index] = values
         return target
 
     def start(self, *arrays: Any) -> None:

@@ -21,7 +21,8 @@ from stepfuse import Delta, Done, Request, Runtime
 from stepfuse.actors.grammar.matcher import Matcher
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.engine.core import Engine
-from stepfuse.runtime.engine.messages import Open, Sampling, Step
+from stepfuse.runtime.engine.messages import Open, Step
+from stepfuse.runtime.sampling.types import Sampling
 from support.engines import PAGED
 from support.models import EOS, stock_greedy, tokens_for
 from support.serving import assert_same, opened, until

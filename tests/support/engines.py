@@ -8,7 +8,8 @@ import pytest
 
 from stepfuse import Config
 from stepfuse.runtime.engine.assembly import open_engine
-from stepfuse.runtime.engine.messages import Close, Draft, Open, Sampling, Step
+from stepfuse.runtime.engine.messages import Close, Draft, Open, Step
+from stepfuse.runtime.sampling.types import Sampling
 
 ON_CUDA = mx.cuda.is_available()
 needs_cuda = pytest.mark.skipif(not ON_CUDA, reason="needs an NVIDIA GPU")
@@ -63,7 +64,7 @@ class Driver:
         """One forward. Returns the answers."""
         messages, self._output = self._output, []
         self.report = self.engine.step(messages)
-        self.engine.run_ahead()
+        self.engine.launch()
         assert self.report.stats.kv_bytes <= self.info.kv_budget
         return self.report.answers
 

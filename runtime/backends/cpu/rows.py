@@ -1,30 +1,24 @@
-"""Functions of rows that take the vector kernels in sgemm.c where they can. MLX's are scalar."""
+"""Softmax and the gated activation through the vector kernels in sgemm.c. MLX's are scalar."""
 
 from functools import cache
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from stepfuse.runtime.backends.cpu import blas
 
 
 def softmax(scores: mx.array) -> mx.array:
-    if not _fits(scores, 16):
-        return mx.softmax(scores, -1, precise=True)
     return _through_sgemm(scores, gated=False)
 
 
 def activated(both: mx.array) -> mx.array:
-    """`silu(gate) * up`, from the two side by side."""
-    if _fits(both, 32):
-        return _through_sgemm(both, gated=True)
-    gate, up = mx.split(both, 2, axis=-1)
-    out: mx.array = nn.silu(gate) * up
-    return out
+    """Returns `silu(gate) * up`, from the two side by side."""
+    return _through_sgemm(both, gated=True)
 
 
-def _fits(x: mx.array, multiple: int) -> bool:
+def fits(x: mx.array, multiple: int) -> bool:
+    """Whether a kernel that takes `multiple` elements at a time can read these rows."""
     return blas.library is not None and x.dtype == mx.float32 and x.shape[-1] % multiple == 0
 
 

@@ -1,17 +1,17 @@
-"""The reader whose kernels write and read pages in place, whatever the rows' lengths."""
+"""The attention backend whose kernels write and read pages in place, whatever the rows' lengths."""
 
 from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
 
-from stepfuse.runtime.backends.attention import Inputs, Ints, Rotary, Run
+from stepfuse.runtime.backends.attention import Inputs, Ints, PoolRows, Rotary, spread
 from stepfuse.runtime.backends.cuda.kernels import kernel
 from stepfuse.runtime.cache.codecs import Affine
-from stepfuse.runtime.cache.tensors import CacheSpec
+from stepfuse.runtime.cache.spec import CacheSpec
 
 TILE = 16
-"""Queries and keys that a warp takes at a time. Cells must hold a multiple of it."""
+"""Queries and keys that a warp takes at a time. Blocks must hold a multiple of it."""
 
 # Enough warps to fill an H100 a few times over. Fewer tiles than this are split along their keys.
 _WARPS = 4096
@@ -40,7 +40,7 @@ class AttentionMetadata(NamedTuple):
     splits: int
     setup: Ints
     places: Ints
-    """Each token's cell and offset."""
+    """Each token's block and offset."""
     tiles: Ints
     """Each tile's first query and its count, and the start and length of its page table."""
     page_tables: Ints
@@ -49,9 +49,12 @@ class AttentionMetadata(NamedTuple):
 class DirectAttentionBackend:
     in_place = True
 
-    def plan(self, runs: list[Run], inputs: Inputs) -> tuple[AttentionMetadata, ...]:
-        size = inputs.padded_size or sum(run.size for run in runs)
-        return tuple(self._plan(*pair, size, inputs) for pair in inputs.by_pool(runs).items())
+    def plan(
+        self, pools: list[PoolRows], reach: np.ndarray | None, inputs: Inputs
+    ) -> tuple[AttentionMetadata, ...]:
+        assert reach is None, "the kernels are causal"
+        size = inputs.padded_size or sum(int(rows.sizes.sum()) for rows in pools)
+        return tuple(self._plan(rows, size, inputs) for rows in pools)
 
     def attention(
         self,
@@ -62,30 +65,27 @@ class DirectAttentionBackend:
     ) -> "DirectAttention":
         return DirectAttention([_Pages(plan, ints, positions, pools[plan.pool]) for plan in plans])
 
-    def _plan(self, pool: int, runs: list[Run], size: int, inputs: Inputs) -> AttentionMetadata:
-        spec = inputs.pools[pool].spec
+    def _plan(self, rows: PoolRows, size: int, inputs: Inputs) -> AttentionMetadata:
+        spec, width, counts = rows.tensors.spec, rows.width, rows.counts
         group = spec.heads // spec.kv_heads
-        width = runs[0].table.pool.width
-        places = [(-1, 0)] * size
-        tiles: list[tuple[int, int, int, int]] = []
-        tables: list[int] = []
-        for run in runs:
-            table = [block.index for block in run.table.blocks]
-            places[run.first : run.first + run.size] = [
-                (table[p // width % len(table)], p % width) for p in range(run.start, run.end)
-            ]
-            end = (run.first + run.size) * group
-            for first in range(run.first * group, end, TILE):
-                tiles.append((first, min(TILE, end - first), len(tables), len(table)))
-            tables += table
-        if inputs.padded_size:
-            tiles += [(0, 0, 0, 0)] * (inputs.padded_size * -(-group // TILE) - len(tiles))
+        tokens, blocks, offsets = rows.places()
+        places = np.full((size, 2), -1, np.int32)
+        places[tokens, 0], places[tokens, 1] = blocks, offsets
+        row, nth = spread(-(-rows.sizes * group // TILE))
+        tiles = np.zeros((size * -(-group // TILE) if inputs.padded_size else len(row), 4), int)
+        tiles[: len(row)].T[:] = (
+            rows.firsts[row] * group + nth * TILE,
+            np.minimum(rows.sizes[row] * group - nth * TILE, TILE),
+            (counts.cumsum() - counts)[row],
+            counts[row],
+        )
+        tables = rows.tables[np.arange(rows.tables.shape[1]) < counts[:, None]]
         padded = np.zeros(max(8192, 1 << len(tables).bit_length()), np.int32)
         padded[: len(tables)] = tables
         fewest = 4 if inputs.padded_size else 1  # most of its tiles may be empty
         splits = min(max(_WARPS // (len(tiles) * spec.kv_heads), fewest), _MOST_SPLITS)
         parts = (inputs.ints(values) for values in ([width, splits], places, tiles, padded))
-        return AttentionMetadata(spec, pool, splits, *parts)
+        return AttentionMetadata(spec, inputs.pool(rows), splits, *parts)
 
 
 class DirectAttention:

@@ -1,11 +1,13 @@
 """Attention as products and a softmax, over keys and values in any codec."""
 
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
-from stepfuse.runtime.backends.cpu.rows import softmax
 from stepfuse.runtime.cache.codecs import Affine, Codec, Parts, Plain
+
+Softmax = Callable[[mx.array], mx.array]
 
 TILE = 512
 # For more queries than this, decoding once and multiplying is quicker than reading codes for each.
@@ -13,7 +15,14 @@ _FEW_QUERIES = 8
 
 
 def attend(
-    q: mx.array, keys: Parts, values: Parts, codec: Codec, mask: mx.array, sinks: Any, direct: bool
+    q: mx.array,
+    keys: Parts,
+    values: Parts,
+    codec: Codec,
+    mask: mx.array,
+    sinks: Any,
+    direct: bool,
+    softmax: Softmax,
 ) -> mx.array:
     """`q` is scaled, and like the result is `[rows, kv_heads, queries, dim]`: the heads that share
     a KV head are the rows of one matrix. `mask` is added to the scores, and `sinks` is

@@ -1,26 +1,22 @@
-"""The reader made of ordinary MLX operations. Slabs are read where they lie; pages are gathered."""
+"""Attention from ordinary MLX operations. Slabs are read where they lie; pages are gathered."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from stepfuse.config.presets import DeviceKind
-from stepfuse.runtime.backends.attention import Inputs, Ints, Rotary, Run, Selection, select
-from stepfuse.runtime.backends.portable.attend import attend
+from stepfuse.runtime.backends.attention import Inputs, Ints, PoolRows, Rotary, Selection, select
+from stepfuse.runtime.backends.portable.attend import Softmax, attend
 from stepfuse.runtime.backends.startup import Device
 from stepfuse.runtime.cache.codecs import PLAIN
 from stepfuse.runtime.cache.slabs import length_class
-from stepfuse.runtime.cache.tensors import CacheSpec
+from stepfuse.runtime.cache.spec import CacheSpec
 
 # Rows with up to this many tokens share an attention call, padded to the most among them.
 _SHARED_SIZE = 8
 # A read spans this many idle slots rather than split in two.
 _GAP = 3
-# Past this many keys, padding costs a CPU more than another call does.
-_LONG = 512
 # A block can't be cut into forwards, so its queries are read in pieces, to bound the scores.
 _PIECE = 512
 
@@ -42,6 +38,8 @@ class Read(NamedTuple):
     size: int
     """Queries a row."""
     keys: int
+    fused: bool
+    """MLX has one kernel for it."""
     causal: bool
     """One row whose queries are its last keys, so that no mask needs building."""
     reach: Ints | None
@@ -54,25 +52,45 @@ class AttentionMetadata(NamedTuple):
     """Where each token's output lies among those of all reads."""
 
 
+class _Run(NamedTuple):
+    """Consecutive tokens of one row."""
+
+    first_block: int
+    row: int
+    first: int
+    """The index of its first token in the forward."""
+    size: int
+    keys: int
+    """How many it reads."""
+
+
 class PortableAttentionBackend:
     in_place = False
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, softmax: Softmax) -> None:
+        self.device, self.softmax = device, softmax
 
-    def plan(self, runs: list[Run], inputs: Inputs) -> AttentionMetadata:
+    def plan(
+        self, pools: list[PoolRows], reach: np.ndarray | None, inputs: Inputs
+    ) -> AttentionMetadata:
         writes, reads = [], []
-        order, filled = [0] * sum(run.size for run in runs), 0
-        for pool, members in inputs.by_pool(runs).items():
-            spec = inputs.pools[pool].spec
-            writes.append(_plan_write(pool, spec, members, inputs))
-            for rows in self._share_calls(members, inputs.pools[pool].paged):
-                read = self._plan_read(spec, pool, rows, inputs)
-                reads.append(read)
-                for row in rows:
-                    if row:
-                        order[row.first : row.first + row.size] = range(filled, filled + row.size)
-                    filled += read.size
+        order, filled = np.zeros(sum(int(rows.sizes.sum()) for rows in pools), int), 0
+        for rows in pools:
+            pool, (tokens, blocks, offsets) = inputs.pool(rows), rows.places()
+            places = inputs.ints(blocks[:, None]), inputs.ints(offsets[:, None])
+            writes.append(Write(pool, rows.tensors.spec, inputs.selection(tokens), *places))
+            for call in self._share_calls(_runs(rows, reach), rows.tensors.paged):
+                _, members, firsts, sizes, keys = np.array(call).T
+                # Padding repeats a real query. Its output is never selected.
+                size = int(sizes.max())
+                real = np.arange(size) < sizes[:, None]
+                queries = firsts[:, None] + np.minimum(
+                    np.arange(size), (sizes[:, None] - 1).clip(0)
+                )
+                order[queries[real]] = filled + np.flatnonzero(real)
+                filled += queries.size
+                seen = int(keys.max())
+                reads.append(self._plan_read(pool, rows, members, queries, seen, reach, inputs))
         return AttentionMetadata(tuple(writes), tuple(reads), inputs.selection(order))
 
     def attention(
@@ -82,87 +100,79 @@ class PortableAttentionBackend:
         positions: mx.array,
         pools: list[list[mx.array]],
     ) -> "PortableAttention":
-        return PortableAttention(plan, ints, positions, pools, self._device.kind)
+        return PortableAttention(plan, ints, positions, pools, self)
 
-    def _share_calls(self, runs: list[Run], paged: bool) -> Iterator[Sequence[Run | None]]:
-        """The rows of each attention call. None stands for an idle slot between two rows."""
-        yield from ([piece] for run in runs if run.size > _SHARED_SIZE for piece in _pieces(run))
+    def _share_calls(self, runs: list[_Run], paged: bool) -> Iterator[list[_Run]]:
+        """Yields the runs of each attention call. An empty run stands for an idle slot."""
+        yield from ([run] for run in runs if run.size > _SHARED_SIZE)
         small = [run for run in runs if run.size <= _SHARED_SIZE]
         if paged:
-
-            def kind(run: Run) -> int:
-                return length_class(run.end, min(self._device.short, 512))
-
-            yield from (list(rows) for _, rows in groupby(sorted(small, key=kind), kind))
+            short = min(self.device.short, 512)
+            classes: dict[int, list[_Run]] = {}
+            for run in small:
+                classes.setdefault(length_class(run.keys, short), []).append(run)
+            yield from (classes[kind] for kind in sorted(classes))
             return
-        rows: list[Run | None] = []
-        last, size = 0, 0
-        for slot, run in sorted((run.table.blocks[0].index, run) for run in small):
-            idle = slot - last - 1
-            if rows and not self._may_follow(run, size, idle):
-                yield rows
-                rows = []
-            rows += [*[None] * (idle if rows else 0), run]
-            last, size = slot, run.size
-        if rows:
-            yield rows
+        call: list[_Run] = []
+        for run in sorted(small):
+            idle = run.first_block - call[-1].first_block - 1 if call else 0
+            if call and not self._may_follow(run, call[-1].size, idle):
+                yield call
+                call = []
+            elif idle:
+                call += [call[0]._replace(size=0)] * idle
+            call.append(run)
+        if call:
+            yield call
 
-    def _may_follow(self, run: Run, size: int, idle: int) -> bool:
+    def _may_follow(self, run: _Run, size: int, idle: int) -> bool:
         """Whether it joins the call of a row with `size` tokens, across `idle` slots."""
-        if self._device.kind == "cpu" and run.end > _LONG:
+        if run.keys > self.device.longest_padded:
             return not idle and run.size == size
-        return idle <= _GAP
+        return 0 <= idle <= _GAP
 
     def _plan_read(
-        self, spec: CacheSpec, pool: int, rows: Sequence[Run | None], inputs: Inputs
+        self,
+        pool: int,
+        rows: PoolRows,
+        members: np.ndarray,
+        queries: np.ndarray,
+        keys: int,
+        reach: np.ndarray | None,
+        inputs: Inputs,
     ) -> Read:
-        runs = [run for run in rows if run]
-        table, width = runs[0].table, runs[0].table.pool.width
-        size, keys = max(run.size for run in runs), max(run.end for run in runs)
-        causal = size > _SHARED_SIZE and keys <= (spec.window or keys)
-        causal &= self._device.kind != "cpu" and spec.codec == PLAIN
-        in_blocks = any(run.reach for run in runs)
-        causal &= not (in_blocks or spec.band)
+        spec, size = rows.tensors.spec, queries.shape[1]
+        fused = size >= self.device.fused_queries and spec.codec == PLAIN
+        causal = fused and size > _SHARED_SIZE and keys <= (spec.window or keys)
+        causal &= reach is None and not spec.band
         if not causal:
-            grain = max(self._device.grain, 1 << max(keys.bit_length() - 4, 0))
+            grain = max(self.device.grain, 1 << max(keys.bit_length() - 4, 0))
             keys = -(-keys // grain) * grain
         blocks: Selection
-        if inputs.pools[pool].paged:
-            page_table = np.zeros((len(runs), -(-keys // width)), np.int32)
-            for row, run in zip(page_table, runs, strict=True):
-                pages = [block.index for block in run.table.blocks[: len(row)]]
-                row[:] = pages + pages[-1:] * (len(row) - len(pages))
-            heads = np.arange(spec.kv_heads)[:, None]
-            blocks = inputs.ints(page_table[:, None] * spec.kv_heads + heads)
+        if rows.tensors.paged:
+            # A shorter row repeats its last page.
+            pages = np.minimum(np.arange(-(-keys // rows.width)), rows.counts[members, None] - 1)
+            table = rows.tables[members[:, None], pages]
+            blocks = inputs.ints(table[:, None] * spec.kv_heads + np.arange(spec.kv_heads)[:, None])
         else:
-            blocks = range(table.blocks[0].index, table.blocks[0].index + len(rows))
-            keys = min(keys, width)
-        # Padding repeats a real query. Its output is never selected.
-        padded = [run or runs[0] for run in rows]
-        own = [(run, min(at, run.size - 1)) for run in padded for at in range(size)]
-        queries = inputs.selection([run.first + at for run, at in own])
-        reach = inputs.ints([run.last_seen(at) for run, at in own]) if in_blocks else None
-        return Read(pool, spec, blocks, queries, size, keys, causal, reach)
+            slot = int(rows.tables[members[0], 0])
+            blocks, keys = range(slot, slot + len(members)), min(keys, rows.width)
+        own = inputs.selection(queries.ravel())
+        last_seen = None if reach is None else inputs.ints(reach[queries.ravel()])
+        return Read(pool, spec, blocks, own, size, keys, fused, causal, last_seen)
 
 
-def _pieces(run: Run) -> list[Run]:
-    if not run.reach:
-        return [run]
-    cuts = {at: run.reach[at : at + _PIECE] for at in range(0, run.size, _PIECE)}
-    return [Run(run.table, run.first + at, run.start + at, len(r), r) for at, r in cuts.items()]
-
-
-def _plan_write(pool: int, spec: CacheSpec, runs: list[Run], inputs: Inputs) -> Write:
-    width = runs[0].table.pool.width
-    tokens: list[int] = []
-    blocks, offsets = [], []
+def _runs(rows: PoolRows, reach: np.ndarray | None) -> list[_Run]:
+    columns = rows.tables[:, 0], np.arange(len(rows.sizes)), rows.firsts, rows.sizes
+    runs = list(map(_Run._make, np.array([*columns, rows.starts + rows.sizes]).T.tolist()))
+    if reach is None:
+        return runs
+    pieces = []
     for run in runs:
-        tokens += range(run.first, run.first + run.size)
-        held = run.table.blocks
-        for position in range(run.start, run.end):
-            blocks.append([held[position // width % len(held)].index])
-            offsets.append([position % width])
-    return Write(pool, spec, inputs.selection(tokens), inputs.ints(blocks), inputs.ints(offsets))
+        for first in range(run.first, run.first + run.size, _PIECE):
+            size = min(_PIECE, run.first + run.size - first)
+            pieces.append(run._replace(first=first, size=size, keys=reach[first + size - 1] + 1))
+    return pieces
 
 
 class PortableAttention:
@@ -172,9 +182,9 @@ class PortableAttention:
         ints: mx.array,
         positions: mx.array,
         pools: list[list[mx.array]],
-        device: DeviceKind,
+        backend: PortableAttentionBackend,
     ) -> None:
-        self._plan, self._ints, self._pools, self._device = plan, ints, pools, device
+        self._plan, self._ints, self._pools, self._backend = plan, ints, pools, backend
         heads = mx.arange(plan.writes[0].spec.kv_heads, dtype=mx.int32)
         self._places = [(w.blocks.of(ints), heads, w.offsets.of(ints)) for w in plan.writes]
         self._masks = [self._mask(read, positions) for read in plan.reads]
@@ -208,7 +218,7 @@ class PortableAttention:
         stored = self._pools[read.pool][layer * count : (layer + 1) * count]
         parts = [self._fetch(read, array) for array in stored]
         rows, group = len(parts[0]), heads // kv_heads
-        if self._is_fused(read):
+        if read.fused:
             q = q.reshape(rows, size, heads, -1).swapaxes(1, 2)
             out = mx.fast.scaled_dot_product_attention(
                 q, parts[0], parts[1], scale=scale, mask=mask, sinks=sinks
@@ -220,17 +230,10 @@ class PortableAttention:
             q = q.reshape(rows, kv_heads, size * group, -1)
             keys, values = parts[: spec.key_parts], parts[spec.key_parts :]
             sinks = None if sinks is None else mx.tile(sinks.reshape(kv_heads, group), (1, size))
-            # CUDA takes a minute to build each quantised product.
-            out = attend(q, keys, values, spec.codec, mask, sinks, self._device != "cuda")
+            direct, softmax = self._backend.device.quantised_attention, self._backend.softmax
+            out = attend(q, keys, values, spec.codec, mask, sinks, direct, softmax)
             out = out.reshape(rows, kv_heads, size, -1) if size > 1 else out
         return (out.swapaxes(1, 2) if size > 1 else out).reshape(rows * size, heads, -1)
-
-    def _is_fused(self, read: Read) -> bool:
-        """MLX has a kernel for plain KV on Metal, and on CUDA for more than one query."""
-        device = self._device
-        return read.spec.codec == PLAIN and (
-            device == "metal" or (device == "cuda" and read.size > 1)
-        )
 
     def _fetch(self, read: Read, pool: mx.array) -> mx.array:
         """`[rows, kv_heads, keys, dim]`."""
@@ -244,7 +247,7 @@ class PortableAttention:
         if read.causal:
             return "causal"
         spec = read.spec
-        copies = spec.heads // spec.kv_heads if read.size > 1 and not self._is_fused(read) else 1
+        copies = spec.heads // spec.kv_heads if read.size > 1 and not read.fused else 1
 
         def column(values: mx.array) -> mx.array:
             values = values.reshape(-1, 1, read.size, 1)

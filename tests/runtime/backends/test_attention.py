@@ -1,22 +1,36 @@
-"""Each reader against dense float64 attention, on ragged lengths around page borders."""
+"""Each attention backend against dense float64 attention, on ragged lengths around page borders."""
+
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from stepfuse.runtime.backends import startup
-from stepfuse.runtime.backends.attention import Inputs, Run
+from stepfuse.runtime.backends.attention import Inputs
 from stepfuse.runtime.backends.cuda.attention import DirectAttentionBackend
 from stepfuse.runtime.backends.portable import attend
 from stepfuse.runtime.backends.portable.attention import PortableAttentionBackend
+from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.codecs import PLAIN, Affine, Codec, Turbo
+from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
 from stepfuse.runtime.cache.pages import PageStore
 from stepfuse.runtime.cache.slabs import SlabStore
-from stepfuse.runtime.cache.tensors import CacheSpec, storage_spec
+from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.tensors import storage_spec
+from stepfuse.runtime.engine.input_batch import NO_SETTINGS, InputBatch, Span
 from support.engines import needs_cuda
 
 BLOCK = 32
+BACKEND = current_backend()
+
+
+class Run(NamedTuple):
+    table: object
+    first: int
+    start: int
+    size: int
 
 
 def dense(q, k, v, start, window, sinks):
@@ -36,7 +50,7 @@ def as_stored(spec, runs, *given):
     codec, rows = spec.codec, []
     for run in runs:
         pool, blocks, width = run.table.pool.storage, run.table.blocks, run.table.pool.width
-        for position in range(run.start, run.end):
+        for position in range(run.start, run.start + run.size):
             block = blocks[position // width % len(blocks)].index
             rows.append([mx.array(part[block, :, position % width]) for part in pool.arrays])
     parts = [mx.stack(column) for column in zip(*rows, strict=True)]
@@ -50,7 +64,7 @@ def as_stored(spec, runs, *given):
     return stored
 
 
-def check(reader, spec, paged, forwards, sinks=None):
+def check(backend, spec, paged, forwards, sinks=None):
     """`forwards` lists how many tokens each row brings to each forward."""
     paged &= not spec.window
     budget, kind = Budget(2**40), storage_spec(spec, 1, paged)
@@ -59,14 +73,18 @@ def check(reader, spec, paged, forwards, sinks=None):
     else:
         store = SlabStore(kind, budget, 64, spec.window, 96 + -(spec.window or 0) % 16)
     random = np.random.default_rng(0)
-    rows = [(store.hold(), [], []) for _ in forwards[0]]
+    memory, batch = KVCacheManager(budget, [store], False, 1), InputBatch(1, budget)
+    rows = [(Sequence([store], ""), [], []) for _ in forwards[0]]
+    for sequence, *_ in rows:
+        batch.add(sequence, NO_SETTINGS)
     for sizes in forwards:
-        runs, positions, histories = [], [], []
-        for (table, *history), size in zip(rows, sizes, strict=True):
+        runs, spans, positions, histories = [], [], [], []
+        for (sequence, *history), size in zip(rows, sizes, strict=True):
             if size:
-                start = sum(map(len, history[0]))
-                table.reserve(start, start + size)
-                runs.append(Run(table, len(positions), start, size))
+                start = sequence.length
+                assert memory.reserve(sequence, start + size)
+                runs.append(Run(sequence.entries[0], len(positions), start, size))
+                spans.append(Span(sequence, size, size))
                 histories.append(history)
                 positions += range(start, start + size)
         q, k, v = (
@@ -76,9 +94,11 @@ def check(reader, spec, paged, forwards, sinks=None):
             for heads, size in ((spec.heads, 3), (spec.kv_heads, 1), (spec.kv_heads, 1))
         )
         inputs = Inputs()
-        plan = reader.plan(runs, inputs)
-        pools = [pool.addresses if reader.in_place else pool.arrays for pool in inputs.pools]
-        attend = reader.attention(plan, inputs.array(), mx.array(positions), pools)
+        plan = backend.plan(batch.forward_batch(spans).groups[0], None, inputs)
+        for span in spans:
+            span.sequence.length += span.size
+        pools = [pool.addresses if backend.in_place else pool.arrays for pool in inputs.pools]
+        attend = backend.attention(plan, inputs.array(), mx.array(positions), pools)
         out = attend(0, q, k, v, spec.key_dim**-0.5, sinks)
         if spec.codec != PLAIN:
             mx.eval(out)
@@ -115,27 +135,27 @@ RAGGED = [
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("device", ["cpu", "metal"])
 def test_portable(device, window, paged):
-    reader = PortableAttentionBackend(startup.DEVICES[device])
-    check(reader, CacheSpec(6, 2, 16, 16, mx.float32, window), paged, RAGGED)
+    backend = PortableAttentionBackend(startup.DEVICES[device], BACKEND.softmax)
+    check(backend, CacheSpec(6, 2, 16, 16, mx.float32, window), paged, RAGGED)
 
 
 @pytest.mark.parametrize(("device", "calls"), [("cpu", [1, 5, 1, 1]), ("metal", [5])])
 def test_only_a_gpu_pads_long_rows(device, calls):
     class Noting(PortableAttentionBackend):
-        def plan(self, runs, inputs):
-            self.last = super().plan(runs, inputs)
+        def plan(self, *given):
+            self.last = super().plan(*given)
             return self.last
 
-    reader = Noting(startup.DEVICES[device])
+    backend = Noting(startup.DEVICES[device], BACKEND.softmax)
     forwards = [[600] * 6, [1, 1, 5, 1, 0, 1]]
-    check(reader, CacheSpec(4, 2, 32, 32, mx.float32, None), False, forwards)
-    assert [read.size for read in reader.last.reads] == calls
+    check(backend, CacheSpec(4, 2, 32, 32, mx.float32, None), False, forwards)
+    assert [read.size for read in backend.last.reads] == calls
 
 
 @pytest.mark.parametrize("codec", [PLAIN, Codec(Affine(8, 32), Affine(8, 32), tiled=True)], ids=str)
 def test_attention_sinks(codec):
     spec = CacheSpec(6, 2, 32, 32, mx.float32, 20, codec)
-    check(PortableAttentionBackend(startup.start()), spec, False, RAGGED, mx.arange(6.0))
+    check(BACKEND.attention(), spec, False, RAGGED, mx.arange(6.0))
 
 
 @pytest.mark.parametrize(("paged", "window"), [(False, None), (True, None), (False, 20)])
@@ -144,7 +164,7 @@ def test_attention_sinks(codec):
 def test_portable_through_a_codec(monkeypatch, sides, tiled, paged, window):
     monkeypatch.setattr(attend, "TILE", 48)
     spec = CacheSpec(4, 2, 64, 64, mx.float32, window, Codec(*sides, tiled))
-    check(PortableAttentionBackend(startup.start()), spec, paged, RAGGED)
+    check(BACKEND.attention(), spec, paged, RAGGED)
 
 
 @needs_cuda

@@ -40,11 +40,15 @@ class ListStorage:
         for at, value in enumerate(copy[:length]):
             self.blocks[blocks[at // width].index][at % width] = value
 
+    def zero(self, indices):
+        for index in indices:
+            self.blocks[index] = [None] * len(self.blocks[index])
+
     def encoded(self, copy):
         return copy
 
 
-class ListArchive:
+class ListDisk:
     def __init__(self):
         self.index = PrefixIndex()
 
@@ -55,6 +59,9 @@ class ListArchive:
 
     def has(self, scope, tokens, least):
         return self.index.find(scope, tokens)[1] > 0
+
+    def forget_reads(self):
+        pass
 
     def get(self, scope, tokens):
         prefix, length = self.index.find(scope, tokens)
@@ -72,15 +79,15 @@ class Machine(RuleBasedStateMachine):
         windows=st.booleans(),
         limit=st.sampled_from([40, 90, 10_000]),
         border=st.sampled_from([0, 0, 6, 11]),
-        archived=st.booleans(),
+        with_disk=st.booleans(),
     )
-    def build(self, paged, windows, limit, border, archived):
+    def build(self, paged, windows, limit, border, with_disk):
         self.budget, kind, self.border = Budget(limit), StorageSpec(1, ListStorage), border
         makers = [partial(PageStore if paged else SlabStore, kind, self.budget, 4)]
         makers += [partial(SlabStore, kind, self.budget, 4, WINDOW, SLACK)] * windows
         self.stores = [StagedStore(make(), make(), border) if border else make() for make in makers]
         self.memory = KVCacheManager(
-            self.budget, self.stores, True, 1, ListArchive() if archived else None
+            self.budget, self.stores, True, 1, ListDisk() if with_disk else None
         )
         self.rows, self.seen = [], [[]]
 
@@ -137,6 +144,10 @@ class Machine(RuleBasedStateMachine):
             self.memory.relax()
         if leave:
             self.rows.remove(row)
+
+    @rule(call=st.sampled_from(["rest", "zero_free_blocks"]))
+    def tidy(self, call):
+        getattr(self.memory, call)()
 
     @rule()
     def evict(self):

@@ -5,9 +5,13 @@ import numpy as np
 import pytest
 
 from stepfuse.runtime.backends.cuda.sampling import KernelSampler
-from stepfuse.runtime.engine.messages import Open, Sampling
+from stepfuse.runtime.cache.block_pool import Budget
+from stepfuse.runtime.cache.manager import Sequence
+from stepfuse.runtime.engine.input_batch import Draw, InputBatch
+from stepfuse.runtime.engine.messages import Open
 from stepfuse.runtime.sampling.arrays import OnDevice, OnHost
-from stepfuse.runtime.sampling.sampler import Draw, Sampler
+from stepfuse.runtime.sampling.sampler import Sampler
+from stepfuse.runtime.sampling.types import Sampling
 from support.engines import needs_cuda
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
@@ -30,13 +34,17 @@ def arrays(request):
 
 def draw(seed=0, choice=0, tokens=HISTORY, mask=None, **sampling):
     row = Open(sampling=Sampling(**sampling), seed=seed, choice=choice, prompt_length=3, request=0)
-    return Draw(row, tokens, (), mask)
+    return row, Draw(Sequence([], "", tokens), (), mask)
 
 
 def choose(arrays, draws, logits=LOGITS, vector_greedy=True, dtype=mx.float32):
     kind, library = arrays[0], arrays[1]()
     batch = library.view(mx.array(np.tile(logits, (len(draws), 1))).astype(dtype))
-    return kind(library, vector_greedy).choose(batch, draws).tolist()
+    inputs = InputBatch(0, Budget(0))
+    for opening, each in draws:
+        inputs.add(each.sequence, opening)
+    settings = inputs.sampling_batch([each for _, each in draws])
+    return kind(library, vector_greedy).choose(batch, settings).tolist()
 
 
 def expected(

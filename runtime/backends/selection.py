@@ -1,0 +1,11 @@
+"""Chooses the backend for the device that MLX runs on."""
+
+from stepfuse.runtime.backends import startup
+from stepfuse.runtime.backends.cpu.backend import CpuBackend
+from stepfuse.runtime.backends.cuda.backend import CudaBackend
+from stepfuse.runtime.backends.portable.backend import Backend
+
+
+def current_backend() -> Backend:
+    device = startup.start()
+    return {"cpu": CpuBackend, "cuda": CudaBackend, "metal": Backend}[device.kind](device)

@@ -1,0 +1,105 @@
+"""The engine's state for one row, and a row's part in a forward. No MLX here."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stepfuse.runtime.cache.manager import Sequence
+from stepfuse.runtime.engine.messages import MaskedSpan, Open, Share, Step
+from stepfuse.runtime.sampling.types import Logprob
+
+# A row this close to caught up, past its prompt, counts as decoding.
+_DECODE_SPAN = 64
+
+
+class Logits(NamedTuple):
+    """One row's part of a forward's logits, which the device may still be computing."""
+
+    batch: Any
+    first: int
+    size: int
+    completes: bool
+    """They end with the positions that the step samples. Otherwise they only score a prompt."""
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    id: int
+    open: Open
+    sequence: Sequence
+    step: Step | None = None
+    """None while the row waits for its actor."""
+    granted: int = 0
+    given: int = 0
+    """How many outcomes its step may give, and how many it has given."""
+    logits: Logits | None = None
+    """They wait to be sampled. Without a step, they are those that follow `guess`."""
+    guess: int = 0
+    scored: list[Logprob] = field(default_factory=list)
+    cached: int | None = None
+    answered: bool = False
+    retry_alone: bool = False
+    """It was in a forward that failed, and runs alone until it is answered."""
+    retry_uncached: bool = False
+    """Its logits were NaN. It computes all of its KV again, in case another row's was at fault."""
+
+    @property
+    def proposed(self) -> tuple[int, ...]:
+        return self.step.proposed if self.step else ()
+
+    @property
+    def masked_span(self) -> MaskedSpan | None:
+        return self.step.masked_span if self.step else None
+
+    @property
+    def uncommitted(self) -> tuple[int, ...]:
+        """The tokens that follow the step's known ones in its last forward."""
+        if not (step := self.step):
+            return ()
+        return step.masked_span.tokens if step.masked_span else step.proposed
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are still needed."""
+        if self.masked_span:
+            return len(self.sequence.tokens)
+        unscored = self.step.score - len(self.scored) if self.step else 0
+        return len(self.sequence.tokens) - 1 - unscored
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens a cached prefix may supply."""
+        return 0 if self.retry_uncached else self.first_wanted
+
+    @property
+    def prefilling(self) -> bool:
+        sequence = self.sequence
+        if self.masked_span:
+            return sequence.behind > max(_DECODE_SPAN, sequence.block_length)
+        return sequence.length < self.open.prompt_length - 1 or sequence.behind > _DECODE_SPAN
+
+    @property
+    def ends_with_sample(self) -> bool:
+        """The token that it samples next is the last that it may have."""
+        return len(self.sequence.tokens) + 1 - self.open.prompt_length >= self.open.max_tokens
+
+    @property
+    def expects_plain_step(self) -> bool:
+        """The token that it samples next will probably be all that its next step brings."""
+        if not (step := self.step) or step.proposed or self.retry_alone or self.retry_uncached:
+            return False
+        return self.given + 1 < self.granted or (step.ahead and self.granted > 0)
+
+
+class Work(NamedTuple):
+    row: Row
+    known: int
+    completes: bool
+    """These are the step's last known tokens, so its uncommitted ones follow and it is sampled."""
+    prefilling: bool = False
+    ahead: bool = False
+    """Its one token is the sample that the row is still waiting for."""
+
+    @property
+    def share(self) -> Share:
+        uncommitted = len(self.row.uncommitted) if self.completes and not self.ahead else 0
+        return Share(self.row.id, self.known, uncommitted, self.prefilling)

@@ -1,0 +1,293 @@
+"""Takes one model's rows through their forwards: schedule, launch, sample, answer."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mlx.core as mx
+from msgspec.structs import replace
+
+from stepfuse.runtime.cache.manager import KVCacheManager
+from stepfuse.runtime.engine.costs import CostModel
+from stepfuse.runtime.engine.input_batch import Span
+from stepfuse.runtime.engine.messages import Failure, Outcome, Share, Step
+from stepfuse.runtime.engine.rows import Logits, Row, Work
+from stepfuse.runtime.engine.runner import ModelRunner
+from stepfuse.runtime.engine.samples import Sampled, Samples, verify
+from stepfuse.runtime.engine.scheduler import Scheduler
+from stepfuse.runtime.models.images import stamp
+from stepfuse.runtime.sampling.arrays import OnDevice
+from stepfuse.runtime.sampling.sampler import Sampler
+
+Reply = Callable[[Row, Outcome | Failure], None]
+
+
+class _Launch(NamedTuple):
+    """A forward that has been built, and that the device may not have begun."""
+
+    arrays: list[object]
+    logits: dict[Row, Logits]
+    tokens: int
+    prefills: bool
+
+
+class Worker:
+    """Where it can, it builds the next forward before it reads the samples of the last one. So the
+    device works while the host does."""
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        scheduler: Scheduler,
+        costs: CostModel,
+        memory: KVCacheManager,
+        sampler: Sampler,
+        arrays: OnDevice,
+    ) -> None:
+        self.runner, self.scheduler, self.costs = runner, scheduler, costs
+        self.rows: dict[int, Row] = {}
+        self.totals: Counter[str] = Counter()
+        self.forwards: list[list[Share]] = []
+        """Each forward that was built since the engine last took this list."""
+        self.involved: list[Row] = []
+        """The rows that may be at fault if a call raises."""
+        self._memory, self._sampler, self._arrays = memory, sampler, arrays
+        self._with_logits: list[Row] = []
+        self._unlaunched: _Launch | None = None
+        self._to_publish: list[Row] = []
+        self._with_nan: list[Row] = []
+        self._timing: tuple[int, bool, float] | None = None
+        """The last forward's tokens, whether it had a prompt's, and its seconds so far."""
+
+    def add(self, row: Row) -> None:
+        self.rows[row.id] = row
+        self.scheduler.add(row)
+
+    def remove(self, row_id: int) -> Row | None:
+        """The caller releases the row's KV."""
+        if row := self.rows.pop(row_id, None):
+            self.scheduler.remove(row)
+            self.runner.batch.remove(row.sequence)
+            row.logits = None
+        return row
+
+    def accept(self, row: Row, step: Step) -> None:
+        sequence = row.sequence
+        is_first = not sequence.tokens
+        sequence.tokens.extend(step.known)
+        if is_first:
+            stamp(sequence.tokens, row.open.images)
+        if row.logits and step.known == (row.guess,) and not step.proposed:
+            sequence.length += 1
+        else:
+            row.logits = None
+        row.granted, row.given = step.steps, 0
+        self.scheduler.set_step(row, step)
+
+    def step(self, reply: Reply) -> bool:
+        """Samples the rows that are ready, after a forward if none is. `launch` must follow.
+
+        Returns False if no row could run.
+        """
+        began = time.perf_counter()
+        self.involved = self.scheduler.placed()
+        if not (ready := self._ready()):
+            if not (work := self.scheduler.plan()):
+                return False
+            self._unlaunched = self._build(work, None)
+            self._start(began)
+            began, ready = time.perf_counter(), self._ready()
+        if ready:
+            self._sample(ready, reply)
+            self._observe(time.perf_counter() - began)
+        return True
+
+    def launch(self) -> None:
+        """Finishes starting the forward that `step` built, while its answers are on their way."""
+        self._start(time.perf_counter())
+        to_publish, self._to_publish = self._to_publish, []
+        for row in to_publish:
+            self._memory.publish(row.sequence)
+        if with_nan := self._with_nan:
+            self._with_nan = []
+            for row in with_nan:
+                self.scheduler.preempt(row)
+            self._memory.zero_free_blocks()
+
+    def set_aside_paused(self) -> None:
+        """Gives each row that waits for its actor a copy of its own logits, to free the rest."""
+        self._with_logits = [row for row in self._with_logits if row.logits]
+        copies = []
+        for row in self._with_logits:
+            if not row.step and row.logits and len(row.logits.batch) > 1:
+                copies.append(row.logits.batch[mx.array([row.logits.first])])
+                row.logits = Logits(copies[-1], 0, 1, True)
+        if copies:
+            mx.async_eval(copies)
+
+    def forget(self) -> None:
+        """Drops all KV and all work in flight. Rows keep their tokens and their steps."""
+        self._unlaunched, self._timing = None, None
+        self._with_logits, self._to_publish, self._with_nan = [], [], []
+        for row in list(self.scheduler.started):
+            self.scheduler.preempt(row)
+
+    def _ready(self) -> list[Row]:
+        return [row for row in self._with_logits if row.logits and row.step]
+
+    def _sample(self, ready: list[Row], reply: Reply) -> None:
+        self.involved = ready
+        samples = Samples(self._sampler, self._arrays, self.runner.batch, ready)
+        self.set_aside_paused()
+        if work := self._plan_ahead(ready):
+            self._unlaunched = self._build(work, samples)
+            self.involved = list({*ready, *self.involved})
+            self._arrays.start(self._unlaunched.arrays[0])  # enough to keep a GPU busy meanwhile
+        following = self._unlaunched.logits if self._unlaunched else {}
+        for sampled in samples.collect():
+            sampled.row.logits = None
+            if sampled.is_nan:
+                following.pop(sampled.row, None)
+                self._after_nan(sampled.row, reply)
+            else:
+                self._settle(sampled, following.pop(sampled.row, None), reply)
+
+    def _plan_ahead(self, ready: list[Row]) -> list[Work]:
+        """Returns no work if a row's actor must first say what the row brings to the forward."""
+        if not self.runner.forward.runs_ahead:
+            return []
+        ahead = set()
+        for row in ready:
+            if row.logits and row.logits.completes and not row.ends_with_sample:
+                if not row.expects_plain_step:
+                    return []
+                ahead.add(row)
+        return self.scheduler.plan_ahead(ahead)
+
+    def _build(self, work: list[Work], samples: Samples | None) -> _Launch:
+        self.involved = [item.row for item in work]
+        if self.runner.packed:
+            work.sort(key=_slot_order)
+        spans: list[Span] = []
+        known: list[int] = []
+        sources: list[int] = []
+        """Where each token lies among the samples, followed by the known tokens."""
+        places, sampled = (samples.places, len(samples.tokens)) if samples else ({}, 0)
+        for item in work:
+            row = item.row
+            if item.ahead:
+                spans.append(Span(row.sequence, 1, 1))
+                sources.append(places[row])
+                continue
+            if row.sequence not in self.runner.batch:
+                self.runner.batch.add(row.sequence, row.open)
+            span, own = _span_of(item)
+            spans.append(span)
+            sources += range(sampled + len(known), sampled + len(known) + len(own))
+            known += own
+        output = self.runner.run(spans, self._tokens(samples, known, sources))
+        batch = self.runner.logits(output.states[-1]) if output.states else None
+        logits, at = {}, 0
+        for item, span in zip(work, spans, strict=True):
+            if not item.ahead:
+                span.sequence.length += item.known
+            if span.wanted:
+                logits[item.row] = Logits(batch, at, span.wanted, item.completes)
+                at += span.wanted
+        self._with_logits = [*(r for r in self._with_logits if r not in logits), *logits]
+        self.forwards.append([item.share for item in work])
+        self.totals.update(
+            forwards=1,
+            compiled_forwards=output.compiled,
+            forward_rows=len(work),
+            forward_tokens=len(sources),
+        )
+        arrays = [output.early, output.effects, batch]
+        return _Launch(arrays, logits, len(sources), any(item.prefilling for item in work))
+
+    def _tokens(self, samples: Samples | None, known: list[int], sources: list[int]) -> mx.array:
+        if not samples or len(known) == len(sources):
+            return mx.array(known, mx.int32)
+        arrays, tokens = self._arrays, samples.tokens
+        if known:
+            tokens = arrays.xp.concatenate([tokens, arrays.ints(known)])
+        if sources != list(range(len(tokens))):
+            tokens = tokens[arrays.ints(sources)]
+        return arrays.to_device(tokens)
+
+    def _start(self, began: float) -> None:
+        launch, self._unlaunched = self._unlaunched, None
+        if not launch:
+            return
+        for row, logits in launch.logits.items():
+            row.logits = logits
+        has_logits = launch.arrays[-1] is not None
+        (mx.async_eval if has_logits else mx.eval)(launch.arrays)
+        self._timing = (launch.tokens, launch.prefills, time.perf_counter() - began)
+        if not has_logits:
+            self._observe(0)
+        if not self.runner.packed:
+            for row in self.involved:
+                if row.sequence.length in row.sequence.stops:
+                    self._memory.publish(row.sequence)
+
+    def _observe(self, seconds: float) -> None:
+        """Takes note of the last forward's time, once that forward is known to have ended."""
+        if self._timing:
+            (tokens, prefills, before), self._timing = self._timing, None
+            (self.scheduler.chunks if prefills else self.costs).observe(tokens, before + seconds)
+
+    def _settle(self, sampled: Sampled, following: Logits | None, reply: Reply) -> None:
+        """`following` are the logits after the sampled token, if the row runs ahead."""
+        row, tokens, logprobs, _ = sampled
+        step, sequence = row.step, row.sequence
+        assert step
+        if scored := len(logprobs) and len(logprobs) - len(tokens):
+            row.scored += logprobs[:scored]
+        if not tokens:
+            return
+        row.given += 1
+        continues = row.given < row.granted and tokens[0] not in step.until
+        outcome = verify(row, tokens, logprobs[scored:], continues)
+        row.logits, row.guess, row.scored, row.retry_alone = following, tokens[0], [], False
+        if continues:
+            sequence.tokens.append(tokens[0])
+            sequence.length += following is not None
+            if step.score:
+                row.step = replace(step, score=0)
+        else:
+            self.scheduler.set_step(row, None)
+        reply(row, outcome)
+        # Whatever may raise comes last, so that no row is left half answered.
+        self.runner.forward.rewind(sequence)
+        if not row.answered and self.runner.rings:
+            self._to_publish.append(row)  # while the prompt's end is still in its window
+        if row.retry_uncached:
+            self._memory.drop_source(sequence)
+        row.answered, row.retry_uncached = True, False
+
+    def _after_nan(self, row: Row, reply: Reply) -> None:
+        self._with_nan.append(row)
+        if row.retry_uncached:
+            self.scheduler.set_step(row, None)
+            reply(row, Failure("the forward failed: the model's logits are NaN"))
+        row.retry_uncached = not row.retry_uncached
+
+
+def _slot_order(work: Work) -> tuple[int, int, int]:
+    """In this order, attention slices unpaged rows' slots rather than gathering them."""
+    table = work.row.sequence.block_tables[0]
+    return work.known, table.pool.width, table.blocks[0].index
+
+
+def _span_of(work: Work) -> tuple[Span, list[int]]:
+    row, sequence = work.row, work.row.sequence
+    tokens = sequence.tokens[sequence.length : sequence.length + work.known].tolist()
+    if tokens and min(tokens) < 0:  # an image's, which have no embedding
+        tokens = [max(token, 0) for token in tokens]
+    tokens += row.uncommitted if work.completes else ()
+    if row.masked_span and work.completes:
+        return Span(sequence, len(tokens), len(row.masked_span.masked), row.masked_span), tokens
+    wanted = min(max(sequence.length + len(tokens) - row.first_wanted, 0), len(tokens))
+    return Span(sequence, len(tokens), wanted), tokens

@@ -1,0 +1,65 @@
+"""What goes into a forward, and what comes out."""
+
+from typing import Any, NamedTuple, Protocol
+
+import mlx.core as mx
+import numpy as np
+
+from stepfuse.runtime.backends.attention import PoolRows
+from stepfuse.runtime.cache.manager import Sequence
+from stepfuse.runtime.models.images import ImageInput
+
+
+class ImageTokens(NamedTuple):
+    """Some of an image's tokens in a forward."""
+
+    image: ImageInput
+    own: slice
+    first: int
+    """The index of the first of them in the forward."""
+
+
+class ForwardBatch(NamedTuple):
+    """Tokens from any number of rows, one row's after the other's, with no padding."""
+
+    sequences: list[Sequence]
+    """Only a model with its own caches reads these."""
+    sizes: np.ndarray
+    """How many tokens each row brings."""
+    positions: np.ndarray
+    wanted: np.ndarray
+    """The indices of the tokens whose hidden states are returned, in order."""
+    groups: list[list[PoolRows]]
+    """Where the rows' KV lies, for each group of alike layers."""
+    reach: np.ndarray | None
+    """The last position that each token sees, unless that is always its own."""
+    adapters: list[str] | None
+    """Each row's, unless no row has one."""
+    images: list[ImageTokens]
+    rope_positions: np.ndarray | None
+    """`[3, tokens]`, if images make them differ from the positions in the KV."""
+    chosen_layers: tuple[int, ...] = ()
+    """The layers whose outputs are returned too."""
+
+
+class ForwardOutput(NamedTuple):
+    """A forward that has been built and not started."""
+
+    states: list[mx.array]
+    """`[wanted, hidden]` for each chosen layer and then for the last. Empty if none is wanted."""
+    early: mx.array
+    """Evaluating this starts the first part of the forward."""
+    effects: list[Any]
+    """What must be evaluated for the KV to be written. Holding it makes MLX copy the KV."""
+    compiled: bool
+
+
+class Forward(Protocol):
+    runs_ahead: bool
+    """It can be built from samples that haven't been read, and then be discarded at no cost."""
+
+    def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
+        """The caller advances the sequences' lengths."""
+
+    def rewind(self, sequence: Sequence) -> None:
+        """Drops whatever state lies past the sequence's length. That may shorten it further."""

@@ -1,0 +1,86 @@
+"""Splits one of mlx-lm's own models into its trunk and its output head, without changing it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+
+from stepfuse.runtime.models.seam import Layer, NetworkInputs
+
+
+class StockNetwork:
+    """The trunk is the module that holds the layers, and the head is all that follows it.
+
+    The head is run by calling the whole model while the trunk just returns the given states. For a
+    model that can't be split so, the final hidden states are its logits.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._given: mx.array | None = None
+        self._seen: dict[int | None, Any] = {}
+        """The output of each watched layer by its index, and the trunk's under None."""
+        self._watched: set[int] = set()
+        holders = (m for m in model.modules() if any(v is model.layers for v in m.values()))
+        self._splits = False
+        if (trunk := next((m for m in holders if m is not model), None)) is not None:
+            _intercept(trunk, self._run_trunk)
+            self._splits = self._can_split()
+
+    def __call__(self, inputs: NetworkInputs, layers: list[Layer]) -> list[mx.array]:
+        states = self.states(inputs.tokens[:, None], layers, inputs.chosen_layers)
+        return [inputs.keep(state.squeeze(1)) for state in states]
+
+    def new_caches(self) -> list[Any]:
+        return list(make_prompt_cache(self._model))
+
+    def states(
+        self, tokens: mx.array, caches: list[Any], chosen: tuple[int, ...]
+    ) -> list[mx.array]:
+        """As a call, but for `[rows, tokens]` and any kind of cache."""
+        for index in set(chosen) - self._watched:
+            _intercept(self._model.layers[index], partial(self._run_layer, index))
+            self._watched.add(index)
+        logits = self._model(tokens, cache=caches)
+        seen, self._seen = self._seen, {}
+        return [*(seen[index] for index in chosen), seen[None] if self._splits else logits]
+
+    def head(self, hidden: mx.array) -> mx.array:
+        return self._run_head(hidden) if self._splits else hidden
+
+    def _run_head(self, hidden: mx.array) -> mx.array:
+        self._given = hidden[None]
+        try:
+            logits: mx.array = self._model(mx.zeros((1, len(hidden)), mx.int32))
+        finally:
+            self._given = None
+        return logits.squeeze(0)
+
+    def _can_split(self) -> bool:
+        """Compares shapes alone, and computes nothing. The probe at load compares values."""
+        logits = self._model(mx.zeros((1, 3), mx.int32), cache=self.new_caches())
+        with suppress(Exception):
+            return bool(self._run_head(self._seen.pop(None)[0]).shape == logits.shape[1:])
+        return False
+
+    def _run_trunk(self, stock: Callable[[], Any]) -> Any:
+        if self._given is not None:
+            return self._given
+        self._seen[None] = hidden = stock()
+        return hidden
+
+    def _run_layer(self, index: int, stock: Callable[[], Any]) -> Any:
+        self._seen[index] = output = stock()
+        return output
+
+
+def _intercept(module: Any, instead: Callable[[Callable[[], Any]], Any]) -> None:
+    stock = type(module)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return instead(partial(stock.__call__, *args, **kwargs))
+
+    module.__class__ = type(stock.__name__, (stock,), {"__call__": call})
