@@ -12,8 +12,7 @@ from stepfuse.actors.grammar.matcher import Matcher
 from stepfuse.actors.inputs import processor
 from stepfuse.config.settings import CompositionSettings, DraftSettings, KVSettings
 from stepfuse.runtime.cache.own import OwnCaches
-from stepfuse.runtime.engine import core as engine
-from stepfuse.runtime.engine import execution
+from stepfuse.runtime.engine import samples, worker
 from support import pairs
 from support.matrix import Matrix
 from support.pairs import FACTORS, FEATURES, NEEDS, REFUSED, features
@@ -55,22 +54,22 @@ async def test_each_output_equals_its_plain_solo_run(matrix, number):
 
 
 def keep_rejected_kv(patch):
-    verdict = execution._verdict
+    verify = worker.verify
 
     def broken(row, *given):
-        proposed, outcome = row.proposed, verdict(row, *given)
+        proposed, outcome = row.proposed, verify(row, *given)
         if outcome.rejected:  # the rejected token stands in for the right one
             row.sequence.tokens.append(proposed[outcome.rejected_at])
             row.sequence.length += 1
         return outcome
 
-    patch.setattr(execution, "_verdict", broken)
+    patch.setattr(worker, "verify", broken)
 
 
 def use_the_first_mask_throughout(patch):
-    draws = execution._draws
+    draws = samples._draws
     patch.setattr(
-        execution, "_draws", lambda row: [d._replace(mask=draws(row)[0].mask) for d in draws(row)]
+        samples, "_draws", lambda row: [d._replace(mask=draws(row)[0].mask) for d in draws(row)]
     )
 
 
@@ -102,7 +101,7 @@ FAULTS = {
     "the image in the cache key": (
         "vision",
         [["image", "logprobs"]] * 2,
-        lambda patch: patch.setattr(engine, "stamp", lambda *_: None),
+        lambda patch: patch.setattr(worker, "stamp", lambda *_: None),
     ),
 }
 

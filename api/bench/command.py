@@ -17,12 +17,15 @@ from stepfuse.api.bench import llama_cpp
 from stepfuse.api.bench.fidelity import divergence, measured
 from stepfuse.api.bench.launch import KINDS, Site, launch, parse_target, settings_file
 from stepfuse.api.bench.loads import Load, arrival_for, jobs_for, parse_load
-from stepfuse.api.bench.report import Figures, figures, show
+from stepfuse.api.bench.report import Figures, cpu_seconds, figures, show
 from stepfuse.api.bench.targets import Timing
 from stepfuse.config.errors import ConfigError
 from stepfuse.config.loading import Config
 
-_TARGET = f"A URL, or one of {', '.join(KINDS)}. The first four take settings: http:KEY=VALUE,..."
+_TARGET = (
+    f"A URL, or one of {', '.join(KINDS)}. The first four take settings: http:KEY=VALUE,... "
+    "http@FOLDER runs another checkout of stepfuse."
+)
 _LOAD = f"KEY=VALUE,... with the keys {', '.join(Load.__struct_fields__)}."
 
 
@@ -89,9 +92,11 @@ async def _run(
                         await own.aclose()
                         targets[spec] = await own.enter_async_context(launch(spec, site))
                         await targets[spec].ready()
+                    used = cpu_seconds(targets[spec].pid)
                     timed = await targets[spec].target.run(
                         jobs, load.clients, arrival_for(load, seed)
                     )
+                    timed[0].cpu_seconds = cpu_seconds(targets[spec].pid) - used
                     timed[0].launched = targets[spec].launched if restarts else None
                     timings[spec].append(timed)
                     await anyio.sleep(0.1)  # until its threads stop spinning

@@ -1,5 +1,6 @@
 """Starts the servers and peers that a benchmark compares, and stops them after it."""
 
+import os
 import secrets
 import socket
 import subprocess
@@ -50,11 +51,26 @@ class Launched(NamedTuple):
 
 
 def parse_target(spec: str, site: Site) -> tuple[str, Config]:
-    kind, _, assignments = spec.partition(":")
+    name, _, assignments = spec.partition(":")
+    kind, _, checkout = name.partition("@")
+    if checkout and not (kind in KINDS[:2] and _source(spec).joinpath("stepfuse").is_dir()):
+        raise ConfigError(f"--target {spec}: expected http@FOLDER, with a checkout of stepfuse")
     if kind not in KINDS or (assignments and kind not in KINDS[:4]):
         raise ConfigError(f"--target {spec}: expected a URL, or one of {', '.join(KINDS)}")
     overrides = parse_assignments(filter(None, assignments.split(",")))
     return kind, Config.from_dict(as_tables(site.config), overrides)
+
+
+def _source(spec: str) -> Path:
+    return Path(spec.partition(":")[0].partition("@")[2], "src").expanduser().absolute()
+
+
+def _environment(spec: str) -> dict[str, str] | None:
+    """Has a server import another checkout's code, if the target names one."""
+    if "@" not in spec.partition(":")[0]:
+        return None
+    paths = filter(None, [str(_source(spec)), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def settings_file(config: Config, site: Site) -> Path:
@@ -73,7 +89,7 @@ def settings_file(config: Config, site: Site) -> Path:
 
 @asynccontextmanager
 async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
-    """`spec` is a URL, a kind, or `kind:KEY=VALUE,...`."""
+    """`spec` is a URL, or `kind@FOLDER:KEY=VALUE,...` with either ending left out."""
     if "://" in spec:
         yield Launched(Remote(site.http, spec, site.config.model.id or None))
         return
@@ -90,7 +106,10 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
         command = _command(kind, config, port, site)
         began = time.perf_counter()
         process = await anyio.open_process(
-            command, stdout=subprocess.PIPE if piped else output, stderr=output
+            command,
+            stdout=subprocess.PIPE if piped else output,
+            stderr=output,
+            env=_environment(spec),
         )
     try:
         if piped:

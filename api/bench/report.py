@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 from msgspec import Struct
 from rich import box
 from rich.console import Console
@@ -28,6 +29,8 @@ class Figures(Struct):
     gap_p99_ms: float | None
     gap_max_ms: float | None
     tokens_per_step: float | None
+    cpu_us_per_token: float | None
+    """The server's CPU time on all its threads, for each generated token: the median round's."""
     peak_memory_mb: float | None
     start_seconds: float | None
     """From starting the server to its first token."""
@@ -47,6 +50,7 @@ _HEADINGS = {
     "gap_p99_ms": "gap p99",
     "gap_max_ms": "gap max",
     "tokens_per_step": "per step",
+    "cpu_us_per_token": "CPU µs",
     "peak_memory_mb": "peak MB",
     "start_seconds": "start s",
     "kl": "KL",
@@ -65,6 +69,7 @@ def figures(
     steps = sum(t.steps for t in timings)
     decoding = [(t.tokens - 1) / (t.ended - t.pieces[0]) for t in timings if len(t.pieces) > 1]
     starts = [(t.pieces or [t.ended])[0] - t.launched for t in timings if t.launched]
+    cpu = [one[0].cpu_seconds / n for one, n in zip(rounds, tokens, strict=True) if pid and n]
     return Figures(
         load,
         target,
@@ -77,6 +82,7 @@ def figures(
         p99,
         most,
         sum(tokens) / steps if steps else None,
+        1e6 * median(cpu) if cpu else None,
         _peak_memory(pid),
         median(starts) if starts else None,
         [(t.tokens, t.steps, t.ended - t.sent) for t in timings],
@@ -110,6 +116,10 @@ def show(rows: list[Figures]) -> None:
     console = Console(markup=False, emoji=False)
     console.width = console.width if console.is_terminal else 240
     console.print(table)
+
+
+def cpu_seconds(pid: int | None) -> float:
+    return float(sum(psutil.Process(pid).cpu_times()[:2])) if pid else 0.0
 
 
 def _peak_memory(pid: int | None) -> float | None:

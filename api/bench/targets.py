@@ -24,6 +24,8 @@ class Timing(Struct):
     steps: int = 0
     launched: float | None = None
     """When its server was started, if it is the first request since then."""
+    cpu_seconds: float = 0.0
+    """Its server's CPU time over the whole round, if it is the round's first request."""
 
 
 class Target(Protocol):

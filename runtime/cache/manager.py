@@ -19,7 +19,8 @@ _WORTH_READING = 32
 _PERIOD_SECONDS = 30
 # The share of their spare blocks that the other pools keep, and how the full one then grows. The
 # last is exact, or the first pool to grow could take as spare what the next one needs.
-_LAST_RESORTS = ((1, Growth.AFFORDABLE), (0.5, Growth.AFFORDABLE), (0, Growth.EXACT))
+_MOVES = ((1, Growth.AFFORDABLE), (0.5, Growth.AFFORDABLE), (0, Growth.EXACT))
+_MOVES_BEFORE_EVICTING = 4
 
 
 @dataclass(eq=False)
@@ -100,6 +101,7 @@ class KVCacheManager:
         self._min_hit = min_hit
         self._live: dict[Sequence, None] = {}
         self._period_ends = time.monotonic() + _PERIOD_SECONDS
+        self._moves_left, self._was_short = _MOVES_BEFORE_EVICTING, False
 
     def longest_row(self, stores: list[Store], limit: int) -> int:
         """The most tokens, up to `limit`, that one row can hold within the budget."""
@@ -184,7 +186,8 @@ class KVCacheManager:
             for pool in self._pools():
                 pool.trim()
         elif (now := time.monotonic()) > self._period_ends:
-            self._period_ends = now + _PERIOD_SECONDS
+            self._moves_left = self._moves_left if self._was_short else _MOVES_BEFORE_EVICTING
+            self._period_ends, self._was_short = now + _PERIOD_SECONDS, False
             for pool in self._pools():
                 pool.end_period()
 
@@ -318,23 +321,32 @@ class KVCacheManager:
     def _with_room(self, attempt: Callable[[], None]) -> bool:
         """Frees memory until the attempt succeeds. Returns False if that isn't enough.
 
-        Moving memory between pools copies them. So what they have lately needed is left to them
-        until half of the cached prefixes are gone, and is then taken in halves.
+        Moving memory between pools copies them. That is tried before eviction only a few times
+        while memory stays short, and after that only once half of the cached prefixes are gone.
         """
         spared = len(self.prefixes) // 2
         while short := _shortage(attempt):
+            self._was_short = True
             others = [pool for pool in self._pools() if pool is not short.pool]
             if sum(pool.give_up_unused() for pool in others):
                 continue
-            if len(self.prefixes) <= spared:
-                for spare, growth in _LAST_RESORTS:
-                    for pool in others if spare < 1 else ():
-                        pool.trim(spare)
-                    if self._succeeds(attempt, growth):
-                        return True
+            if self._moves_left > 0 or len(self.prefixes) <= spared:
+                resizes = self.budget.resizes
+                succeeded = self._after_moving_memory(attempt, others)
+                self._moves_left -= self.budget.resizes > resizes
+                if succeeded:
+                    return True
             if not self._evict():
                 return False
         return True
+
+    def _after_moving_memory(self, attempt: Callable[[], None], others: list[BlockPool]) -> bool:
+        for spare, growth in _MOVES:
+            for pool in others if spare < 1 else ():
+                pool.trim(spare)
+            if self._succeeds(attempt, growth):
+                return True
+        return False
 
     def _succeeds(self, attempt: Callable[[], None], growth: Growth) -> bool:
         self.budget.growth = growth

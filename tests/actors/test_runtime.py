@@ -203,7 +203,7 @@ async def test_an_idle_runtime_gives_its_spare_buffers_back(tiny, monkeypatch):
         async with runtime.stream(ENDLESS) as stream:
             await anext(stream)
             assert mx.get_cache_memory() > 0
-            monkeypatch.setattr("stepfuse.actors.batch.IDLE_SECONDS", 0.5)
+            monkeypatch.setattr("stepfuse.runtime.engine.loop.IDLE_SECONDS", 0.5)
         await until(lambda: mx.get_cache_memory() == 0)
 
 

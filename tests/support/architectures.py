@@ -91,7 +91,7 @@ def check(folder):
             for row, outcome in driver.settle().items():
                 rows[row][1].extend(outcome.logprobs)
                 driver.send(row, outcome.tokens[-1:], proposed=(7, 8) * (step == 2 + row % 2))
-        forward = driver.engine.runners[0].forward
+        forward = driver.engine.target.runner.forward
         served = "packed" if driver.info.packed else "grouped" if forward.grouping else "alone"
     for prompt, entries in rows.values():
         tokens = prompt + [entry.token for entry in entries[:-1]]

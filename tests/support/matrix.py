@@ -180,15 +180,15 @@ def _oracle(want):
 def _squeeze(runtime, length):
     """Room for little more than two rows. And whatever that does, every fifth forward preempts."""
     engine = runtime.batch._engine
-    stores = [store for runner in engine.runners for store in runner.stores]
+    stores = [store for worker in engine._workers for store in worker.runner.stores]
     engine.memory.budget.limit = int(2.2 * sum(store.bytes_for(length) for store in stores))
-    step, calls, runner = engine.step, count(1), engine.runners[0]
+    step, calls, worker = engine.step, count(1), engine.target
 
     def squeezing(messages):
-        held = [row for row in runner.rows.values() if row.answered and row.sequence.entries]
+        held = [row for row in worker.rows.values() if row.answered and row.sequence.entries]
         if held and not (call := next(calls)) % 5:
-            runner.scheduler.preempt(held[call % len(held)])
-            runner.scheduler.preemptions += 1
+            worker.scheduler.preempt(held[call % len(held)])
+            worker.scheduler.preemptions += 1
         return step(messages)
 
     engine.step = squeezing

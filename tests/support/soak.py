@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from stepfuse.actors.batch import IDLE_SECONDS
 from stepfuse.runtime.backends import startup
+from stepfuse.runtime.engine.loop import IDLE_SECONDS
 
 startup.import_mlx_lm()
 
@@ -158,7 +158,7 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4), idle=I
         *("server.limits.body_bytes=200000", "server.limits.queue=256"),
     ]
     start = (
-        f"import runpy, stepfuse.actors.batch as batch; batch.IDLE_SECONDS = {idle}; "
+        f"import runpy, stepfuse.runtime.engine.loop as loop; loop.IDLE_SECONDS = {idle}; "
         "runpy.run_module('stepfuse', run_name='__main__')"
     )
     with served(model, *settings, program=[sys.executable, "-c", start]) as (process, http):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from stepfuse import RequestError
 from stepfuse.api.http import bodies
 from stepfuse.runtime.engine.core import Engine
+from stepfuse.runtime.engine.worker import Worker
 from support.families import tool
 from support.serving import serving, wait_until
 
@@ -180,15 +181,15 @@ def test_health_says_when_the_device_thread_is_stuck(tiny, monkeypatch):
 @pytest.mark.parametrize("fault", [MemoryError("out of memory"), FloatingPointError("NaN")])
 def test_a_forward_that_raises_fails_only_the_request_at_fault(tiny, monkeypatch, fault):
     with serving(tiny()) as server:
-        body, logits = SHORT | {"max_tokens": 300, "seed": 1}, Engine._logits
+        body, build = SHORT | {"max_tokens": 300, "seed": 1}, Worker._build
         want = server.http.post(CHAT, json=body).json()["choices"][0]["message"]["content"]
 
-        def failing(engine, lane, work):
+        def failing(worker, work, samples):
             if any(item.row.open.seed == 13 for item in work):
                 raise fault
-            return logits(engine, lane, work)
+            return build(worker, work, samples)
 
-        monkeypatch.setattr(Engine, "_logits", failing)
+        monkeypatch.setattr(Worker, "_build", failing)
         stream = server.openai.chat.completions.create(
             model="m", messages=HELLO, stream=True, extra_body=body
         )

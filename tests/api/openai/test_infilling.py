@@ -25,11 +25,11 @@ def test_logits_match_those_of_transformers():
     tokens, masked = tuple(want["tokens"]), tuple(want["masked"])
     block = MaskedSpan(tokens=tokens, masked=masked, least=99, threshold=1, in_order=False)
     with driving(locate(BERT)) as driver:
-        runner, seen = driver.engine.runners[0], []
-        build = runner.forward.build
-        runner.forward.build = lambda *given: seen.append(build(*given)) or seen[-1]
+        runner, seen = driver.engine.target.runner, []
+        head = runner.logits
+        runner.logits = lambda hidden: seen.append(head(hidden)) or seen[-1]
         outcome = driver.ask(driver.open(1, logprobs=0), (), masked_span=block)
-        for row, ids, logits in zip(seen[0].logits, want["ids"], want["logits"], strict=True):
+        for row, ids, logits in zip(seen[0], want["ids"], want["logits"], strict=True):
             assert [row[at].item() for at in ids] == pytest.approx(logits, abs=2e-3)
     assert outcome.revealed == masked
     assert list(outcome.tokens) == [ids[0] for ids in want["ids"]]

@@ -137,7 +137,7 @@ def test_kv_config_gives_each_layer_its_codec(configured):
     folder = configured(json.dumps([{"layer_idx": 1, "bits": 4, "group_size": 32}]))
     with driving(folder, PAGED | kv(override="config")) as driver:
         assert driver.info.composition.kv.fused_sdpa
-        groups = driver.engine._target.forward.groups
+        groups = driver.engine.target.runner.forward.groups
         assert [spec.codec.name for spec in groups] == ["- -", "4/32 4/32"]
         assert 1e-3 < error_of(folder, scores(driver, PROMPT)).mean() < 0.3
     with driving(configured('[{"layer_idx": 1, "bits": 8}]'), kv(override="config")) as other:

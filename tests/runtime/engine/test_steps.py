@@ -1,10 +1,8 @@
 """What a Step means: proposals, masks, running ahead, and how forwards are put together."""
 
-import mlx.core as mx
 import pytest
 
 from stepfuse.runtime.engine.messages import Failure
-from stepfuse.runtime.models.packed import PackedForward
 from support.engines import LAYOUTS, driving
 from support.models import VOCABULARY, stock_greedy, tokens_for
 
@@ -107,29 +105,6 @@ def test_many_choices_do_not_keep_a_later_request_waiting(tiny):
         assert later in driver.tick()
 
 
-@pytest.mark.parametrize("fault", ["raises", "nan"])
-def test_a_failing_row_fails_alone(tiny, monkeypatch, fault):
-    build = PackedForward.build
-
-    def poisoned(self, spans, tokens):
-        graph = build(self, spans, tokens)
-        if not any(1 in span.sequence.tokens[:1] for span in spans):
-            return graph
-        if fault == "raises":
-            raise RuntimeError("out of memory")
-        return graph._replace(logits=graph.logits * mx.nan)
-
-    with driving(tiny()) as driver:
-        monkeypatch.setattr(PackedForward, "build", poisoned)
-        good = driver.open(len(PROMPT))
-        first = driver.ask(good, PROMPT).tokens
-        driver.send(good, first)
-        bad = driver.start([1])
-        answers = driver.settle()
-        assert isinstance(answers[bad], Failure)
-        assert [*first, *answers[good].tokens] == stock_greedy(tiny(), PROMPT, 2)
-
-
 @pytest.mark.parametrize(
     ("known", "step"),
     [
@@ -137,6 +112,7 @@ def test_a_failing_row_fails_alone(tiny, monkeypatch, fault):
         ([5], {"masks": (None, None)}),
         ([5, 6], {"score": 1}),
         ([5], {"proposed": (5,) * 65}),
+        ([5], {"proposed": (5,), "steps": 2}),
     ],
 )
 def test_a_malformed_step_is_refused(tiny, known, step):

@@ -11,7 +11,7 @@ import pytest
 
 from stepfuse.runtime.backends.cpu import blas
 from stepfuse.runtime.backends.cpu.linear import Panels
-from stepfuse.runtime.backends.cpu.rows import activated, softmax
+from stepfuse.runtime.backends.selection import current_backend
 from support.engines import ON_CUDA
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or ON_CUDA, reason="for Linux CPUs")
@@ -118,14 +118,16 @@ def test_softmax(shape):
     scores = normal(*shape) * 20 + mx.where(normal(*shape) > 1, -mx.inf, 0)
     want = np.exp(wide(scores) - wide(scores).max(axis=-1, keepdims=True))
     np.testing.assert_allclose(
-        wide(softmax(scores)), want / want.sum(-1, keepdims=True), 2e-5, 1e-25
+        wide(current_backend().softmax(scores)), want / want.sum(-1, keepdims=True), 2e-5, 1e-25
     )
     scores[..., 3] = mx.nan
-    assert np.isnan(wide(softmax(scores))).all()
+    assert np.isnan(wide(current_backend().softmax(scores))).all()
 
 
 @pytest.mark.parametrize("shape", [(1, 32), (300, 512), (2, 10)])
 def test_the_gated_activation(shape):
     both = normal(*shape) * 30
     gate, up = np.split(wide(both), 2, axis=1)
-    np.testing.assert_allclose(wide(activated(both)), gate / (1 + np.exp(-gate)) * up, 1e-5, 1e-25)
+    np.testing.assert_allclose(
+        wide(current_backend().activated(both)), gate / (1 + np.exp(-gate)) * up, 1e-5, 1e-25
+    )
