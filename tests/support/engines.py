@@ -1,5 +1,6 @@
 """Drives an engine by hand, as the batch actor would."""
 
+import time
 from contextlib import contextmanager
 from itertools import count
 
@@ -35,6 +36,7 @@ class Driver:
 
     def open(self, prompt_length, *, seed=0, choice=0, request=None, scope="", **sampling):
         row = next(self._ids)
+        owner = {name: sampling.pop(name) for name in ("caller", "priority") if name in sampling}
         opening = Open(
             sampling=Sampling(**{"temperature": 0} | sampling),
             seed=seed,
@@ -42,6 +44,7 @@ class Driver:
             prompt_length=prompt_length,
             request=row if request is None else request,
             scope=scope,
+            **owner,
         )
         self._output.append((row, opening))
         return row
@@ -71,6 +74,7 @@ class Driver:
     def settle(self):
         answers = self.tick()
         while self.report.busy:
+            time.sleep(0.001 * self.report.stalled)
             answers |= self.tick()
         return answers
 

@@ -1,10 +1,12 @@
 """The kinds of grammar, what they refuse, and jumps and proposals against plain masked decoding."""
 
+import asyncio
 import dataclasses
 import datetime
 import enum
 import json
 import threading
+import time
 from typing import Annotated, Literal
 
 import anyio
@@ -241,3 +243,18 @@ async def test_flexible_whitespace_is_bounded(tiny):
             Request(prompt="a", grammar=schema, logit_bias={space: 100})
         )
     assert result.text.strip() == "[" + " " * 40 + "]"
+
+
+async def test_requests_that_arrive_together_compile_their_grammar_once(tiny, monkeypatch):
+    built, build = [], Compiler._build
+
+    def slow(*given):
+        built.append(time.sleep(0.2))
+        return build(*given)
+
+    monkeypatch.setattr(Compiler, "_build", slow)
+    request = Request(prompt="a", grammar={"enum": ["x", "y"]})
+    async with opened(tiny()) as runtime:
+        results = await asyncio.gather(*(runtime.generate(request) for _ in range(8)))
+    assert {result.text for result in results} <= {'"x"', '"y"'}
+    assert len(built) == 1

@@ -3,11 +3,13 @@
 import random
 import shutil
 import stat
+import threading
 from pathlib import Path
 
 import pytest
 
 from stepfuse import ConfigError
+from stepfuse.runtime.cache import disk
 from support.engines import LAYOUTS, PAGED, driving
 from support.models import stock_greedy, tokens_for
 
@@ -108,3 +110,33 @@ def test_a_file_of_version_1(tiny, tmp_path):
     shutil.copy(STORED / "prefix-v1.kv", tmp_path)
     folder = tiny(num_hidden_layers=1, num_key_value_heads=1)
     assert run(folder, tmp_path, PROMPT[:40]) == (stock_greedy(folder, PROMPT[:40], 6), 39)
+
+
+def test_rows_run_while_another_rows_file_is_read(tiny, tmp_path, monkeypatch):
+    settings, read, gate, threads = (
+        {"memory.prefix_cache_dir": tmp_path},
+        disk._read,
+        threading.Event(),
+        [],
+    )
+    with driving(tiny(), settings) as driver:
+        want = driver.generate(PROMPT, 1)
+
+    def slow(path):
+        threads.append(threading.current_thread())
+        assert gate.wait(60)
+        return read(path)
+
+    monkeypatch.setattr(disk, "_read", slow)
+    with driving(tiny(), settings) as driver:
+        waiting, running = [driver.start(PROMPT) for _ in range(3)], driver.open(1)
+        driver.send(running, [5], steps=5)
+        assert [list(driver.tick()) for _ in range(6)] == [[running]] * 5 + [[]]
+        assert driver.report.stalled
+        gate.set()
+        answers = driver.settle()
+    assert [(list(answers[row].tokens), answers[row].cached) for row in waiting] == [
+        (want, 399)
+    ] * 3
+    assert len(threads) == 1
+    assert threading.current_thread() not in threads

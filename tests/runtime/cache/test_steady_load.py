@@ -1,0 +1,62 @@
+"""A load that stays the same stops resizing the pools."""
+
+import random
+
+import pytest
+
+from stepfuse.runtime.cache.tensors import PoolTensors
+from support.engines import PAGED, driving
+from support.models import tokens_for
+
+
+def serve(driver, draw, requests, drafts):
+    """Keeps four rows running, each with a prompt and a length of its own."""
+    left = {}
+    while requests or left:
+        while requests and len(left) < 4:
+            requests -= 1
+            row = driver.start(tokens_for(draw.randrange(10**6), draw.randrange(40, 300)))
+            left[row] = draw.randrange(2, 30)
+        for row, answer in driver.tick().items():
+            left[row] -= 1
+            if not left[row]:
+                driver.close(row)
+                del left[row]
+            elif drafts and left[row] % 2 and hasattr(answer, "cached"):
+                driver.draft(row, answer.tokens, 1)
+            else:
+                driver.send(row, [5])
+
+
+@pytest.mark.parametrize("budget", [5000 * 2048, 2**30], ids=["full", "ample"])
+@pytest.mark.parametrize("pools", ["pages and a window", "slabs and a window", "a drafter's"])
+def test_a_steady_load_copies_nothing(tiny, monkeypatch, pools, budget):
+    drafts = pools == "a drafter's"
+    settings = {"memory.kv_budget": budget, "memory.prefix_cache": budget < 2**30}
+    settings |= {} if pools.startswith("slabs") else PAGED
+    settings |= {"composition.draft.model": tiny()} if drafts else {}
+    resize, resizes, draw = PoolTensors.resize, [], random.Random(0)
+    with driving(tiny("llama" if drafts else "gemma3"), settings) as driver:
+        driver.ask(driver.open(1), [5])  # so that the server is never empty
+        serve(driver, draw, 80, drafts)
+        monkeypatch.setattr(PoolTensors, "resize", lambda *given: resizes.append(resize(*given)))
+        serve(driver, draw, 80, drafts)
+        assert not driver.stats.preemptions
+        assert driver.stats.cached_prefixes > 3 or budget == 2**30
+        assert len(resizes) <= 1
+
+
+def test_spare_memory_goes_back_once_it_has_not_been_needed_for_a_while(tiny, monkeypatch):
+    with driving(tiny(), {"memory.prefix_cache": False}) as driver:
+        driver.ask(driver.open(1), [5])
+        alone = driver.stats.kv_bytes
+        rows = [driver.start([6 + at]) for at in range(7)]
+        driver.settle()
+        driver.close(*rows)
+        driver.tick()
+        sizes, now = [], driver.engine.memory._period_ends
+        for period in range(3):
+            monkeypatch.setattr("time.monotonic", lambda later=31 * period + 1: now + later)
+            driver.tick()
+            sizes.append(driver.stats.kv_bytes)
+        assert sizes == [8 * alone, 8 * alone, alone]

@@ -1,0 +1,102 @@
+"""Whatever goes wrong in a round fails the row at fault alone, and leaves no row unanswered."""
+
+import mlx.core as mx
+import pytest
+
+from stepfuse.runtime.cache.manager import KVCacheManager
+from stepfuse.runtime.engine.messages import Failure, Outcome
+from stepfuse.runtime.models.packed import PackedForward
+from support.engines import LAYOUTS, PAGED, driving
+from support.models import stock_greedy, tokens_for
+
+POISON = 1
+PROMPT, EARLIER = ([t for t in tokens_for(at, 60) if t != POISON] for at in (0, 1))
+
+
+def poison(driver):
+    """Gives one token a NaN embedding, as an overflow would, so its row's KV is NaN too."""
+    network = driver.engine.target.runner.forward._network
+    owner = network if hasattr(network, "_embedding") else network._model.model
+    embedding = owner._embedding if owner is network else owner.embed_tokens
+    embedding.weight = embedding.weight.at[POISON].add(mx.nan)
+
+
+def test_a_forward_that_raises_fails_only_the_row_at_fault(tiny, monkeypatch):
+    build = PackedForward.build
+
+    def failing(self, batch, tokens):
+        if any(POISON in sequence.tokens[:1] for sequence in batch.sequences):
+            raise RuntimeError("out of memory")
+        return build(self, batch, tokens)
+
+    with driving(tiny()) as driver:
+        monkeypatch.setattr(PackedForward, "build", failing)
+        good = driver.open(len(PROMPT))
+        first = driver.ask(good, PROMPT).tokens
+        driver.send(good, first)
+        bad = driver.start([POISON])
+        answers = driver.settle()
+        assert answers[bad] == Failure("the forward failed: out of memory")
+        assert [*first, *answers[good].tokens] == stock_greedy(tiny(), PROMPT, 2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", ["llama", "gemma3"])
+def test_nan_fails_its_row_and_keeps_all_other_kv(tiny, kind, layout):
+    folder = tiny(kind, tie_word_embeddings=False)
+    with driving(folder, layout | {"composition.compiled_decode": False}) as driver:
+        poison(driver)
+        earlier = driver.generate(EARLIER, 3)
+        good, tokens = driver.open(len(PROMPT)), []
+        driver.send(good, PROMPT, steps=12)
+        bad = driver.start([5, 6, 7, POISON, 8, 9], ahead=True)
+        before, failures = driver.stats.forward_tokens, {}
+        while len(tokens) < 12:
+            answers = driver.tick()
+            tokens += answers.pop(good).tokens if good in answers else ()
+            failures |= answers
+        assert failures == {bad: Failure("the forward failed: the model's logits are NaN")}
+        assert tokens == stock_greedy(folder, PROMPT, 12)
+        assert driver.stats.forward_tokens - before < len(PROMPT) + 12 + 16, "KV was computed again"
+        driver.close(bad)
+        # The next row takes the blocks that had the NaN, and must not meet it.
+        before = driver.stats.forward_tokens
+        assert driver.generate([5], 1) == stock_greedy(folder, [5], 1)
+        assert driver.stats.forward_tokens == before + 1
+        assert (driver.generate(EARLIER, 3), driver.last.cached) == (earlier, len(EARLIER) - 1)
+
+
+def test_nan_that_a_cancelled_row_left_behind_fails_nobody(tiny):
+    folder = tiny(tie_word_embeddings=False)
+    with driving(folder, {"memory.prefix_cache": False}) as driver:
+        poison(driver)
+        driver.ask(driver.open(len(PROMPT)), PROMPT)  # it keeps the slab alive
+        bad = driver.start([5, 6, 7, POISON, 8, 9])
+        assert not driver.tick()  # all but its last token are in the KV
+        driver.close(bad)
+        assert driver.generate([5], 3) == stock_greedy(folder, [5], 3)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"), [(PackedForward, "rewind"), (KVCacheManager, "publish")]
+)
+@pytest.mark.parametrize("steps", [1, 3])
+def test_an_exception_after_sampling_leaves_no_row_unanswered(
+    tiny, monkeypatch, owner, method, steps
+):
+    def once(*_):
+        monkeypatch.undo()
+        raise RuntimeError("broken")
+
+    prompts = [tokens_for(at, 5) for at in range(3)]
+    with driving(tiny("gemma3"), PAGED) as driver:
+        monkeypatch.setattr(owner, method, once)
+        rows = {driver.open(len(prompt)): [] for prompt in prompts}
+        for row, prompt in zip(rows, prompts, strict=True):
+            driver.send(row, prompt, steps=steps)
+        for _ in range(30):
+            for row, answer in driver.tick().items():
+                assert isinstance(answer, Outcome)
+                rows[row] += answer.tokens
+        assert getattr(owner, method) is not once
+    assert list(rows.values()) == [stock_greedy(tiny("gemma3"), each, steps) for each in prompts]

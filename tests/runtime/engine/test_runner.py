@@ -1,0 +1,46 @@
+"""A runner returns hidden states, and the output head turns the last of them into logits."""
+
+from array import array
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.utils import load_model
+
+from stepfuse.runtime.cache.manager import Sequence
+from stepfuse.runtime.engine.input_batch import NO_SETTINGS, Span
+from support.engines import driving
+from support.models import tokens_for
+
+
+def stock_states(folder, tokens):
+    """The first layer's output, the final hidden states, and the logits."""
+    model, seen = load_model(folder)[0], []
+    trunk = getattr(model, "language_model", model).model
+    for module in (model.layers[0], trunk):
+        stock = type(module)
+
+        def noting(*given, call=stock.__call__, **named):
+            seen.append(call(*given, **named))
+            return seen[-1]
+
+        module.__class__ = type("Noting", (stock,), {"__call__": noting})
+    logits = model(mx.array([tokens]))
+    return [np.array(each[0]) for each in (*seen, logits)]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "hybrid"], ids=["fused", "stock", "own"])
+def test_chosen_layers_states_equal_the_stock_models(tiny, kind):
+    prompts = [tokens_for(0, 7), tokens_for(1, 12)]
+    with driving(tiny(kind)) as driver:
+        runner, spans = driver.engine.target.runner, []
+        for prompt in prompts:
+            sequence = Sequence(runner.stores, "", array("i", prompt))
+            runner.batch.add(sequence, NO_SETTINGS)
+            assert driver.engine.memory.reserve(sequence, len(prompt))
+            spans.append(Span(sequence, len(prompt), 3))
+        states = runner.run(spans, mx.array(prompts[0] + prompts[1]), chosen_layers=(0,)).states
+        got = [np.array(each) for each in (*states, runner.logits(states[-1]))]
+    wants = zip(*(stock_states(tiny(kind), prompt) for prompt in prompts), strict=True)
+    for own, want in zip(got, wants, strict=True):
+        np.testing.assert_allclose(own, np.concatenate([w[-3:] for w in want]), atol=2e-3)
