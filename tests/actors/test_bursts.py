@@ -27,6 +27,8 @@ POINT = {"type": "object", "properties": {"x": {"enum": [1, 2]}}, "additionalPro
 THINKING = {"messages": ASK, "chat_template_kwargs": {"lead": "<think>\n"}}
 FILL = [{"after": "e r", "text": "iver runs"}, {"after": "9", "text": " boats"}]
 FEW = dict.fromkeys(range(70, 76), 20.0)  # so few tokens that text repeats itself
+HALVES = ("<minimax:", "tool_call>")
+TWO_TOKEN_MARKER = family("minimax_m2") | {"added": (*HALVES, "<think>", "</think>")}
 WITH_FILL = {"composition": {"fill": True, "mixed_prefill": True}}
 
 
@@ -64,11 +66,6 @@ def seeded(count, **fields):
     return [Request(seed=at, logprobs=1, **{"max_tokens": 70} | fields) for at in range(count)]
 
 
-def spelt_markers():
-    """A family whose markers have no tokens of their own, so each takes several."""
-    return family("hermes") | {"added": ()}
-
-
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "hybrid"])
 async def test_free_text_takes_few_messages(tiny, sent, kind):
     requests = seeded(2, prompt=tokens_for(0, 9), ignore_eos=True, max_tokens=100, top_p=0.9)
@@ -83,7 +80,7 @@ async def test_free_text_takes_few_messages(tiny, sent, kind):
 
 @pytest.mark.parametrize("grammar", [None, POINT], ids=["free", "grammar"])
 async def test_reasoning_ends_at_its_budget(tiny, sent, grammar):
-    async with opened(tiny(**family("hermes"))) as runtime:
+    async with opened(tiny(**family("json_tools"))) as runtime:
         (end,) = runtime.model_info.vocabulary.encode("</think>")
         fields = THINKING | {"grammar": grammar, "logit_bias": {EOS: -100, end: -100}}
         budgets = (1, 2, 17, BUFFER, BUFFER + 1, 50)
@@ -104,18 +101,16 @@ async def test_fill_rules_fire_inside_a_burst(tiny, sent):
 
 
 async def test_markers_of_several_tokens_are_found(tiny, sent):
-    async with opened(tiny(**spelt_markers())) as runtime:
+    async with opened(tiny(**TWO_TOKEN_MARKER)) as runtime:
         encode = runtime.model_info.vocabulary.encode
-        assert len(encode("</think>")) > 2
-        likely = dict.fromkeys(encode("<a>"), 5) | {EOS: -100}
-        fields = {"messages": ASK, "tools": TOOLS, "logit_bias": likely}
-        got = await check(runtime, seeded(6, **fields), sent)
-    assert any("<" in result.reasoning for result in got)
-    assert any("<" in result.text for result in got)
+        likely = {encode(half)[0]: 5.5 for half in HALVES} | {EOS: -100}
+        got = await check(runtime, seeded(8, messages=ASK, tools=TOOLS, logit_bias=likely), sent)
+    assert any(result.tool_calls and len(result.text) > 20 for result in got)
+    assert any(HALVES[0] in result.text for result in got), "some should be false starts"
     assert sent["bursts"] > len(got)
 
 
-@pytest.mark.parametrize("tokens", [family("hermes"), spelt_markers()], ids=["own", "spelt"])
+@pytest.mark.parametrize("tokens", [family("json_tools"), TWO_TOKEN_MARKER], ids=["own", "spelt"])
 async def test_no_token_but_those_that_end_a_burst_changes_the_mask(tiny, tokens):
     """It tries every token at each place in a reply."""
     async with opened(tiny(**tokens), WITH_FILL) as runtime:
@@ -123,7 +118,11 @@ async def test_no_token_but_those_that_end_a_burst_changes_the_mask(tiny, tokens
         fields = {"tools": TOOLS, "fill": FILL, "min_tokens": 4, "max_reasoning_tokens": 9}
         rules = (await model.prepared(**fields)).rules
     checked = 0
-    for text in ("<think>\na <b e r</think>\n\nThe e r9 <tool x", "<think>abcdefghijklmn", "e <t"):
+    for text in (
+        "<think>\na <b e r</think>\n\nThe e r9 <tool <minimax:x",
+        "<think>abcdefghijklmn",
+        "e <t",
+    ):
         state = GrammarState(rules)
         for token in vocabulary.tokens_of(vocabulary.symbols_of(text)):
             mask, burst = await state.mask(), state.burst()
@@ -140,7 +139,7 @@ async def test_no_token_but_those_that_end_a_burst_changes_the_mask(tiny, tokens
 
 @pytest.mark.parametrize("proposer", ["echo", "draft", "prediction", "custom", "grammar"])
 async def test_each_proposer_works_beside_rows_in_bursts(tiny, sent, proposer):
-    folder = tiny(**family("hermes"))
+    folder = tiny(**family("json_tools"))
     own = {
         "echo": {"logit_bias": FEW, "max_tokens": 150},
         "prediction": {"logit_bias": FEW, "temperature": 0.3},
