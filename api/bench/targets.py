@@ -130,10 +130,14 @@ class Remote(_Clients):
                         f"{self._url}: {response.status_code} {(await response.aread())[:300]!r}"
                     )
                     raise (RequestError if response.status_code == 400 else StepfuseError)(problem)
-                async for line in response.aiter_lines():
-                    is_event = line.startswith("data:") and not line.endswith("[DONE]")
-                    if is_event and (text := _note(line, timing)):
-                        yield text
+                rest = b""
+                # httpx's own lines also end at characters, such as U+0085, that a text may have.
+                async for chunk in response.aiter_bytes():
+                    *lines, rest = (rest + chunk).split(b"\n")
+                    for line in lines:
+                        is_event = line.startswith(b"data:") and line[5:].strip() != b"[DONE]"
+                        if is_event and (text := _note(line, timing)):
+                            yield text
         except RequestError:
             raise
         except (httpx.HTTPError, ValueError, LookupError) as error:
@@ -141,7 +145,7 @@ class Remote(_Clients):
         timing.tokens = timing.tokens or len(timing.pieces)
 
 
-def _note(line: str, timing: Timing) -> str:
+def _note(line: bytes, timing: Timing) -> str:
     """Take the counts from an event, and return its text."""
     event: dict[str, Any] = msgspec.json.decode(line[5:])
     if "error" in event:

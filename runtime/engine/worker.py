@@ -95,6 +95,7 @@ class Worker:
         if not (ready := self._ready()):
             if not (work := self.scheduler.plan()):
                 return False
+            self.involved = [item.row for item in work]
             self._unlaunched = self._build(work, None)
             self._start(began)
             began, ready = time.perf_counter(), self._ready()
@@ -137,12 +138,11 @@ class Worker:
         return [row for row in self._with_logits if row.logits and row.step]
 
     def _sample(self, ready: list[Row], reply: Reply) -> None:
-        self.involved = ready
+        self.involved = list(dict.fromkeys(ready + self.involved))
         samples = Samples(self._sampler, self._arrays, self.runner.batch, ready)
         self.set_aside_paused()
         if work := self._plan_ahead(ready):
             self._unlaunched = self._build(work, samples)
-            self.involved = list({*ready, *self.involved})
             self._arrays.start(self._unlaunched.arrays[0])  # enough to keep a GPU busy meanwhile
         following = self._unlaunched.logits if self._unlaunched else {}
         for sampled in samples.collect():
@@ -166,7 +166,6 @@ class Worker:
         return self.scheduler.plan_ahead(ahead)
 
     def _build(self, work: list[Work], samples: Samples | None) -> _Launch:
-        self.involved = [item.row for item in work]
         if self.runner.packed:
             work.sort(key=_slot_order)
         spans: list[Span] = []

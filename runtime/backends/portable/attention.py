@@ -171,7 +171,8 @@ def _runs(rows: PoolRows, reach: np.ndarray | None) -> list[_Run]:
     for run in runs:
         for first in range(run.first, run.first + run.size, _PIECE):
             size = min(_PIECE, run.first + run.size - first)
-            pieces.append(run._replace(first=first, size=size, keys=reach[first + size - 1] + 1))
+            keys = int(reach[first + size - 1]) + 1
+            pieces.append(run._replace(first=first, size=size, keys=keys))
     return pieces
 
 

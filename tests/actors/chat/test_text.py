@@ -24,7 +24,7 @@ def test_every_byte_has_its_token(make):
 
 def content(vocabulary, tokens):
     stages = Stages(Stage.CONTENT, {}, False, (), ())
-    rules = Rules(vocabulary, stages, frozenset(), frozenset(), 0, None, None, None, False, ())
+    rules = Rules(vocabulary, stages, frozenset(), frozenset(), 0, None, None, None, False, (), {})
     state, parser = GrammarState(rules), ReplyParser(rules, (), vocabulary.adds_space, None)
     return "".join(parser.feed(state.advance(token))[1] for token in tokens) + parser.flush([])[1]
 
