@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter
+from collections import Counter, deque
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -41,6 +41,9 @@ Mail = Envelope | Report | Exception
 
 # The rows that were just answered stay together, unless none of them is heard from for this long.
 _PATIENCE = 0.003
+# Waking a row and writing to its client takes the event loop 100 to 200 µs, for one token or for
+# ten, and the engine needs the same interpreter. So with many rows, bursts' outcomes go in groups.
+_HOLD_PER_ROW, _LONGEST_HOLD = 0.0005, 0.15
 
 
 class RowChannel:
@@ -53,9 +56,11 @@ class RowChannel:
         """How many of the row's tokens the engine has."""
         self.caller, self.costs = caller, costs
         # It never holds more outcomes than the row has granted.
-        self._answers, self._received = anyio.create_memory_object_stream[Answer](math.inf)
+        self._answers, self._received = anyio.create_memory_object_stream[list[Answer]](math.inf)
         self._id, self._inbox, self._open = row_id, inbox, True
-        self._unread = 0
+        self._unread: deque[Answer] = deque()
+        self._held: list[Answer] = []
+        self._in_burst = False
 
     def send(self, message: Step | Grant | Draft) -> None:
         if self._open:
@@ -77,10 +82,19 @@ class RowChannel:
         self.send(Draft(known=known, count=count, mask=mask))
         return (await self._receive()).tokens
 
-    def answer(self, answer: Answer, costs: Costs) -> None:
-        if self._open:
-            self.costs, self._unread = costs, self._unread + 1
-            self._answers.send_nowait(answer)
+    def answer(self, answer: Answer, costs: Costs) -> bool:
+        """Returns whether the answer is held for `release`, as those in mid-burst are."""
+        self.costs, was_in_burst = costs, self._in_burst
+        self._in_burst = isinstance(answer, Outcome) and answer.continues
+        self._held.append(answer)
+        if not (is_held := was_in_burst and self._in_burst):
+            self.release()
+        return is_held
+
+    def release(self) -> None:
+        held, self._held = self._held, []
+        if held and self._open:
+            self._answers.send_nowait(held)
 
     def close(self) -> None:
         if self._open:
@@ -90,13 +104,12 @@ class RowChannel:
             self._received.close()
 
     async def _receive(self) -> Outcome | Drafted:
-        try:
-            # An answer that is already here costs no task switch.
-            received = self._received
-            answer = received.receive_nowait() if self._unread else await received.receive()
-        except (anyio.EndOfStream, anyio.ClosedResourceError):
-            answer = Failure("the row is closed")
-        self._unread -= 1
+        if not self._unread:
+            try:
+                self._unread += await self._received.receive()
+            except (anyio.EndOfStream, anyio.ClosedResourceError):
+                raise GenerationError("the row is closed") from None
+        answer = self._unread.popleft()
         if isinstance(answer, Failure):
             raise GenerationError(answer.reason)
         return answer
@@ -107,12 +120,14 @@ class BatchActor:
         self.stats, self._costs = EngineStats(), Costs()
         self.device, self.metrics = device, Metrics()
         self._engine, self._capacity = engine, capacity
-        self._held: Counter[str] = Counter()
+        self._rows_by_caller: Counter[str] = Counter()
         self._rows: dict[int, RowChannel] = {}
         self._ids = count()
         self._unsent: list[Envelope] = []
         self._awaited: set[int] = set()
         self._reports = 0
+        self._holding: dict[RowChannel, None] = {}
+        self._released_at = 0.0
         # No send ever waits. A row has a step and a few grants on the way at most, and the engine
         # reports only on work that it was given.
         self._inbox, self._received = anyio.create_memory_object_stream[Mail](math.inf)
@@ -120,7 +135,7 @@ class BatchActor:
     def open(self, openings: list[Open], share: int | None) -> list[RowChannel]:
         """All of a request's rows, or none. Its caller may have `share` in all."""
         caller = openings[0].caller
-        if share and self._held[caller] + len(openings) > share:
+        if share and self._rows_by_caller[caller] + len(openings) > share:
             raise OverloadedError(
                 f"your queue is full: server.limits.queue_per_caller is {share} choices"
             )
@@ -132,7 +147,7 @@ class BatchActor:
         for row_id, opening in rows.items():
             self._rows[row_id] = RowChannel(row_id, caller, self._inbox, self._costs)
             self._inbox.send_nowait((row_id, opening))
-        self._held[caller] += len(rows)
+        self._rows_by_caller[caller] += len(rows)
         return [self._rows[row_id] for row_id in rows]
 
     async def keep_adapters(self, adapters: list[Lora]) -> None:
@@ -193,13 +208,30 @@ class BatchActor:
         self.stats, self._costs, self._reports = report.stats, report.costs, self._reports + 1
         for shares in report.forwards:
             self.metrics.forward(shares)
+        was_holding = bool(self._holding)
         for row_id, answer in report.answers.items():
-            if row := self._rows.get(row_id):  # it may have closed meanwhile
-                row.answer(answer, report.costs)
+            # The row may have closed meanwhile.
+            if (row := self._rows.get(row_id)) and row.answer(answer, report.costs):
+                self._holding[row] = None
         self._awaited.update(report.awaited)
+        if self._holding and not was_holding:
+            due = self._released_at + min(len(self._holding) * _HOLD_PER_ROW, _LONGEST_HOLD)
+            if due > (loop := asyncio.get_running_loop()).time():
+                loop.call_at(due, self._release)
+            else:
+                self._release()
+
+    def _release(self) -> None:
+        rows, self._holding, self._released_at = (
+            self._holding,
+            {},
+            asyncio.get_running_loop().time(),
+        )
+        for row in rows:
+            row.release()
 
     def _forget(self, row_id: int) -> None:
         caller = self._rows.pop(row_id).caller
-        self._held[caller] -= 1
-        if not self._held[caller]:
-            del self._held[caller]
+        self._rows_by_caller[caller] -= 1
+        if not self._rows_by_caller[caller]:
+            del self._rows_by_caller[caller]

@@ -1,7 +1,8 @@
-"""Holds one choice's deltas until the reader takes them, and tells its actor how many fit."""
+"""Holds a stream's deltas until the reader takes them, and tells each actor how many more fit."""
 
+import asyncio
 import time
-from collections.abc import Callable
+from collections import deque
 
 import anyio
 
@@ -12,11 +13,39 @@ from stepfuse.actors.types import Delta
 BUFFER = 32
 
 
+class DeltaQueue:
+    """The unread deltas of all of a stream's choices, in order. Their buffers bound it."""
+
+    def __init__(self) -> None:
+        self.deltas: deque[Delta] = deque()
+        self.closed = False
+        self._news = asyncio.Event()  # anyio's can't be cleared, and costs each wait a task switch
+
+    def put(self, deltas: list[Delta]) -> None:
+        if deltas and not self.closed:
+            self.deltas += deltas
+            self._news.set()
+
+    def close(self) -> None:
+        self.closed = True
+        self.wake()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def wait(self) -> None:
+        """Returns once it has a delta or is closed, or when it is woken."""
+        if not (self.deltas or self.closed):
+            self._news.clear()
+            await self._news.wait()
+
+
 class ChoiceBuffer:
-    def __init__(self, put: Callable[[Delta], None], metrics: Metrics, arrived: float) -> None:
-        """`put` adds a delta to the queue that all of a stream's choices share."""
+    """One choice's share of the queue."""
+
+    def __init__(self, queue: DeltaQueue, metrics: Metrics, arrived: float) -> None:
         self.free = BUFFER
-        self._put, self._metrics = put, metrics
+        self._queue, self._metrics = queue, metrics
         self._latency, self._last = metrics.first_token, arrived
         self._freed: anyio.Event | None = None
 
@@ -26,8 +55,7 @@ class ChoiceBuffer:
             self._latency.observe((now := time.monotonic()) - self._last)
             self._latency, self._last = self._metrics.inter_token, now
         self.free -= len(deltas)
-        for delta in deltas:
-            self._put(delta)
+        self._queue.put(deltas)
 
     def note_read(self) -> None:
         self.free += 1

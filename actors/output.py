@@ -16,7 +16,7 @@ class OutputProcessor:
         self, index: int, plan: Plan, vocabulary: Vocabulary, one_token_deltas: bool
     ) -> None:
         """With `one_token_deltas`, a delta has one token or the ending, however the tokens came."""
-        self._index, self._vocabulary, self._singly = index, vocabulary, one_token_deltas
+        self._index, self._vocabulary, self._one_token_deltas = index, vocabulary, one_token_deltas
         self._with_logprobs = plan.sampling.logprobs is not None
         self._unscored_prompt = len(plan.prompt) - 1 if plan.score_prompt else 0
         self._tokens: list[tuple[int, Parsed, str]] = []
@@ -40,12 +40,23 @@ class OutputProcessor:
         self._unscored_prompt = 0
 
     def take(self) -> list[Delta]:
+        if len(self._tokens) == 1 and not self._with_logprobs:  # the usual case, kept cheap
+            token, (reasoning, text, calls), source = self._tokens.pop()
+            delta = Delta(
+                choice=self._index,
+                text=text,
+                reasoning=reasoning,
+                tool_calls=joined_calls(calls) if calls else (),
+                tokens=(token,),
+                sources=(source,),
+            )
+            return [delta]
         ready = len(self._logprobs) if self._with_logprobs else len(self._tokens)
-        sizes = [1] * ready if self._singly or not ready else [ready]
+        sizes = [1] * ready if self._one_token_deltas or not ready else [ready]
         return [self._delta(size, ("", "", [])) for size in sizes]
 
     def last(self, rest: Parsed, finish: FinishReason, stop: str | None) -> list[Delta]:
-        singles = self.take() if self._singly else []
+        singles = self.take() if self._one_token_deltas else []
         return [*singles, self._delta(len(self._tokens), rest, finish, stop)]
 
     def _delta(

@@ -22,7 +22,7 @@ _LONGEST_JUMP = 256
 # Running ahead wastes a forward when it guesses wrong, so it waits for this many plain steps.
 _PLAIN_STEPS_TO_RUN_AHEAD = 16
 # A burst is extended by this many steps at least, so that few tokens cost a message.
-_LEAST_EXTENSION = BUFFER // 2
+_LEAST_EXTENSION = BUFFER // 4
 
 
 class RequestActor:
@@ -185,7 +185,8 @@ class RequestActor:
         """The one path for every token, wherever it came from: grammar, stop, count, emit."""
         self._left -= 1
         self.usage["completion_tokens"] += 1
-        self.usage["forced_tokens"] += source == "forced"
+        if source == "forced":
+            self.usage["forced_tokens"] += 1
         if not (ends := self._grammar.ends(token)):
             self._tokens.append(token)
             self._output.add(

@@ -1,6 +1,5 @@
 """One admitted request: runs its choices' actors, and carries their events to the one reader."""
 
-import asyncio
 from collections import Counter
 from typing import Any, Self
 
@@ -8,7 +7,7 @@ import anyio
 import msgspec
 
 from stepfuse.actors.batch import RowChannel
-from stepfuse.actors.buffer import ChoiceBuffer
+from stepfuse.actors.buffer import ChoiceBuffer, DeltaQueue
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
 from stepfuse.actors.grammar.sources import Parse
 from stepfuse.actors.metrics import Metrics
@@ -33,8 +32,7 @@ class Stream:
         self.read = read
         """Each choice's deltas that the reader has had, from this stream or before a checkpoint."""
         self._start, self._choices, self._parse = start, choices, parse
-        # The choices' buffers bound it. None wakes a reader for the ending.
-        self._unread = asyncio.Queue[Delta | None]()
+        self.queue = DeltaQueue()
         self._buffers: list[ChoiceBuffer] = []
         self._scope = anyio.CancelScope()
         self._ending: Done | StepfuseError | None = None
@@ -46,17 +44,20 @@ class Stream:
     async def __anext__(self) -> Delta | Done:
         if self._over:
             raise StopAsyncIteration
-        more = self._ending is None or not self._unread.empty()
-        if more and (delta := await self._unread.get()):
-            return self._noted(delta)
+        queue = self.queue
+        while not (queue.deltas or queue.closed):
+            await queue.wait()
+        if queue.deltas:
+            return self._noted(queue.deltas.popleft())
         self._over = True
         if isinstance(self._ending, Done):
             return self._ending
         raise self._ending or GenerationError("the stream ended early")
 
     def waiting(self) -> list[Delta]:
-        """The deltas that can be had without waiting."""
-        return [self._noted(delta) for delta in self._drained() if delta]
+        """Takes the deltas that can be had without waiting."""
+        unread = self.queue.deltas
+        return [self._noted(unread.popleft()) for _ in range(len(unread))]
 
     def checkpoint(self) -> dict[str, Any]:
         """JSON data from which `Runtime.resume` gives the deltas that haven't been read yet."""
@@ -97,7 +98,7 @@ class Stream:
         with self._scope:
             async with anyio.create_task_group() as tasks:
                 for actor, row in self._choices:
-                    self._buffers.append(ChoiceBuffer(self._put, metrics, arrived))
+                    self._buffers.append(ChoiceBuffer(self.queue, metrics, arrived))
                     tasks.start_soon(self._run_choice, actor, row, self._buffers[-1])
             self.end(Done(usage=self.usage))
 
@@ -107,8 +108,7 @@ class Stream:
             return
         self._ending = ending
         self._scope.cancel()
-        if self._unread.empty():
-            self._unread.put_nowait(None)
+        self.queue.close()
         for _, row in self._choices:
             row.close()
         ended = "done" if isinstance(ending, Done) else type(ending).__name__
@@ -117,8 +117,7 @@ class Stream:
     def close(self) -> None:
         """The reader has left."""
         self.end(Abandoned("the stream was closed"))
-        self._drained()
-        self._unread.put_nowait(None)
+        self.queue.deltas.clear()
 
     async def _run_choice(self, actor: RequestActor, row: RowChannel, buffer: ChoiceBuffer) -> None:
         try:
@@ -131,13 +130,6 @@ class Stream:
                 failure = GenerationError(f"the request failed: {error!r}")
                 failure.__cause__ = error
                 self.end(failure)
-
-    def _put(self, delta: Delta) -> None:
-        if self._ending is None:
-            self._unread.put_nowait(delta)
-
-    def _drained(self) -> list[Delta | None]:
-        return [self._unread.get_nowait() for _ in range(self._unread.qsize())]
 
     def _noted(self, delta: Delta) -> Delta:
         self.read[delta.choice].append(delta)

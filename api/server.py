@@ -33,6 +33,8 @@ from stepfuse.config.settings import ServerSettings
 
 # Time for clients to take their last events.
 _GOODBYE_SECONDS = 2
+# A step of many rows makes thousands of short-lived objects. Python would collect every 700.
+_OBJECTS_BEFORE_COLLECTING = 50_000
 _STOPPING = "the server is shutting down"
 
 
@@ -81,12 +83,15 @@ async def opened(config: Config) -> AsyncIterator[Runtime]:
     """For a process of our own. Loading makes a million objects that last, and the collector
     would walk them again and again, then and later."""
     gc.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BEFORE_COLLECTING)
     try:
         async with Runtime.open(config) as runtime:
             gc.freeze()
             gc.enable()
             yield runtime
     finally:
+        gc.set_threshold(*thresholds)
         gc.enable()
 
 
@@ -123,9 +128,9 @@ async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitabl
         # On Python 3.12 and later, hypercorn waits for ever on a client that doesn't read.
         tasks.cancel_scope.deadline = anyio.current_time() + 2 * _GOODBYE_SECONDS
 
-    traits = runtime.model_info
+    model = runtime.model_info
     url = f"http{'s' * options.ssl_enabled}://{f'[{host}]' if ':' in host else host}:{port}"
-    log.info("ready", url=url, device=traits.device, dtype=traits.dtype, context=traits.max_context)
+    log.info("ready", url=url, device=model.device, dtype=model.dtype, context=model.max_context)
     vars(hypercorn_run)["TCPServer"] = _Connection
     # A task of its own: hypercorn's shutdown leaves the task that ran it marked as cancelled.
     async with anyio.create_task_group() as tasks:

@@ -31,6 +31,8 @@ class ReplyParser:
     def feed(self, pieces: list[Piece]) -> Parsed:
         """Takes the pieces that one more token gave."""
         self._tokens += 1
+        if len(pieces) == 1 and pieces[0][0] is self._stage is not Stage.CALLS:  # as most are
+            return *self._sorted(self._text(self._rules.vocabulary.bytes_of(pieces[0][1]))), []
         return self._parsed(pieces)
 
     def flush(self, pieces: list[Piece]) -> Parsed:

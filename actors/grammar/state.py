@@ -187,6 +187,8 @@ class GrammarState:
                 matcher.advance(token)
             return [(stage, text)], stage, ""
         markers = self._exits.get(stage, ())
+        if not (markers or stage.is_opening):
+            return [(stage, text)], stage, ""
         if not stage.is_opening:
             found = [(at, marker) for marker in markers if (at := text.find(marker.symbols)) >= 0]
             if not found:

@@ -1,10 +1,10 @@
 """Runs a generation for an HTTP request, and sends it whole or as server-sent events."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from typing import Any, Protocol
 
-import anyio
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -95,6 +95,27 @@ async def plainly(runtime: Runtime, exchange: Exchange, scope: Scope) -> AsyncIt
         yield Delivery(stream)
 
 
+class _Alarm:
+    """Rings after each quiet spell. Unlike a cancel scope, it needs no timer for each token."""
+
+    def __init__(self, seconds: float, ring: Callable[[], None]) -> None:
+        self._seconds, self._ring, self._loop = seconds, ring, asyncio.get_running_loop()
+        self.postpone()
+        self._timer = self._loop.call_at(self._due, self._check)
+
+    def postpone(self) -> None:
+        self._due = self._loop.time() + self._seconds
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        if self._due <= self._timer.when():
+            self._ring()
+            self.postpone()
+        self._timer = self._loop.call_at(self._due, self._check)
+
+
 class Reply(Response):
     """Holds the generation around the sending, so that a cancelled send frees its rows."""
 
@@ -118,18 +139,22 @@ class Reply(Response):
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
             opening += self._worded(delivery, delivery.earlier())
             chunk, more = opening or _KEEP_ALIVE, True
-            while more:
-                if chunk:
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                chunk, more = await self._next(delivery)
+            with closing(_Alarm(self._patience, stream.queue.wake)) as alarm:
+                while more:
+                    if chunk:
+                        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    alarm.postpone()
+                    chunk, more = await self._next(delivery)
             await send({"type": "http.response.body", "body": chunk})
 
     async def _next(self, delivery: Delivery) -> tuple[bytes, bool]:
-        """All that is ready, in one write, and whether more follows."""
-        events: list[Delta | Done] = []
+        """Returns all that is ready as one write, and whether more follows."""
+        stream = delivery.stream
+        await stream.queue.wait()
+        events: list[Delta | Done] = [*stream.waiting()]
         try:
-            with anyio.move_on_after(self._patience):
-                events = [await anext(delivery.stream), *delivery.stream.waiting()]
+            if stream.queue.closed and not events:
+                events = [await anext(stream)]
             await delivery.keep(events)
         except StepfuseError as error:
             # Clients take a stream that just ends for a whole reply.

@@ -39,6 +39,8 @@ class PoolRows(NamedTuple):
 
 def spread(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For runs of these sizes laid end to end, returns each element's run and its index there."""
+    if sizes.tolist() == [1] * len(sizes):  # as when all rows decode
+        return np.arange(len(sizes)), np.zeros(len(sizes), int)
     rows = np.arange(len(sizes)).repeat(sizes)
     return rows, np.arange(len(rows)) - (sizes.cumsum() - sizes)[rows]
 

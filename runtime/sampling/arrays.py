@@ -11,6 +11,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+_CACHED_ELEMENTS = 2**14
+
 
 class OnDevice:
     xp: Any = mx
@@ -45,7 +47,19 @@ class OnHost(OnDevice):
         return np.asarray(wide)
 
     def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return function
+        """Takes a few rows at a time, so that each operation's result stays in the CPU's cache."""
+
+        def in_blocks(logits: Any, *others: Any) -> Any:
+            rows = max(_CACHED_ELEMENTS // logits.shape[1], 1)
+            if len(logits) <= rows:
+                return function(logits, *others)
+            out = np.empty_like(logits)
+            for at in range(0, len(logits), rows):
+                own = [x[at : at + rows] if x.ndim == 2 else x for x in (logits, *others)]
+                out[at : at + rows] = function(*own)
+            return out
+
+        return in_blocks
 
     def put(self, target: Any, index: Any, values: Any) -> Any:
         target = target.copy()
