@@ -113,14 +113,13 @@ class KVCacheManager:
 
     def should_wait(self, sequence: Sequence, reusable: int, busy: list[Sequence]) -> bool:
         """Whether one of `busy` is about to compute much of what `sequence` needs."""
-        tokens = sequence.tokens[:reusable]
+        tokens, worth = sequence.tokens[:reusable], max(_WORTH_WAITING, self._min_hit)
         coming = 0
-        for other in busy:
+        for other in busy if reusable >= worth else ():
             if other.scope == sequence.scope and other.behind:
                 shared = common_length(tokens, other.tokens)
                 if shared > other.length:
                     coming = max(coming, shared)
-        worth = max(_WORTH_WAITING, self._min_hit)
         return coming >= worth and coming - self._best_source(sequence, tokens)[1] >= worth
 
     def is_loading(self, sequence: Sequence, reusable: int) -> bool:
@@ -300,7 +299,9 @@ class KVCacheManager:
         best: Prefix[Saved] | Sequence | None
         best, longest = self.prefixes.find(scope, tokens)
         for other in self._live:
-            if other.scope == scope and other.length > longest:
+            # One token rules out most rows, at a fraction of the cost of comparing all.
+            may_be_longer = longest < min(other.length, len(tokens)) and other.scope == scope
+            if may_be_longer and other.tokens[longest] == tokens[longest]:
                 length = min(common_length(tokens, other.tokens), other.length)
                 if length > longest and length >= other.floor:
                     best, longest = other, length

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
+from msgspec import Struct
 
 from stepfuse.runtime.backends.attention import PoolRows, spread
 from stepfuse.runtime.cache.block_pool import BlockPool, Budget
@@ -21,7 +22,7 @@ NO_SETTINGS = Open(sampling=Sampling(), seed=0, choice=0, prompt_length=0, reque
 """For a sequence that is never sampled."""
 
 
-class Span(NamedTuple):
+class Span(Struct, frozen=True, gc=False):
     """The next `size` tokens of a sequence. The last `wanted` of them return their states."""
 
     sequence: Sequence
@@ -31,7 +32,7 @@ class Span(NamedTuple):
     """The tokens end with this, and its masked ones are the wanted ones."""
 
 
-class Draw(NamedTuple):
+class Draw(Struct, frozen=True, gc=False):
     """One position to sample. It follows the sequence's tokens, and then `uncommitted`."""
 
     sequence: Sequence
@@ -189,14 +190,14 @@ def _in_blocks(spans: list[Span], positions: np.ndarray) -> tuple[np.ndarray, np
     """Returns the last position that each token sees, and the indices of the wanted tokens."""
     reach, end = positions.copy(), 0
     wanted: list[int] = []
-    for sequence, size, count, masked_span in spans:
-        own, end = reach[end : end + size], end + size
-        own += sequence.block_length - 1 - own % sequence.block_length
-        if masked_span:
+    for span in spans:
+        own, end, length = reach[end : end + span.size], end + span.size, span.sequence.block_length
+        own += length - 1 - own % length
+        if masked_span := span.masked_span:
             own[-len(masked_span.tokens) :] = positions[end - 1]
             wanted += (end - len(masked_span.tokens) + at for at in masked_span.masked)
         else:
-            wanted += range(end - count, end)
+            wanted += range(end - span.wanted, end)
     return reach, np.array(wanted, int)
 
 
@@ -205,10 +206,10 @@ def _images(spans: list[Span], openings: Many[Open]) -> tuple[list[ImageTokens],
     if not any(opening.images for opening in openings):
         return [], None
     found, rope, first = [], [], 0
-    for (sequence, size, *_), opening in zip(spans, openings, strict=True):
-        bounds = opening.images, sequence.length, sequence.length + size
+    for span, opening in zip(spans, openings, strict=True):
+        bounds = opening.images, span.sequence.length, span.sequence.length + span.size
         found += [ImageTokens(image, own, first + at) for image, own, at in overlaps(*bounds)]
         rope.append(rope_positions(*bounds))
-        first += size
+        first += span.size
     has_grid = any(image.grid for opening in openings for _, image in opening.images[:1])
     return found, np.concatenate(rope, axis=1) if has_grid else None

@@ -1,7 +1,6 @@
 """The messages between request actors and the engine. They hold plain values only."""
 
 import sys
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -159,7 +158,7 @@ class EngineStats(Struct, frozen=True, kw_only=True):
     preemptions: int = 0
 
 
-class Share(NamedTuple):
+class Share(Struct, frozen=True, gc=False, array_like=True):
     """A row's part in a forward of the model."""
 
     row: int

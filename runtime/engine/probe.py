@@ -27,13 +27,13 @@ def fault(
             memory.reserve(row, len(PROBE_TOKENS))
         for sizes in ((3, 0, 1), (1, 2, 0), (1, 1, 0), (1, 1, 1)):
             spans = [Span(row, size, size) for row, size in zip(rows, sizes, strict=True) if size]
-            own = [row.length + at for row, size, *_ in spans for at in range(size)]
+            own = [span.sequence.length + at for span in spans for at in range(span.size)]
             output = runner.run(spans, mx.array([PROBE_TOKENS[at] for at in own]))
             got.append(runner.logits(output.states[-1]))
             mx.eval(got[-1], output.effects)
             positions += own
-            for row, size, *_ in spans:
-                row.length += size
+            for span in spans:
+                span.sequence.length += span.size
         memory.clear()
     except Exception as error:
         return f"its forward raises {error!r}"

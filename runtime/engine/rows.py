@@ -1,7 +1,9 @@
 """The engine's state for one row, and a row's part in a forward. No MLX here."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from stepfuse.runtime.cache.manager import Sequence
 from stepfuse.runtime.engine.messages import MaskedSpan, Open, Share, Step
@@ -11,7 +13,7 @@ from stepfuse.runtime.sampling.types import Logprob
 _DECODE_SPAN = 64
 
 
-class Logits(NamedTuple):
+class Logits(Struct, frozen=True, gc=False):
     """One row's part of a forward's logits, which the device may still be computing."""
 
     batch: Any
@@ -90,7 +92,7 @@ class Row:
         return self.given + 1 < self.granted or (step.ahead and self.granted > 0)
 
 
-class Work(NamedTuple):
+class Work(Struct, frozen=True, gc=False):
     row: Row
     known: int
     completes: bool

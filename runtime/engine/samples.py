@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from msgspec import Struct
 
 from stepfuse.runtime.engine.input_batch import Draw, InputBatch
 from stepfuse.runtime.engine.messages import Outcome
@@ -16,7 +17,7 @@ from stepfuse.runtime.sampling.sampler import Sampler
 from stepfuse.runtime.sampling.types import Logprob
 
 
-class Sampled(NamedTuple):
+class Sampled(Struct, frozen=True, gc=False):
     row: Row
     tokens: list[int]
     """One for each sampled position. There are none while a prompt is only being scored."""
@@ -40,22 +41,23 @@ class Samples:
         xp, parts = arrays.xp, [row.logits for row in rows if row.logits]
         logits = arrays.view(_join(parts))
         draws: list[Draw] = []
-        sampled: list[int] = []
-        given: list[int] = []
+        scored: dict[int, int] = {}
+        """The known tokens whose logprobs are wanted, by the index of the logits before them."""
         tops: list[int] = []
         logged: list[int] = []
-        for row, (_, _, count, completes) in zip(rows, parts, strict=True):
-            own, first = _draws(row) if completes else [], len(given)
+        first = 0
+        for row, part in zip(rows, parts, strict=True):
+            own = _draws(row) if part.completes else []
             self.places[row] = len(draws)
-            self._parts.append((row, count, len(own)))
-            if scored := count - len(own):
-                given += row.sequence.tokens[row.first_wanted + 1 : row.first_wanted + 1 + scored]
+            self._parts.append((row, part.size, len(own)))
             draws += own
-            sampled += range(len(given), first + count)
-            given += [0] * len(own)
-            if row.open.sampling.logprobs is not None:
-                logged += range(first, len(given))
-                tops += [row.open.sampling.logprobs] * count
+            if (top := row.open.sampling.logprobs) is not None:
+                known = row.sequence.tokens[row.first_wanted + 1 :][: part.size - len(own)]
+                scored.update(enumerate(known, first))
+                logged += range(first, first + part.size)
+                tops += [top] * part.size
+            first += part.size
+        sampled = [at for at in range(first) if at not in scored]
 
         def pick(array: Any, indices: list[int]) -> Any:
             return array if len(indices) == len(array) else array[arrays.ints(indices)]
@@ -69,8 +71,8 @@ class Samples:
         self._logprobs: Callable[[], list[Logprob]] = list
         if logged:
             tokens = self.tokens
-            if len(sampled) < len(given):
-                tokens = arrays.ints(given)
+            if scored:
+                tokens = arrays.ints([scored.get(at, 0) for at in range(first)])
                 if sampled:
                     tokens[arrays.ints(sampled)] = self.tokens
             self._logprobs = sampler.logprobs(pick(logits, logged), pick(tokens, logged), tops)
@@ -134,11 +136,11 @@ def _draws(row: Row) -> list[Draw]:
 
 def _join(parts: list[Logits]) -> mx.array:
     runs: list[list[Any]] = []
-    for batch, first, count, _ in parts:
-        if runs and batch is runs[-1][0] and first == runs[-1][2]:
-            runs[-1][2] += count
+    for part in parts:
+        if runs and part.batch is runs[-1][0] and part.first == runs[-1][2]:
+            runs[-1][2] += part.size
         else:
-            runs.append([batch, first, first + count])
+            runs.append([part.batch, part.first, part.first + part.size])
     if len(runs) > 2 and all(batch is runs[0][0] for batch, _, _ in runs):
         index = np.concatenate([np.arange(start, end) for _, start, end in runs])
         gathered: mx.array = runs[0][0][mx.array(index)]

@@ -239,7 +239,7 @@ class Worker:
 
     def _settle(self, sampled: Sampled, following: Logits | None, reply: Reply) -> None:
         """`following` are the logits after the sampled token, if the row runs ahead."""
-        row, tokens, logprobs, _ = sampled
+        row, tokens, logprobs = sampled.row, sampled.tokens, sampled.logprobs
         step, sequence = row.step, row.sequence
         assert step
         if scored := len(logprobs) and len(logprobs) - len(tokens):
