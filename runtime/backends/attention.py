@@ -122,6 +122,8 @@ class Attention(Protocol):
 class AttentionBackend(Protocol):
     in_place: bool
     """Kernels write into the pools, and a forward may be padded."""
+    tensors: type[PoolTensors]
+    """The kind of pool that it reads."""
 
     def plan(self, pools: list[PoolRows], reach: np.ndarray | None, inputs: Inputs) -> Hashable:
         """Returns the metadata for one group of layers.

@@ -1,20 +1,12 @@
 """The tensors behind a shelf."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import mlx.core as mx
 
 from stepfuse.runtime.cache.block_pool import Block, StorageSpec
 from stepfuse.runtime.cache.codecs import Parts
 from stepfuse.runtime.cache.spec import CacheSpec
-
-
-def storage_spec(spec: CacheSpec, layers: int, paged: bool) -> StorageSpec:
-    head_bytes = sum(dim * dtype.size for dim, dtype in spec.layout)
-    return StorageSpec(
-        layers * spec.kv_heads * head_bytes, lambda: PoolTensors(spec, layers, paged)
-    )
 
 
 class PoolTensors:
@@ -25,18 +17,7 @@ class PoolTensors:
         self.spec, self.paged = spec, paged
         self._layout = spec.layout * layers
 
-    @cached_property
-    def addresses(self) -> list[mx.array]:
-        """One element at the start of each array, for kernels that do their own addressing.
-
-        Their shape stays the same as the pool grows, so a compiled step does too.
-        """
-        views = [array[0, 0, 0, :1] for array in self.arrays]
-        mx.eval(views)
-        return views
-
     def resize(self, keep: Sequence[int], blocks: int, width: int) -> None:
-        self.__dict__.pop("addresses", None)
         old, self.arrays = self.arrays[::-1], []
         index = mx.array(list(keep), mx.int32)
         for dim, dtype in self._layout if blocks else ():
@@ -66,7 +47,6 @@ class PoolTensors:
 
     def write(self, blocks: Sequence[Block], copy: Parts, length: int) -> None:
         # MLX updates an array in place only if no view or unfinished operation shares its memory.
-        self.__dict__.pop("addresses", None)
         mx.synchronize()
         *whole, last = (block.index for block in blocks)
         for array, part in zip(self.arrays, copy, strict=True):
@@ -80,7 +60,6 @@ class PoolTensors:
         mx.async_eval(self.arrays)
 
     def zero(self, indices: Sequence[int]) -> None:
-        self.__dict__.pop("addresses", None)
         mx.synchronize()
         for array in self.arrays:
             array[mx.array(list(indices))] = 0
@@ -89,3 +68,10 @@ class PoolTensors:
     def encoded(self, copy: Parts) -> Parts:
         layers = zip(copy[::2], copy[1::2], strict=True)
         return [part for keys, values in layers for part in self.spec.encode(keys, values)]
+
+
+def storage_spec(
+    spec: CacheSpec, layers: int, paged: bool, tensors: type[PoolTensors]
+) -> StorageSpec:
+    head_bytes = sum(dim * dtype.size for dim, dtype in spec.layout)
+    return StorageSpec(layers * spec.kv_heads * head_bytes, lambda: tensors(spec, layers, paged))

@@ -56,12 +56,12 @@ def packed(
 ) -> Loaded:
     """`layers` have their codecs. Raises Unpackable, and the model is then used up."""
     assert model.survey
-    network, loras = model.network(backend)
+    (network, loras), attention = model.network(backend), backend.attention()
 
     def loaded(specs: list[CacheSpec], compile: bool) -> Loaded:
-        forward = PackedForward(network, specs, backend.attention(), compile, loras, encoder)
+        forward = PackedForward(network, specs, attention, compile, loras, encoder)
         short, slack = backend.device.short, WINDOW_CHUNK + MAX_PROPOSED
-        stores = partial(stores_for, specs, composition, short, slack)
+        stores = partial(stores_for, specs, composition, attention.tensors, short, slack)
         return Loaded(forward, network, loras, stores, model.vocabulary)
 
     # The probe feeds a text in pieces, which means nothing to a model that sees it whole.

@@ -73,7 +73,7 @@ class PackedForward:
         shape = self._plan(batch, inputs)
         if padded and round_up(size) > size:
             tokens = mx.pad(tokens, (0, round_up(size) - size))
-        pools = [pool.addresses if in_place else pool.arrays for pool in inputs.pools]
+        pools = [pool.arrays for pool in inputs.pools]
         compiled = None
         if self._compile and (decoding or padded) and not batch.images:
             compiled = self._compiled_for(shape, tuple(pool[0].shape for pool in pools))

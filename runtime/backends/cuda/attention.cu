@@ -1,7 +1,29 @@
 // Writes and reads KV pages in place.
 //
-// A pool is [cells, KV, width, D]. `setup` holds the width and the number of splits. With BITS
-// above 0, keys and values are affine codes, with a scale and a bias for each GROUP.
+// `setup` holds a block's width and the number of splits. With BITS above 0, keys and values are
+// affine codes, with a scale and a bias for each GROUP.
+
+// One layer's keys or values in one block, each [KV, width, D]. segments.py has the layout.
+template <typename T, int KV, int D, int BITS, int GROUP>
+struct Side {
+  using Stored = cuda::std::conditional_t<(BITS > 0), unsigned, T>;
+  const Stored* pool;
+  const T *scales, *biases;
+
+  // `side` is twice the layer, and one more for values.
+  __device__ Side(size_t block, int side, int width) {
+    size_t elements = size_t(KV) * width * D, groups = BITS ? elements / GROUP : 0;
+    size_t bytes = BITS ? elements * BITS / 8 : elements * sizeof(T);
+    size_t start = block + side * (bytes + 2 * groups * sizeof(T));
+    pool = reinterpret_cast<const Stored*>(start);
+    scales = reinterpret_cast<const T*>(start + bytes), biases = scales + groups;
+  }
+};
+
+// An address travels as two ints, the low one first.
+__device__ inline size_t address_at(const int* halves) {
+  return size_t(unsigned(halves[0])) | size_t(unsigned(halves[1])) << 32;
+}
 
 // Eight of a pool's elements, from `at` on.
 template <typename T, int BITS, int GROUP, typename Stored>
@@ -48,7 +70,7 @@ __device__ void write_head(const Stored* pool, const T* scales, const T* biases,
 
 int head = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
 size_t token = blockIdx.y;
-if (head >= H + 2 * KV || places[2 * token] < 0) return;  // padding has no place
+if (head >= H + 2 * KV || places[3 * token] < 0) return;  // padding has no place
 const T* from = qkv + (token * (H + 2 * KV) + head) * D;
 float x[D / 32], squares = 0;
 for (int i = 0; i < D / 32; i++) {
@@ -72,10 +94,10 @@ if (head < H) {
   write_head<T, D, 0, GROUP>(q, qkv, qkv, (token * H + head) * D, x);
   return;
 }
-size_t plane = size_t(places[2 * token]) * KV + (head - H) % KV;
-size_t at = (plane * setup[0] + places[2 * token + 1]) * D;
-if (head < H + KV) write_head<T, D, BITS, GROUP>(keys, key_scales, key_biases, at, x);
-else write_head<T, D, BITS, GROUP>(values, value_scales, value_biases, at, x);
+int side = 2 * layer[0] + (head >= H + KV);
+Side<T, KV, D, BITS, GROUP> to(address_at(places + 3 * token + 1), side, setup[0]);
+size_t at = (size_t((head - H) % KV) * setup[0] + places[3 * token]) * D;
+write_head<T, D, BITS, GROUP>(to.pool, to.scales, to.biases, at, x);
 
 // == attend
 // A warp takes a tile (up to 16 consecutive queries of one row, counted over tokens and the heads
@@ -92,7 +114,7 @@ if (item / splits >= tiles_shape[0]) return;
 const int* tile = tiles + item / splits * 4;
 int first = tile[0], count = tile[1], pages = tile[3];
 if (!count) return;
-const int* table = page_tables + tile[2];
+const int* table = page_tables + 2 * tile[2];
 
 int position[2];
 size_t query[2];
@@ -112,20 +134,22 @@ Pair queries[2][D / 32][4];
 for (int i = 0; i < D / 16; i++) Math::load(q + query[i % 2] * D + i / 2 * 32 + t * 8, queries[i % 2][i / 2]);
 
 float sums[D / 8][4] = {}, most[2] = {-1e30f, -1e30f}, total[2] = {};
-int page = table[low / width % pages];
+size_t page = address_at(table + 2 * (low / width % pages));
+int side = 2 * layer[0];
 for (int key = low; key < high; key += 16) {
-  size_t at = ((size_t(page) * KV + kv) * width + key % width) * D;
-  page = table[(key + 16) / width % pages];
+  Side<T, KV, D, BITS, GROUP> keys(page, side, width), values(page, side + 1, width);
+  size_t at = (size_t(kv) * width + key % width) * D;
+  page = address_at(table + 2 * ((key + 16) / width % pages));
   Pair k[2][D / 32][4], v[D / 64][4][4];
 #pragma unroll
   for (int i = 0; i < D / 16; i++) {
     size_t from = at + (g + i % 2 * 8) * D + i / 2 * 32 + t * 8;
-    read_eight<T, BITS, GROUP>(keys, key_scales, key_biases, from, k[i % 2][i / 2]);
+    read_eight<T, BITS, GROUP>(keys.pool, keys.scales, keys.biases, from, k[i % 2][i / 2]);
   }
 #pragma unroll
   for (int i = 0; i < D / 16; i++) {
     size_t from = at + (2 * t + i % 2 + i % 4 / 2 * 8) * D + i / 4 * 64 + g * 8;
-    read_eight<T, BITS, GROUP>(values, value_scales, value_biases, from, v[i / 4][i % 4]);
+    read_eight<T, BITS, GROUP>(values.pool, values.scales, values.biases, from, v[i / 4][i % 4]);
   }
 
   float scores[2][4] = {};

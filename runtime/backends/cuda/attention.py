@@ -7,8 +7,10 @@ import numpy as np
 
 from stepfuse.runtime.backends.attention import Inputs, Ints, PoolRows, Rotary, spread
 from stepfuse.runtime.backends.cuda.kernels import kernel
+from stepfuse.runtime.backends.cuda.segments import SegmentedTensors
 from stepfuse.runtime.cache.codecs import Affine
 from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.tensors import PoolTensors
 
 TILE = 16
 """Queries and keys that a warp takes at a time. Blocks must hold a multiple of it."""
@@ -40,14 +42,16 @@ class AttentionMetadata(NamedTuple):
     splits: int
     setup: Ints
     places: Ints
-    """Each token's block and offset."""
+    """Each token's offset in its block, and the two halves of that block's address."""
     tiles: Ints
     """Each tile's first query and its count, and the start and length of its page table."""
     page_tables: Ints
+    """The two halves of each page's address."""
 
 
 class DirectAttentionBackend:
     in_place = True
+    tensors: type[PoolTensors] = SegmentedTensors
 
     def plan(
         self, pools: list[PoolRows], reach: np.ndarray | None, inputs: Inputs
@@ -69,8 +73,9 @@ class DirectAttentionBackend:
         spec, width, counts = rows.tensors.spec, rows.width, rows.counts
         group = spec.heads // spec.kv_heads
         tokens, blocks, offsets = rows.places()
-        places = np.full((size, 2), -1, np.int32)
-        places[tokens, 0], places[tokens, 1] = blocks, offsets
+        addresses = cast(SegmentedTensors, rows.tensors).addresses.view(np.int32).reshape(-1, 2)
+        places = np.full((size, 3), -1, np.int32)
+        places[tokens, 0], places[tokens, 1:] = offsets, addresses[blocks]
         row, nth = spread(-(-rows.sizes * group // TILE))
         tiles = np.zeros((size * -(-group // TILE) if inputs.padded_size else len(row), 4), int)
         tiles[: len(row)].T[:] = (
@@ -80,8 +85,8 @@ class DirectAttentionBackend:
             counts[row],
         )
         tables = rows.tables[np.arange(rows.tables.shape[1]) < counts[:, None]]
-        padded = np.zeros(max(8192, 1 << len(tables).bit_length()), np.int32)
-        padded[: len(tables)] = tables
+        padded = np.zeros((max(8192, 1 << len(tables).bit_length()), 2), np.int32)
+        padded[: len(tables)] = addresses[tables]
         fewest = 4 if inputs.padded_size else 1  # most of its tiles may be empty
         splits = min(max(_WARPS // (len(tiles) * spec.kv_heads), fewest), _MOST_SPLITS)
         parts = (inputs.ints(values) for values in ([width, splits], places, tiles, padded))
@@ -110,9 +115,9 @@ class DirectAttention:
 
 class _Pages:
     def __init__(
-        self, plan: AttentionMetadata, ints: mx.array, positions: mx.array, pool: list[mx.array]
+        self, plan: AttentionMetadata, ints: mx.array, positions: mx.array, layers: list[mx.array]
     ) -> None:
-        self._pool, self._splits = pool, plan.splits
+        self._layers, self._splits = layers, plan.splits
         self._spec = spec = plan.spec
         self._setup, self.places = plan.setup.of(ints), plan.places.of(ints)
         self._layout = [plan.tiles.of(ints), plan.page_tables.of(ints), positions, self._setup]
@@ -131,16 +136,16 @@ class _Pages:
     ) -> mx.array:
         spec, splits = self._spec, self._splits
         shape = (len(qkv), spec.heads, spec.key_dim)
-        count = len(spec.layout)
-        # Plain keys and values stand in for the scales and biases that they lack.
-        pool = [
-            part
-            for part in self._pool[count * layer : count * (layer + 1)]
-            for _ in range(6 // count)
-        ]
         tables = rotary.tables if rotary else qkv
         (q,) = kernel("store", EPS=rotary.eps if rotary else 0.0)(
-            inputs=[qkv, tables, qkv if norm is None else norm, *pool, self.places, self._setup],
+            inputs=[
+                qkv,
+                tables,
+                qkv if norm is None else norm,
+                self._layers[layer],
+                self.places,
+                self._setup,
+            ],
             template=[
                 *self._sizes,
                 *self._codec,
@@ -154,7 +159,7 @@ class _Pages:
         )
         part_type = spec.dtype if splits == 1 else mx.float32
         out, weight = kernel("attend", SCALE=scale)(
-            inputs=[q, *pool, *self._layout],
+            inputs=[q, self._layers[layer], *self._layout],
             template=[
                 *self._sizes,
                 *self._codec,

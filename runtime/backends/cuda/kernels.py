@@ -11,12 +11,14 @@ from typing import Any
 
 import mlx.core as mx
 
-_POOL = "keys key_scales key_biases values value_scales value_biases"
 # Each kernel's file, inputs and outputs.
 _KERNELS = {
-    "store": ("attention", f"qkv tables norm {_POOL} places setup", "q"),
-    "attend": ("attention", f"q {_POOL} tiles page_tables positions setup", "out weight"),
+    "store": ("attention", "qkv tables norm layer places setup", "q"),
+    "attend": ("attention", "q layer tiles page_tables positions setup", "out weight"),
     "merge": ("attention", "parts weight setup", "out"),
+    "address": ("segments", "segment", "out"),
+    "copy_out": ("segments", "addresses size", "out"),
+    "copy_in": ("segments", "content addresses size", "done"),
     "add_norm": ("layers", "x delta weight", "sum normed"),
     "gate": ("layers", "both", "out"),
     "product": ("layers", "x w scales biases", "out"),

@@ -12,6 +12,7 @@ from stepfuse.runtime.backends.startup import Device
 from stepfuse.runtime.cache.codecs import PLAIN
 from stepfuse.runtime.cache.slabs import length_class
 from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.tensors import PoolTensors
 
 # Rows with up to this many tokens share an attention call, padded to the most among them.
 _SHARED_SIZE = 8
@@ -66,6 +67,7 @@ class _Run(NamedTuple):
 
 class PortableAttentionBackend:
     in_place = False
+    tensors = PoolTensors
 
     def __init__(self, device: Device, softmax: Softmax) -> None:
         self.device, self.softmax = device, softmax

@@ -50,9 +50,9 @@ def as_stored(spec, runs, *given):
     codec, rows = spec.codec, []
     for run in runs:
         pool, blocks, width = run.table.pool.storage, run.table.blocks, run.table.pool.width
+        held = pool.read(blocks, width * len(blocks))
         for position in range(run.start, run.start + run.size):
-            block = blocks[position // width % len(blocks)].index
-            rows.append([mx.array(part[block, :, position % width]) for part in pool.arrays])
+            rows.append([part[0, :, position % (width * len(blocks))] for part in held])
     parts = [mx.stack(column) for column in zip(*rows, strict=True)]
     stored = []
     for side, own, want in zip(
@@ -67,7 +67,7 @@ def as_stored(spec, runs, *given):
 def check(backend, spec, paged, forwards, sinks=None):
     """`forwards` lists how many tokens each row brings to each forward."""
     paged &= not spec.window
-    budget, kind = Budget(2**40), storage_spec(spec, 1, paged)
+    budget, kind = Budget(2**40), storage_spec(spec, 1, paged, backend.tensors)
     if paged:
         store = PageStore(kind, budget, BLOCK)
     else:
@@ -97,7 +97,7 @@ def check(backend, spec, paged, forwards, sinks=None):
         plan = backend.plan(batch.forward_batch(spans).groups[0], None, inputs)
         for span in spans:
             span.sequence.length += span.size
-        pools = [pool.addresses if backend.in_place else pool.arrays for pool in inputs.pools]
+        pools = [pool.arrays for pool in inputs.pools]
         attend = backend.attention(plan, inputs.array(), mx.array(positions), pools)
         out = attend(0, q, k, v, spec.key_dim**-0.5, sinks)
         if spec.codec != PLAIN:
