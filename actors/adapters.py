@@ -1,4 +1,4 @@
-"""The adapters that requests may name, and those that running requests still need."""
+"""Tracks the adapters that requests may name, and those that running requests still need."""
 
 import os
 from collections import Counter

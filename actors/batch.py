@@ -222,11 +222,8 @@ class BatchActor:
                 self._release()
 
     def _release(self) -> None:
-        rows, self._holding, self._released_at = (
-            self._holding,
-            {},
-            asyncio.get_running_loop().time(),
-        )
+        rows, self._holding = self._holding, {}
+        self._released_at = asyncio.get_running_loop().time()
         for row in rows:
             row.release()
 

@@ -20,7 +20,7 @@ class Final(NamedTuple):
 
 class Denoiser:
     """A step depends on the block's revealed positions, which no checkpoint has. So a resumed
-    choice denoises its last block again, and this keeps a text and a guide of its own."""
+    choice denoises its last block again, and this keeps its own text and grammar state."""
 
     def __init__(self, prepared: PreparedPrompt, given: Sequence[int]) -> None:
         """`given` is the reply so far."""

@@ -1,4 +1,4 @@
-"""What a runtime has done so far, for whoever watches it."""
+"""Counts a runtime's requests, tokens and latencies, for `/metrics` and the playground."""
 
 from collections import Counter, deque
 
@@ -19,7 +19,7 @@ class Metrics:
         """The usage of ended requests."""
         self.proposed: Counter[str] = Counter()
         self.accepted: Counter[str] = Counter()
-        """Tokens, by their source's name."""
+        """Tokens, by their proposer's name."""
         self.first_token = _histogram(
             "time_to_first_token_seconds", "From a request's arrival to its first token.", _SECONDS
         )

@@ -1,4 +1,4 @@
-"""Holds a choice's committed tokens until they can be sent."""
+"""Turns a choice's committed tokens into deltas, once their text can be sent."""
 
 from collections.abc import Iterable, Sequence
 

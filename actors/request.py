@@ -31,17 +31,11 @@ class RequestActor:
     ) -> None:
         """`choice` counts within its request, and `index` within its stream."""
         self.usage: Counter[str] = Counter()
-        self._prepared, self._plan, self._composition = (
-            prepared,
-            prepared.plan,
-            prepared.composition,
-        )
+        self._prepared, self._plan = prepared, prepared.plan
+        self._composition = prepared.composition
         self._tokens = array("i", prepared.plan.prompt)
-        self._grammar, self._parser, self._proposers = (
-            GrammarState(prepared.rules),
-            prepared.parser(choice),
-            prepared.proposers(),
-        )
+        self._grammar = GrammarState(prepared.rules)
+        self._parser, self._proposers = prepared.parser(choice), prepared.proposers()
         self._output = OutputProcessor(
             index, prepared.plan, prepared.rules.vocabulary, one_token_deltas
         )

@@ -1,4 +1,4 @@
-"""One row's place in its grammar."""
+"""Follows one row's tokens through its llguidance grammar, and gives the masks."""
 
 import time
 from math import inf

@@ -1,4 +1,4 @@
-"""Which tokens a choice may take next, and which stage of its reply each belongs to."""
+"""Tracks which tokens a choice may take next, and which stage of its reply each belongs to."""
 
 import sys
 from collections.abc import Iterator, Mapping

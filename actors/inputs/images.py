@@ -1,4 +1,4 @@
-"""Prepares images as a model's tower takes them, with its own processor."""
+"""Turns images into the inputs of a model's vision encoder, with the model's own processor."""
 
 import hashlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _TILE_PIXELS = 512 * 512
 
 class PreparedImage(NamedTuple):
     text: str
-    """What stands for the image in the prompt. It has a placeholder for each picture's tokens."""
+    """What stands for the image in the prompt. It has a placeholder for each tile's tokens."""
     inputs: list[ImageInput]
 
 

@@ -1,4 +1,4 @@
-"""What the event loop knows of the loaded model."""
+"""Describes the loaded model in plain values, which the event loop may read."""
 
 from typing import Any
 

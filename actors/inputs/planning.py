@@ -92,7 +92,7 @@ def plan(
         prediction=_prediction(options.prediction, drops_space, model),
         nonce=nonce,
         adapter=adapters.get(options.adapter, ""),
-        pictures=tuple(picture.hash for image in images for picture in image.inputs),
+        pictures=tuple(tile.hash for image in images for tile in image.inputs),
         denoising=denoising,
         suffix=suffix,
         max_reasoning_tokens=options.max_reasoning_tokens,

@@ -1,4 +1,4 @@
-"""How many tokens are worth proposing, given their odds and what forwards cost now."""
+"""Decides how many tokens to propose, from their acceptance rate and what forwards cost now."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

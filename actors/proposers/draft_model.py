@@ -1,4 +1,4 @@
-"""Proposes the tokens of a draft model, which the batch actor runs."""
+"""Proposes the tokens of a draft model, which the engine runs."""
 
 from collections.abc import Sequence
 from itertools import repeat

@@ -1,5 +1,4 @@
-"""What every route needs from its connection: a caller, a bounded body, an id, and an end when
-the client leaves or stalls."""
+"""Gives every route its caller, a bounded body and an id, and ends it when the client leaves."""
 
 import secrets
 from collections.abc import Callable

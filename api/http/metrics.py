@@ -12,7 +12,7 @@ _LOAD_COUNTERS = {
     "forwards": "Forwards of the model.",
     "draft_forwards": "Forwards of the draft model.",
     "compiled_forwards": "Forwards that ran under mx.compile.",
-    "encoded_pictures": "Images, or tiles of them, that went through the vision tower.",
+    "encoded_pictures": "Images, or tiles of them, that went through the vision encoder.",
     "forward_rows": "Rows, summed over forwards.",
     "forward_tokens": "Tokens, summed over forwards.",
     "preemptions": "Rows that lost their KV to make room.",

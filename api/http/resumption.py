@@ -132,11 +132,11 @@ class _Journalled(Delivery):
             await self._journal.append(self._chunk, deltas)
 
     def framed(self, choice: int | None, events: Iterable[bytes]) -> Iterator[bytes]:
-        lane = -1 if choice is None else choice
+        counter = -1 if choice is None else choice
         for event in events:
-            self._counts[lane] += 1
+            self._counts[counter] += 1
             # A client that had everything still gets the last event, to know that it has.
-            if self._counts[lane] > self._had[lane] or event.startswith(self._endings):
+            if self._counts[counter] > self._had[counter] or event.startswith(self._endings):
                 counts = map(max, self._counts, self._had)
                 yield f"id: {'.'.join(map(str, counts))}\n".encode() + event
 

@@ -1,70 +1,17 @@
 """Starts MLX. Everything else that imports MLX is imported after `start`."""
 
-import math
 import os
 import resource
 import sys
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
 from unittest import mock
 
 from stepfuse.config.errors import ModelError
 from stepfuse.config.log import log
-from stepfuse.config.presets import DeviceKind
 from stepfuse.runtime.backends.cpu import blas
-
-
-class Device(NamedTuple):
-    """What the device makes cheap. A GPU pays for each operation, a CPU for each element."""
-
-    kind: DeviceKind
-    chunk: int
-    """Prompt tokens in a forward that has no decode rows."""
-    grain: int
-    """Attention widths are multiples of this, so that a compiled shape lasts."""
-    short: int
-    """Rows up to this length are padded together and read by one attention call."""
-    min_hit: int
-    """A shorter cached prefix costs more to copy than to compute."""
-    token_cost: float
-    """The time that a token usually adds to a small forward, as a share of its fixed time."""
-    longest_padded: float = math.inf
-    """Past this many keys, padding a row's attention costs more than another call does."""
-    fused_queries: float = math.inf
-    """MLX has one kernel for attention over plain KV, if a row has at least this many queries."""
-    quantised_attention: bool = True
-    """Attention may multiply by codes. CUDA takes a minute to build each such product."""
-    builds_per_shape: bool = True
-    """Its kernels and plans are built anew for each size of forward, so warming up tries many."""
-
-
-DEVICES = {
-    "cpu": Device(
-        "cpu",
-        chunk=256,
-        grain=32,
-        short=256,
-        min_hit=1,
-        token_cost=0.12,
-        longest_padded=512,
-        builds_per_shape=False,
-    ),
-    "cuda": Device(
-        "cuda",
-        chunk=2048,
-        grain=256,
-        short=4096,
-        min_hit=32,
-        token_cost=0.005,
-        fused_queries=2,
-        quantised_attention=False,
-    ),
-    "metal": Device(
-        "metal", chunk=1024, grain=256, short=4096, min_hit=1, token_cost=0.1, fused_queries=1
-    ),
-}
+from stepfuse.runtime.backends.devices import DEVICES, Device
 
 CUDA_REMEDY = (
     "uv pip uninstall mlx-cpu && uv pip install --reinstall-package mlx-cuda-13 mlx-cuda-13"

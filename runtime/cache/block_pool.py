@@ -11,25 +11,25 @@ from typing import Any, NamedTuple, Protocol
 class Block:
     index: int
     need: int
-    """The tokens that must survive if the shelf gets narrower."""
+    """The tokens that must survive if the pool gets narrower."""
     refs: int = 1
 
 
 class Storage(Protocol):
-    """The tensors behind a shelf: `blocks` by `width` tokens, for each of a group's layers."""
+    """The tensors behind a pool: `blocks` by `width` tokens, for each of a group's layers."""
 
     def resize(self, keep: Sequence[int], blocks: int, width: int) -> None:
-        """Take the new shape, with the cells in `keep` at the front."""
+        """Takes the new shape, with the blocks in `keep` at the front."""
 
     def read(self, blocks: Sequence[Block], length: int) -> Any:
-        """A copy of the first tokens of some cells, taken one after the other."""
+        """Returns a copy of the first tokens of some blocks, taken one after the other."""
 
     def write(self, blocks: Sequence[Block], copy: Any, length: int) -> None: ...
 
     def zero(self, indices: Sequence[int]) -> None: ...
 
     def encoded(self, copy: Any) -> Any:
-        """A plain pool's copy, in this pool's codec."""
+        """Returns a plain pool's copy in this pool's codec."""
 
 
 class StorageSpec(NamedTuple):

@@ -113,20 +113,18 @@ class DiskCache:
             if not wait:
                 return
             self.writer.submit(lambda: None).result()
-        extracts = [cast(Copyable, saved).extract(length) for saved in prefix.saved] * (
-            length >= _SHORTEST
-        )
-        size = (
-            sum(part.nbytes + 200 for each in extracts for part in each.tensors) + 4 * length + 500
-        )
-        if not extracts or size > self._limit:
+        if length < _SHORTEST:
+            return
+        copies = [cast(Copyable, saved).extract(length) for saved in prefix.saved]
+        size = sum(part.nbytes + 200 for each in copies for part in each.tensors) + 4 * length + 500
+        if size > self._limit:
             return
         tensors = {"tokens": np.array(prefix.tokens, np.int32)}
-        for group, extract in enumerate(extracts):
-            for at, part in enumerate(extract.tensors):
+        for group, copy in enumerate(copies):
+            for at, part in enumerate(copy.tensors):
                 tensors[f"{group}.{at}"] = np.array(mx.contiguous(part).view(mx.uint8))
         groups = [
-            _Group(e.reach, e.coded, [_name(part.dtype) for part in e.tensors]) for e in extracts
+            _Group(e.reach, e.coded, [_name(part.dtype) for part in e.tensors]) for e in copies
         ]
         header = msgspec.json.encode(_Header(1, scope, prefix.floor, groups)).decode()
         self._make_room(size)
@@ -157,13 +155,13 @@ class DiskCache:
             return None
         (file,) = prefix.saved
         try:
-            extracts = _on_device(*self.reads.pop(file).result())
+            copies = _on_device(*self.reads.pop(file).result())
         except _FAULTS as error:
             log.warning("dropping a cached prefix", file=str(file.path), reason=str(error))
             self._index.remove(prefix)
             return None
         self._touch(prefix)
-        return extracts, length
+        return copies, length
 
     def forget_reads(self) -> None:
         self.reads.clear()

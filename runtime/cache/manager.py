@@ -1,4 +1,4 @@
-"""One byte budget over live sequences and cached prefixes. Plain Python: no tensor is touched."""
+"""Keeps running rows' KV and cached prefixes within one byte budget. It touches no tensor."""
 
 import time
 from array import array
@@ -246,12 +246,12 @@ class KVCacheManager:
         self.release(sequence)
         if not (found := disk.get(sequence.scope, tokens)):
             return False
-        extracts, length = found
+        copies, length = found
         if not (length := length - length % sequence.block_length):
             return False
 
         def begin(at: int, entry: CacheEntry) -> None:
-            cast(BlockTable, entry).insert(extracts[at], length, end)
+            cast(BlockTable, entry).insert(copies[at], length, end)
 
         return self._with_room(lambda: self._begin(sequence, length, end, begin))
 

@@ -27,7 +27,7 @@ class PageStore:
 
 @dataclass
 class Pages:
-    """A page table. It serves as a row's holding and as a saved prefix."""
+    """A table of pages. It serves both as a row's block table and as a saved prefix."""
 
     pool: BlockPool
     block_size: int
@@ -66,9 +66,9 @@ class Pages:
     def extract(self, length: int) -> KVCopy:
         return KVCopy(self.pool.storage.read(self.blocks[: self._count(length)], length))
 
-    def insert(self, extract: KVCopy, length: int, end: int) -> None:
+    def insert(self, copy: KVCopy, length: int, end: int) -> None:
         self.reserve(0, end)
-        self.pool.storage.write(self.blocks[: self._count(length)], extract.tensors, length)
+        self.pool.storage.write(self.blocks[: self._count(length)], copy.tensors, length)
 
     def release(self) -> None:
         self.pool.drop(self.blocks)

@@ -140,11 +140,11 @@ class Slot:
         kept = self.pool.width if self.floor else length
         return KVCopy(self.pool.storage.read(self.blocks, kept), self._reach if self.floor else 0)
 
-    def insert(self, extract: KVCopy, length: int, end: int) -> None:
-        self._reach = extract.reach or length
+    def insert(self, copy: KVCopy, length: int, end: int) -> None:
+        self._reach = copy.reach or length
         self.reserve(0, max(end, self._reach))
-        kept = self.pool.width if extract.reach else length
-        self.pool.storage.write(self.blocks, extract.tensors, kept)
+        kept = self.pool.width if copy.reach else length
+        self.pool.storage.write(self.blocks, copy.tensors, kept)
 
     def release(self) -> None:
         if self.blocks:

@@ -1,4 +1,4 @@
-"""A store whose rows are plain up to a position, and are encoded when they reach it."""
+"""Keeps a row's KV unquantised until it reaches `quantized_kv_start`, and then encodes it."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -85,9 +85,9 @@ class Staged:
     def extract(self, length: int) -> KVCopy:
         return self._now.extract(length)._replace(coded=self._now is self._coded)
 
-    def insert(self, extract: KVCopy, length: int, end: int) -> None:
-        self._now = self._coded if extract.coded else self._plain
-        self._now.insert(extract, length, end if extract.coded else min(end, self._border))
+    def insert(self, copy: KVCopy, length: int, end: int) -> None:
+        self._now = self._coded if copy.coded else self._plain
+        self._now.insert(copy, length, end if copy.coded else min(end, self._border))
 
     def release(self) -> None:
         self._plain.release()

@@ -38,7 +38,7 @@ class CacheEntry(Saved, Protocol):
     def save(self, length: int) -> Saved: ...
 
     def restore(self, saved: Any, length: int, end: int) -> None:
-        """Begin with a saved prefix's first tokens. The row will soon reach `end`."""
+        """Begins with a saved prefix's first tokens. The row will soon reach `end`."""
 
 
 class Copyable(Saved, Protocol):
@@ -46,7 +46,7 @@ class Copyable(Saved, Protocol):
 
 
 class BlockTable(CacheEntry, Copyable, Protocol):
-    """A holding in our own pools. Position p lies in cell p // width % len(cells), at p % width."""
+    """A row's blocks in a pool. Position p lies in block p // width % len(blocks), at p % width."""
 
     @property
     def pool(self) -> BlockPool: ...
@@ -58,8 +58,8 @@ class BlockTable(CacheEntry, Copyable, Protocol):
 
     def save(self, length: int) -> Copyable: ...
 
-    def insert(self, extract: KVCopy, length: int, end: int) -> None:
-        """As `restore`, from an extract."""
+    def insert(self, copy: KVCopy, length: int, end: int) -> None:
+        """Does what `restore` does, from a copy."""
 
 
 class Store(Protocol):
@@ -71,7 +71,7 @@ class Store(Protocol):
     def pools(self) -> Iterable[BlockPool]: ...
 
     def bytes_for(self, length: int) -> int:
-        """What a row of this length costs when it is alone."""
+        """Returns what a row of this length costs when it is alone."""
 
 
 class PooledStore(Store, Protocol):

@@ -1,4 +1,4 @@
-"""The tensors behind a shelf."""
+"""The MLX arrays that hold a `BlockPool`'s keys and values."""
 
 from collections.abc import Sequence
 

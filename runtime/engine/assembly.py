@@ -73,8 +73,8 @@ def _assemble(
             direct = composition.paged_kv and composition.paged_kv.direct
             packing = backend.direct() if direct else backend
             try:
-                sighted = None if loaded else encoder
-                loaded.append(placement.packed(each, own, composition, packing, sighted))
+                own_encoder = None if loaded else encoder
+                loaded.append(placement.packed(each, own, composition, packing, own_encoder))
                 continue
             except placement.Unpackable as reason:
                 each = load(each.folder)

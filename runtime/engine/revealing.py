@@ -1,4 +1,4 @@
-"""Which of a block's masked positions a denoising step reveals. No MLX here."""
+"""Picks the masked positions that a denoising step reveals. No MLX here."""
 
 from collections.abc import Sequence
 from itertools import takewhile

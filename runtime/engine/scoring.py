@@ -1,4 +1,4 @@
-"""Whole distributions for a text, which no step returns. For measuring KV schemes."""
+"""Computes a text's whole distributions, which no step returns, to measure KV schemes with."""
 
 from array import array
 

@@ -5,7 +5,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from stepfuse.config.errors import ModelError
-from stepfuse.runtime.backends.startup import Device
+from stepfuse.runtime.backends.devices import Device
 from stepfuse.runtime.cache.block_pool import round_up
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.messages import (

@@ -170,22 +170,22 @@ class Worker:
             work.sort(key=_slot_order)
         spans: list[Span] = []
         known: list[int] = []
-        sources: list[int] = []
+        indices: list[int] = []
         """Where each token lies among the samples, followed by the known tokens."""
         places, sampled = (samples.places, len(samples.tokens)) if samples else ({}, 0)
         for item in work:
             row = item.row
             if item.ahead:
                 spans.append(Span(row.sequence, 1, 1))
-                sources.append(places[row])
+                indices.append(places[row])
                 continue
             if row.sequence not in self.runner.batch:
                 self.runner.batch.add(row.sequence, row.open)
             span, own = _span_of(item)
             spans.append(span)
-            sources += range(sampled + len(known), sampled + len(known) + len(own))
+            indices += range(sampled + len(known), sampled + len(known) + len(own))
             known += own
-        output = self.runner.run(spans, self._tokens(samples, known, sources))
+        output = self.runner.run(spans, self._tokens(samples, known, indices))
         batch = self.runner.logits(output.states[-1]) if output.states else None
         logits, at = {}, 0
         for item, span in zip(work, spans, strict=True):
@@ -200,19 +200,19 @@ class Worker:
             forwards=1,
             compiled_forwards=output.compiled,
             forward_rows=len(work),
-            forward_tokens=len(sources),
+            forward_tokens=len(indices),
         )
         arrays = [output.early, output.effects, batch]
-        return _Launch(arrays, logits, len(sources), any(item.prefilling for item in work))
+        return _Launch(arrays, logits, len(indices), any(item.prefilling for item in work))
 
-    def _tokens(self, samples: Samples | None, known: list[int], sources: list[int]) -> mx.array:
-        if not samples or len(known) == len(sources):
+    def _tokens(self, samples: Samples | None, known: list[int], indices: list[int]) -> mx.array:
+        if not samples or len(known) == len(indices):
             return mx.array(known, mx.int32)
         arrays, tokens = self._arrays, samples.tokens
         if known:
             tokens = arrays.xp.concatenate([tokens, arrays.ints(known)])
-        if sources != list(range(len(tokens))):
-            tokens = tokens[arrays.ints(sources)]
+        if indices != list(range(len(tokens))):
+            tokens = tokens[arrays.ints(indices)]
         return arrays.to_device(tokens)
 
     def _start(self, began: float) -> None:

@@ -44,7 +44,7 @@ def denoiser_classes(config: dict[str, Any]) -> tuple[type, type]:
 
 
 class _Llada(bailing_moe.Model):  # type: ignore[misc]
-    """Ling's decoder. Only what each token attends to differs, and the reader decides that."""
+    """Ling's decoder. Only what each token attends to differs, and the backend decides that."""
 
     def sanitize(self, weights: dict[str, mx.array]) -> Any:
         weights = {name.removeprefix(_PREFIX): weight for name, weight in weights.items()}

@@ -1,4 +1,4 @@
-"""The vision families: their text model as one of mlx-lm's, and their tower from mlx-vlm."""
+"""Loads a vision model's text part as one of mlx-lm's, and its vision encoder from mlx-vlm."""
 
 import re
 from collections import OrderedDict
@@ -79,12 +79,12 @@ def why_no_images(folder: Path) -> str | None:
     if not find_spec("mlx_vlm"):
         return "it needs the vision extra: pip install 'stepfuse[vision]'"
     names = (name for file in folder.glob("model*.safetensors") for name in mx.load(str(file)))
-    sighted = any("vision" in str(name) or "visual" in str(name) for name in names)
-    return None if sighted else "these weights have no vision tower"
+    has_encoder = any("vision" in str(name) or "visual" in str(name) for name in names)
+    return None if has_encoder else "these weights have no vision tower"
 
 
 class VisionEncoder:
-    """Encodes pictures, and remembers the most recent."""
+    """Encodes images, and remembers the most recent."""
 
     def __init__(self, folder: Path, dtype: mx.Dtype) -> None:
         from mlx_vlm.utils import load_model

@@ -41,11 +41,12 @@ class SegmentedTensors(PoolTensors):
 
     def resize(self, keep: Sequence[int], blocks: int, width: int) -> None:
         old = shallow_copy(self)
-        self._segments, self._width = list(old._segments) if width == old._width else [], width
-        while (missing := blocks - sum(len(each.addresses) for each in self._segments)) < 0:
-            self._segments.pop()
-        most = max(SEGMENT_BYTES // max(self._block_bytes, 1), 1)
-        self._segments += [self._segment(min(most, missing - at)) for at in range(0, missing, most)]
+        segments, size = list(old._segments) if width == old._width else [], self._bytes_of(width)
+        while (missing := blocks - sum(len(each.addresses) for each in segments)) < 0:
+            segments.pop()
+        most = max(SEGMENT_BYTES // max(size, 1), 1)
+        segments += [_allocate(min(most, missing - at), size) for at in range(0, missing, most)]
+        self._segments, self._width = segments, width  # only now, since allocating may fail
         kept = old.addresses[list(keep)].tolist()
         usable = {address: None for each in self._segments for address in each.addresses}
         staying = {address for address in kept if address in usable}
@@ -93,13 +94,17 @@ class SegmentedTensors(PoolTensors):
 
     @property
     def _block_bytes(self) -> int:
-        head_bytes = sum(dim * dtype.size for dim, dtype in self.spec.layout)
-        return len(self.arrays) * self.spec.kv_heads * self._width * head_bytes
+        return self._bytes_of(self._width)
 
-    def _segment(self, blocks: int) -> _Segment:
-        memory, size = mx.zeros((blocks, self._block_bytes), mx.uint8), self._block_bytes
-        first = address_of(memory)
-        return _Segment(memory, list(range(first, first + blocks * size, size)))
+    def _bytes_of(self, width: int) -> int:
+        head_bytes = sum(dim * dtype.size for dim, dtype in self.spec.layout)
+        return len(self.arrays) * self.spec.kv_heads * width * head_bytes
+
+
+def _allocate(blocks: int, size: int) -> _Segment:
+    memory = mx.zeros((blocks, size), mx.uint8)
+    first = address_of(memory)
+    return _Segment(memory, list(range(first, first + blocks * size, size)))
 
 
 def address_of(memory: mx.array) -> int:

@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from stepfuse.runtime.backends.attention import Inputs, Ints, PoolRows, Rotary, Selection, select
+from stepfuse.runtime.backends.devices import Device
 from stepfuse.runtime.backends.portable.attend import Softmax, attend
-from stepfuse.runtime.backends.startup import Device
 from stepfuse.runtime.cache.codecs import PLAIN
 from stepfuse.runtime.cache.slabs import length_class
 from stepfuse.runtime.cache.spec import CacheSpec

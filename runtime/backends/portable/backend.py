@@ -10,8 +10,8 @@ import mlx.nn as nn
 import psutil
 
 from stepfuse.runtime.backends.attention import AttentionBackend
+from stepfuse.runtime.backends.devices import Device
 from stepfuse.runtime.backends.portable.attention import PortableAttentionBackend
-from stepfuse.runtime.backends.startup import Device
 from stepfuse.runtime.cache.spec import CacheSpec
 from stepfuse.runtime.sampling.arrays import OnDevice
 from stepfuse.runtime.sampling.sampler import Sampler

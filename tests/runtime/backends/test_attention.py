@@ -6,9 +6,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from stepfuse.runtime.backends import startup
 from stepfuse.runtime.backends.attention import Inputs
 from stepfuse.runtime.backends.cuda.attention import DirectAttentionBackend
+from stepfuse.runtime.backends.devices import DEVICES
 from stepfuse.runtime.backends.portable import attend
 from stepfuse.runtime.backends.portable.attention import PortableAttentionBackend
 from stepfuse.runtime.backends.selection import current_backend
@@ -135,7 +135,7 @@ RAGGED = [
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("device", ["cpu", "metal"])
 def test_portable(device, window, paged):
-    backend = PortableAttentionBackend(startup.DEVICES[device], BACKEND.softmax)
+    backend = PortableAttentionBackend(DEVICES[device], BACKEND.softmax)
     check(backend, CacheSpec(6, 2, 16, 16, mx.float32, window), paged, RAGGED)
 
 
@@ -146,7 +146,7 @@ def test_only_a_gpu_pads_long_rows(device, calls):
             self.last = super().plan(*given)
             return self.last
 
-    backend = Noting(startup.DEVICES[device], BACKEND.softmax)
+    backend = Noting(DEVICES[device], BACKEND.softmax)
     forwards = [[600] * 6, [1, 1, 5, 1, 0, 1]]
     check(backend, CacheSpec(4, 2, 32, 32, mx.float32, None), False, forwards)
     assert [read.size for read in backend.last.reads] == calls
