@@ -69,7 +69,7 @@ def keep_rejected_kv(patch):
 def use_the_first_mask_throughout(patch):
     draws = samples._draws
     patch.setattr(
-        samples, "_draws", lambda row: [d._replace(mask=draws(row)[0].mask) for d in draws(row)]
+        samples, "_draws", lambda row: [replace(d, mask=draws(row)[0].mask) for d in draws(row)]
     )
 
 

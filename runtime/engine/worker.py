@@ -143,7 +143,10 @@ class Worker:
         self.set_aside_paused()
         if work := self._plan_ahead(ready):
             self._unlaunched = self._build(work, samples)
-            self._arrays.start(self._unlaunched.arrays[0])  # enough to keep a GPU busy meanwhile
+            # Launching takes the host milliseconds. If an actor waits for these samples, only
+            # enough is launched first to keep a GPU busy until they are on their way.
+            arrays = self._unlaunched.arrays
+            self._arrays.start(arrays if _all_in_mid_burst(ready) else arrays[0])
         following = self._unlaunched.logits if self._unlaunched else {}
         for sampled in samples.collect():
             sampled.row.logits = None
@@ -272,6 +275,10 @@ class Worker:
             self.scheduler.set_step(row, None)
             reply(row, Failure("the forward failed: the model's logits are NaN"))
         row.retry_uncached = not row.retry_uncached
+
+
+def _all_in_mid_burst(rows: list[Row]) -> bool:
+    return all(0 < row.given < row.granted - 1 for row in rows)
 
 
 def _slot_order(work: Work) -> tuple[int, int, int]:
