@@ -9,9 +9,11 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 import anyio
+from anyio.lowlevel import checkpoint
 from anyio.streams.memory import MemoryObjectSendStream
 
 from stepfuse.actors.metrics import Metrics
+from stepfuse.actors.pacing import Pacer
 from stepfuse.config.errors import GenerationError, OverloadedError
 from stepfuse.runtime.engine.loop import EngineLoop
 from stepfuse.runtime.engine.messages import (
@@ -35,26 +37,28 @@ from stepfuse.runtime.models.lora import Lora
 if TYPE_CHECKING:
     from stepfuse.runtime.engine.core import Engine
 
-Envelope = tuple[int, Question]
-Mail = Envelope | Report | Exception
+RowMessage = tuple[int, Question]
+Mail = RowMessage | Report | Exception
 """What comes to the batch actor: a row's message, the engine's report, or the engine's end."""
 
 # The rows that were just answered stay together, unless none of them is heard from for this long.
 _PATIENCE = 0.003
-# Waking a row and writing to its client takes the event loop 100 to 200 µs, for one token or for
-# ten, and the engine needs the same interpreter. So with many rows, bursts' outcomes go in groups.
-_HOLD_PER_ROW, _LONGEST_HOLD = 0.0005, 0.15
 
 
 class RowChannel:
     """A request actor's end of its row. Closing it frees the row."""
 
     def __init__(
-        self, row_id: int, caller: str, inbox: MemoryObjectSendStream[Mail], costs: Costs
+        self,
+        row_id: int,
+        caller: str,
+        inbox: MemoryObjectSendStream[Mail],
+        costs: Costs,
+        pacer: Pacer,
     ) -> None:
         self.sent = 0
         """How many of the row's tokens the engine has."""
-        self.caller, self.costs = caller, costs
+        self.caller, self.costs, self.pacer = caller, costs, pacer
         # It never holds more outcomes than the row has granted.
         self._answers, self._received = anyio.create_memory_object_stream[list[Answer]](math.inf)
         self._id, self._inbox, self._open = row_id, inbox, True
@@ -82,19 +86,15 @@ class RowChannel:
         self.send(Draft(known=known, count=count, mask=mask))
         return (await self._receive()).tokens
 
-    def answer(self, answer: Answer, costs: Costs) -> bool:
-        """Returns whether the answer is held for `release`, as those in mid-burst are."""
+    def answer(self, answer: Answer, costs: Costs) -> None:
+        """Passes it to the actor at once, unless it is from the middle of a burst."""
         self.costs, was_in_burst = costs, self._in_burst
         self._in_burst = isinstance(answer, Outcome) and answer.continues
         self._held.append(answer)
-        if not (is_held := was_in_burst and self._in_burst):
-            self.release()
-        return is_held
-
-    def release(self) -> None:
-        held, self._held = self._held, []
-        if held and self._open:
-            self._answers.send_nowait(held)
+        if not (was_in_burst and self._in_burst):
+            self._release()
+        elif len(self._held) == 1:
+            self.pacer.hold(self._release)
 
     def close(self) -> None:
         if self._open:
@@ -102,6 +102,11 @@ class RowChannel:
             self._inbox.send_nowait((self._id, Close()))
             self._answers.close()
             self._received.close()
+
+    def _release(self) -> None:
+        held, self._held = self._held, []
+        if held and self._open:
+            self._answers.send_nowait(held)
 
     async def _receive(self) -> Outcome | Drafted:
         if not self._unread:
@@ -123,21 +128,21 @@ class BatchActor:
         self._rows_by_caller: Counter[str] = Counter()
         self._rows: dict[int, RowChannel] = {}
         self._ids = count()
-        self._unsent: list[Envelope] = []
+        self._unsent: list[RowMessage] = []
         self._awaited: set[int] = set()
+        self._engine_waits = False
         self._reports = 0
-        self._holding: dict[RowChannel, None] = {}
-        self._released_at = 0.0
+        self._pacer = Pacer()
         # No send ever waits. A row has a step and a few grants on the way at most, and the engine
         # reports only on work that it was given.
         self._inbox, self._received = anyio.create_memory_object_stream[Mail](math.inf)
 
-    def open(self, openings: list[Open], share: int | None) -> list[RowChannel]:
-        """All of a request's rows, or none. Its caller may have `share` in all."""
+    def open(self, openings: list[Open], max_choices: int | None) -> list[RowChannel]:
+        """All of a request's rows, or none. Its caller may have `max_choices` in all."""
         caller = openings[0].caller
-        if share and self._rows_by_caller[caller] + len(openings) > share:
+        if max_choices and self._rows_by_caller[caller] + len(openings) > max_choices:
             raise OverloadedError(
-                f"your queue is full: server.limits.queue_per_caller is {share} choices"
+                f"your queue is full: server.limits.queue_per_caller is {max_choices} choices"
             )
         if len(self._rows) + len(openings) > self._capacity:
             raise OverloadedError(
@@ -145,7 +150,7 @@ class BatchActor:
             )
         rows = {next(self._ids): opening for opening in openings}
         for row_id, opening in rows.items():
-            self._rows[row_id] = RowChannel(row_id, caller, self._inbox, self._costs)
+            self._rows[row_id] = RowChannel(row_id, caller, self._inbox, self._costs, self._pacer)
             self._inbox.send_nowait((row_id, opening))
         self._rows_by_caller[caller] += len(rows)
         return [self._rows[row_id] for row_id in rows]
@@ -161,9 +166,9 @@ class BatchActor:
         try:
             while True:
                 self._take(await self._received.receive())
-                expected = bool(self._awaited)
                 await self._gather()
-                if self._unsent or expected:
+                if self._unsent or self._engine_waits:
+                    self._engine_waits = False
                     messages, self._unsent = self._unsent, []
                     self.device.submit(partial(engine.receive, messages, self._reports))
         finally:
@@ -188,12 +193,17 @@ class BatchActor:
                 self._take(await self._received.receive())
                 if len(self._awaited) < missing:
                     patience.deadline = anyio.current_time() + _PATIENCE
+        if self._awaited:
+            # The time may have gone to pooled masks, whose rows are two turns from sending.
+            await checkpoint()
+            await checkpoint()
+            self._take()
         self._awaited.clear()
 
-    def _take(self, first: Mail) -> None:
-        """Takes this mail, and all that waits behind it."""
+    def _take(self, *received: Mail) -> None:
+        """Takes this mail, and all that waits in the inbox."""
         waiting = range(self._received.statistics().current_buffer_used)
-        for mail in (first, *(self._received.receive_nowait() for _ in waiting)):
+        for mail in (*received, *(self._received.receive_nowait() for _ in waiting)):
             if isinstance(mail, tuple):
                 self._unsent.append(mail)
                 self._awaited.discard(mail[0])
@@ -208,24 +218,12 @@ class BatchActor:
         self.stats, self._costs, self._reports = report.stats, report.costs, self._reports + 1
         for shares in report.forwards:
             self.metrics.forward(shares)
-        was_holding = bool(self._holding)
+        self._pacer.rows = report.costs.rows
+        self._engine_waits |= bool(report.awaited)
         for row_id, answer in report.answers.items():
-            # The row may have closed meanwhile.
-            if (row := self._rows.get(row_id)) and row.answer(answer, report.costs):
-                self._holding[row] = None
-        self._awaited.update(report.awaited)
-        if self._holding and not was_holding:
-            due = self._released_at + min(len(self._holding) * _HOLD_PER_ROW, _LONGEST_HOLD)
-            if due > (loop := asyncio.get_running_loop()).time():
-                loop.call_at(due, self._release)
-            else:
-                self._release()
-
-    def _release(self) -> None:
-        rows, self._holding = self._holding, {}
-        self._released_at = asyncio.get_running_loop().time()
-        for row in rows:
-            row.release()
+            if row := self._rows.get(row_id):  # it may have closed meanwhile
+                row.answer(answer, report.costs)
+        self._awaited.update(filter(self._rows.__contains__, report.awaited))
 
     def _forget(self, row_id: int) -> None:
         caller = self._rows.pop(row_id).caller

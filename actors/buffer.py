@@ -7,6 +7,7 @@ from collections import deque
 import anyio
 
 from stepfuse.actors.metrics import Metrics
+from stepfuse.actors.pacing import Pacer
 from stepfuse.actors.types import Delta
 
 # When this many of a choice's deltas are unread, its actor pauses and its row gives up its place.
@@ -21,10 +22,13 @@ class DeltaQueue:
         self.closed = False
         self._news = asyncio.Event()  # anyio's can't be cleared, and costs each wait a task switch
 
-    def put(self, deltas: list[Delta]) -> None:
+    def put(self, deltas: list[Delta], pacer: Pacer | None) -> None:
         if deltas and not self.closed:
             self.deltas += deltas
-            self._news.set()
+            if pacer:
+                pacer.hold(self._announce)
+            else:
+                self._news.set()
 
     def close(self) -> None:
         self.closed = True
@@ -39,6 +43,10 @@ class DeltaQueue:
             self._news.clear()
             await self._news.wait()
 
+    def _announce(self) -> None:
+        if self.deltas:  # a reader that wasn't waiting may have taken them
+            self._news.set()
+
 
 class ChoiceBuffer:
     """One choice's share of the queue."""
@@ -49,13 +57,14 @@ class ChoiceBuffer:
         self._latency, self._last = metrics.first_token, arrived
         self._freed: anyio.Event | None = None
 
-    def add(self, deltas: list[Delta]) -> None:
-        """Never waits, so one step's deltas may overfill it."""
+    def add(self, deltas: list[Delta], pacer: Pacer | None = None) -> None:
+        """Never waits, so one step's deltas may overfill it. No pacer delays the first token."""
+        pacer = None if self._latency is self._metrics.first_token else pacer
         if deltas and deltas[0].tokens:
             self._latency.observe((now := time.monotonic()) - self._last)
             self._latency, self._last = self._metrics.inter_token, now
         self.free -= len(deltas)
-        self._queue.put(deltas)
+        self._queue.put(deltas, pacer)
 
     def note_read(self) -> None:
         self.free += 1

@@ -10,7 +10,7 @@ from stepfuse.runtime.sampling.types import Logprob
 
 
 class OutputProcessor:
-    """A token that was forced waits here for the forward that scores it, if logprobs are wanted."""
+    """Groups tokens into deltas. If logprobs are wanted, a forced token waits to be scored."""
 
     def __init__(
         self, index: int, plan: Plan, vocabulary: Vocabulary, one_token_deltas: bool

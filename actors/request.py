@@ -67,7 +67,7 @@ class RequestActor:
                 row.close()
                 buffer.add(self._last())
                 return
-            buffer.add(self._output.take())
+            buffer.add(self._output.take(), row.pacer)
             await buffer.wait_for_room()
             await self._advance(row, buffer)
 

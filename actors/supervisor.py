@@ -185,7 +185,7 @@ class Runtime:
         self._check_running()
         self._adapters.check(each.adapter for each in start.plans)
         rows = [row for prompt in prepared.prompts for row in prompt.rows]
-        choices = list(zip(actors, self.batch.open(rows, caller.share), strict=True))
+        choices = list(zip(actors, self.batch.open(rows, caller.max_choices), strict=True))
         stream = Stream(start, read, choices, prepared.parse)
         self._streams.add(stream)
         self._adapters.count((each.adapter for each in start.plans), 1)

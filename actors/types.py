@@ -71,7 +71,7 @@ class Caller(NamedTuple):
     key: str = ""
     scope: str = ""
     """Cached prefixes are shared only within it."""
-    share: int | None = None
+    max_choices: int | None = None
     """The most choices that it may have running or waiting."""
 
 

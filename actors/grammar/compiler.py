@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from stepfuse.actors.grammar.cache import CompileCache
+from stepfuse.actors.grammar.mask_pool import THREADS, MaskPool
 from stepfuse.actors.grammar.schemas import overlapping_one_of, prepared
 from stepfuse.actors.grammar.sources import Grammar
 from stepfuse.actors.vocabulary import Vocabulary
@@ -29,6 +30,8 @@ class Compiled:
     first: bytes
     """The mask there."""
     workers: anyio.CapacityLimiter
+    pool: MaskPool | None
+    """None on a machine with few cores."""
     quick_masks: float = 0
     """How many masks in a row, over all its rows, were quick enough for the event loop."""
 
@@ -39,6 +42,7 @@ class Compiler:
         self._cache: CompileCache[Compiled] = CompileCache(_CACHED)
         # Our own threads: slow grammars must not use up the host application's.
         self._compilers, self._maskers = anyio.CapacityLimiter(16), anyio.CapacityLimiter(64)
+        self._pool = MaskPool(THREADS) if THREADS > 1 else None
 
     async def compile(
         self, grammar: Grammar, whitespace: Whitespace = "spaced", wide: bool = False
@@ -86,7 +90,7 @@ class Compiler:
         if problem:
             schema = json.loads(grammar.text) if grammar.kind == "json" else None
             raise RequestError(f"{grammar.field}: {_explained(problem, schema)}", grammar.field)
-        return Compiled(matcher, first, self._maskers)
+        return Compiled(matcher, first, self._maskers, self._pool)
 
 
 def check_schema(schema: dict[str, Any]) -> None:

@@ -13,6 +13,9 @@ from stepfuse.config.errors import GenerationError
 # with a run of quick masks, and one slow mask sends it back to the threads: for good, if very slow.
 _QUICK_SECONDS, _VERY_SLOW_SECONDS = 0.002, 0.02
 _QUICK_RUN = 32
+# The pool can't tell whose mask was slow. So it takes a much longer run to get in, and after a
+# very slow call, all of that call's grammars are timed one by one again.
+_POOLED_RUN = 512
 
 
 class Matcher:
@@ -50,10 +53,17 @@ class Matcher:
         return self._parser.compute_ff_bytes()
 
     async def mask(self) -> bytes:
-        if self._compiled.quick_masks >= _QUICK_RUN:
+        compiled = self._compiled
+        if compiled.pool and compiled.quick_masks >= _POOLED_RUN:
+            mask, seconds = await compiled.pool.mask(self._parser, len(compiled.first))
+            if seconds >= _VERY_SLOW_SECONDS:
+                compiled.quick_masks = min(compiled.quick_masks, _QUICK_RUN)
+            self._check()
+            return mask
+        if compiled.quick_masks >= _QUICK_RUN:
             return self._timed_mask()
         return await anyio.to_thread.run_sync(
-            self._timed_mask, abandon_on_cancel=True, limiter=self._compiled.workers
+            self._timed_mask, abandon_on_cancel=True, limiter=compiled.workers
         )
 
     def _timed_mask(self) -> bytes:

@@ -60,7 +60,7 @@ class InputProcessor:
         )
         plans = [each for each, _ in planned]
         self._check_choices(plans, caller)
-        start = Checkpoint(
+        start = Checkpoint(  # a new request is a checkpoint with no progress yet
             version=1,
             model=model.fingerprint,
             kv_scheme=model.kv_scheme,
@@ -117,7 +117,7 @@ class InputProcessor:
 
     def _check_choices(self, plans: list[Plan], caller: Caller) -> None:
         """Refuses a request that no queue could ever hold, since a 429 would invite retries."""
-        limits = {"queue": self._config.server.limits.queue, "queue_per_caller": caller.share}
+        limits = {"queue": self._config.server.limits.queue, "queue_per_caller": caller.max_choices}
         for name, limit in limits.items():
             if limit and sum(each.n for each in plans) > limit:
                 problem = f"n: a request can have {limit} choices (server.limits.{name})"

@@ -48,7 +48,7 @@ def open_messages(
             adapter=plan.adapter,
             images=placed,
             # The first message's end is shared between chats, and the last's with the next turn.
-            borders=(*ends[:1], *ends[-1:]),
+            prefix_ends=(*ends[:1], *ends[-1:]),
         )
         for choice in range(plan.n)
     ]

@@ -117,7 +117,7 @@ class _Alarm:
 
 
 class Reply(Response):
-    """Holds the generation around the sending, so that a cancelled send frees its rows."""
+    """Runs a generation and sends it. Cancelling the send frees its rows."""
 
     def __init__(self, exchange: Exchange, deliver: Deliver, keep_alive_seconds: float) -> None:
         self._exchange, self._deliver, self._patience = exchange, deliver, keep_alive_seconds

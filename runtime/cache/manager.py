@@ -34,7 +34,7 @@ class Sequence:
     entries: list[CacheEntry] = field(default_factory=list)
     may_persist: bool = False
     """Its KV may go to the disk cache, and come from it."""
-    stops: tuple[int, ...] = ()
+    snapshot_lengths: tuple[int, ...] = ()
     """Lengths at which a forward must end, so that its state can be saved there."""
     block_length: int = 1
     """A token's KV depends on its whole block, so `length` is a multiple of this."""
@@ -275,7 +275,7 @@ class KVCacheManager:
     def _begin(
         self, sequence: Sequence, length: int, end: int, fill: Callable[[int, CacheEntry], None]
     ) -> None:
-        sequence.entries, sequence.length = [store.hold() for store in sequence.stores], length
+        sequence.entries, sequence.length = [store.new_entry() for store in sequence.stores], length
         sequence.version += 1
         try:
             for at, entry in enumerate(sequence.entries):

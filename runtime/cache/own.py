@@ -32,7 +32,7 @@ class OwnCacheStore:
                 window = getattr(cache, "max_size", 2**40)
                 self._growing.append((cache.nbytes // keys.shape[-2], window + KVCache.step))
 
-    def hold(self) -> "OwnCaches":
+    def new_entry(self) -> "OwnCaches":
         return OwnCaches(self)
 
     def pools(self) -> Iterable[BlockPool]:

@@ -15,7 +15,7 @@ class PageStore:
         self._block_size = block_size
         self._page_bytes = block_size * storage_spec.token_bytes
 
-    def hold(self) -> "Pages":
+    def new_entry(self) -> "Pages":
         return Pages(self._pool, self._block_size, [])
 
     def pools(self) -> Iterable[BlockPool]:

@@ -41,7 +41,7 @@ class SlabStore:
         self.forgets = self.window is not None
         self.ring = self.window + self.slack if self.window else None
 
-    def hold(self) -> "Slot":
+    def new_entry(self) -> "Slot":
         return Slot(self)
 
     def pools(self) -> Iterable[BlockPool]:

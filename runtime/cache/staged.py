@@ -13,7 +13,7 @@ class StagedStore:
     def __init__(self, plain: PooledStore, coded: PooledStore, border: int) -> None:
         self.plain, self.coded, self.border, self.forgets = plain, coded, border, plain.forgets
 
-    def hold(self) -> "Staged":
+    def new_entry(self) -> "Staged":
         return Staged(self)
 
     def pools(self) -> Iterable[BlockPool]:
@@ -39,8 +39,8 @@ class _Saved(NamedTuple):
 class Staged:
     def __init__(self, store: StagedStore) -> None:
         self._plain, self._coded, self._border = (
-            store.plain.hold(),
-            store.coded.hold(),
+            store.plain.new_entry(),
+            store.coded.new_entry(),
             store.border,
         )
         self._now = self._plain

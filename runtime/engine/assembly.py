@@ -29,7 +29,7 @@ from stepfuse.runtime.engine.messages import MAX_PROPOSED, EngineInfo
 from stepfuse.runtime.engine.placement import WINDOW_CHUNK
 from stepfuse.runtime.engine.scheduler import Scheduler
 from stepfuse.runtime.engine.warmup import warm_up
-from stepfuse.runtime.engine.worker import Worker
+from stepfuse.runtime.engine.worker import ModelWorker
 from stepfuse.runtime.models.files import fingerprint
 from stepfuse.runtime.models.loading import Model
 from stepfuse.runtime.models.vision import VisionEncoder, why_no_images
@@ -100,7 +100,7 @@ def _assemble(
         least = sum(store.bytes_for(2) for store in stores[0])
         raise ConfigError(f"memory.kv_budget is {budget.limit} bytes, and one row needs {least}")
     sampler = backend.sampler(composition.vector_greedy_sampling)
-    workers: list[Worker] = []
+    workers: list[ModelWorker] = []
     for runner in runners:
         row_chunk = WINDOW_CHUNK if any(store.forgets for store in runner.stores) else context
         border = 0 if workers else composition.kv.quantized_kv_start
@@ -109,7 +109,7 @@ def _assemble(
         scheduler = Scheduler(composition, memory, chunks, row_chunk, border)
         if workers:
             workers[0].scheduler.rivals = scheduler
-        workers.append(Worker(runner, scheduler, costs, memory, sampler, backend.arrays))
+        workers.append(ModelWorker(runner, scheduler, costs, memory, sampler, backend.arrays))
     info = EngineInfo(
         fingerprint=fingerprint(folder, whole=False),
         kv_scheme=_scheme_name(composition.kv, layers[0]),

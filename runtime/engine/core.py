@@ -29,7 +29,7 @@ from stepfuse.runtime.engine.messages import (
 )
 from stepfuse.runtime.engine.rows import Row
 from stepfuse.runtime.engine.validation import step_fault
-from stepfuse.runtime.engine.worker import Worker
+from stepfuse.runtime.engine.worker import ModelWorker
 from stepfuse.runtime.models.lora import Lora
 from stepfuse.runtime.models.vision import VisionEncoder
 
@@ -37,7 +37,7 @@ from stepfuse.runtime.models.vision import VisionEncoder
 class Engine:
     def __init__(
         self,
-        workers: list[Worker],
+        workers: list[ModelWorker],
         composition: Composition,
         memory: KVCacheManager,
         backend: Backend,
@@ -55,9 +55,9 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._answers) or any(worker.scheduler.waiting for worker in self._workers)
+        return bool(self._answers) or any(worker.scheduler.runnable for worker in self._workers)
 
-    def step(self, messages: Iterable[tuple[int, Question]]) -> Report:
+    def run_round(self, messages: Iterable[tuple[int, Question]]) -> Report:
         """Takes in messages, and runs one round of one model. `launch` must follow."""
         for row_id, message in messages:
             if (at_once := self._receive(row_id, message)) is not None:
@@ -65,7 +65,7 @@ class Engine:
         self._last = worker = self._next_worker()
         stalled = False
         try:
-            if not worker.step(self._answer if worker is self.target else self._answer_draft):
+            if not worker.run_round(self._answer if worker is self.target else self._answer_draft):
                 worker.set_aside_paused()
                 if not (stalled := worker.scheduler.loading):
                     self._give_up(worker, worker.involved[:1], "it doesn't fit in memory.kv_budget")
@@ -79,7 +79,6 @@ class Engine:
         return Report(
             answers=answers,
             awaited=awaited,
-            busy=self.busy,
             stalled=stalled,
             stats=self.stats(),
             costs=self._costs(),
@@ -98,7 +97,7 @@ class Engine:
         scheduler = self.target.scheduler
         return EngineStats(
             rows=len(self.target.rows),
-            queued_rows=min(scheduler.queued, len(scheduler.waiting)),
+            queued_rows=min(scheduler.queued, len(scheduler.runnable)),
             kv_bytes=self.memory.budget.used,
             cached_prefixes=len(self.memory.prefixes),
             preemptions=scheduler.preemptions,
@@ -182,13 +181,13 @@ class Engine:
             log.error("a row's KV couldn't be cached", exc_info=error)
             self._forget(self._workers)
 
-    def _next_worker(self) -> Worker:
-        """Steps wait for a catch-up and a round of drafts, so that all rows share a forward."""
+    def _next_worker(self) -> ModelWorker:
+        """Picks the drafter until it has drafted for all rows, so they share a target forward."""
         draft, drafter = self._composition.draft, self._drafter
-        if draft and drafter and drafter.scheduler.waiting:
+        if draft and drafter and drafter.scheduler.runnable:
             self._drafts_in_turn += 1
             in_turn = self._drafts_in_turn <= draft.num_draft_tokens + 1
-            if in_turn or not self.target.scheduler.waiting:
+            if in_turn or not self.target.scheduler.runnable:
                 return drafter
         self._drafts_in_turn = 0
         return self.target
@@ -211,7 +210,7 @@ class Engine:
         self._answers[row.id] = draft.drafted
         self._awaited.append(row.id)
 
-    def _give_up(self, worker: Worker, rows: list[Row], reason: str) -> None:
+    def _give_up(self, worker: ModelWorker, rows: list[Row], reason: str) -> None:
         """Rows that failed together run again one by one. A row can do without its drafts."""
         for row in filter(lambda row: row.step, rows):
             if worker is not self.target:
@@ -223,7 +222,7 @@ class Engine:
                 worker.scheduler.set_step(row, None)
                 self._answers[row.id] = Failure(f"the forward failed: {reason}")
 
-    def _recover(self, error: Exception, worker: Worker) -> None:
+    def _recover(self, error: Exception, worker: ModelWorker) -> None:
         """A forward that raised may have left anything in the KV, which is only a cache."""
         log.error("a forward failed", exc_info=error)
         self._forget(self._workers if worker is self.target else [worker])
@@ -231,7 +230,7 @@ class Engine:
             self._drafts[row.id].failed = True
         self._give_up(worker, worker.involved, str(error))
 
-    def _forget(self, workers: list[Worker]) -> None:
+    def _forget(self, workers: list[ModelWorker]) -> None:
         for worker in workers:
             worker.forget()
         self.memory.clear("" if self.target in workers else SCOPE)

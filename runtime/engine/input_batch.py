@@ -42,7 +42,7 @@ class Draw(Struct, frozen=True, gc=False):
 
 @dataclass(slots=True)
 class _Slot:
-    """The part of a row's state that is no number."""
+    """The part of a row's state that isn't kept in the arrays."""
 
     index: int
     open: Open

@@ -1,6 +1,7 @@
 """The engine's loop, which the device thread runs between calls."""
 
 import time
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -48,11 +49,12 @@ class EngineLoop:
             self._step()
         except Exception as error:
             self._busy, self._messages, self._rested = False, [], True
+            drop_locals(error)
             self._post(error)
 
     def _step(self) -> None:
         began, messages, self._messages = time.monotonic(), self._messages, []
-        report = self._engine.step(messages)
+        report = self._engine.run_round(messages)
         self._reports += 1
         self._post(report)
         self._engine.launch()
@@ -60,3 +62,10 @@ class EngineLoop:
         self._awaited_report = self._reports if report.awaited else 0
         wait = min(max(now - began, _SHORTEST_WAIT), _LONGEST_WAIT) if report.awaited else 0
         self._not_before = now + (_DISK_POLL if report.stalled else wait)
+
+
+def drop_locals(error: BaseException | None) -> None:
+    """Clears a traceback's frames, which would carry this thread's arrays to the event loop."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

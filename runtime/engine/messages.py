@@ -28,14 +28,14 @@ class Open(Message, frozen=True, kw_only=True):
     priority: int = 0
     """Among one caller's rows, the lower goes first."""
     max_tokens: int = sys.maxsize
-    """The row ends with this many tokens after its prompt, if not before."""
+    """The engine doesn't run ahead past this many output tokens. Only the actor ends a row."""
     scope: str = ""
     """Rows share KV only within a scope. It names all that shapes KV beside the tokens."""
     adapter: str = ""
     """The hash of a mounted one."""
     images: tuple[tuple[int, ImageInput], ...] = ()
     """Each with the position of its first token."""
-    borders: tuple[int, ...] = ()
+    prefix_ends: tuple[int, ...] = ()
     """Lengths of the prompt that later requests are likely to share."""
     may_persist: bool = True
     """Its KV may go to the disk cache."""
@@ -174,10 +174,8 @@ class Report(Struct, frozen=True, kw_only=True):
     answers: dict[int, Answer]
     awaited: list[int]
     """The rows that take single steps and were just answered. They should soon send their next."""
-    busy: bool
-    """Some rows can go on without another message."""
     stalled: bool
-    """But all of them wait for the disk cache."""
+    """No row ran, because all that could wait for the disk cache."""
     stats: EngineStats
     costs: Costs
     forwards: list[list[Share]]

@@ -33,15 +33,15 @@ class ModelRunner:
         self._head, (self._own, self._vocabulary) = head, vocabularies
 
     def sequence(self, opening: Open) -> Sequence:
-        stops: tuple[int, ...] = ()
+        snapshot_lengths: tuple[int, ...] = ()
         if not self.packed and self.stores[0].forgets:
             # A repeat of the whole prompt must still feed its last token.
-            stops = (*opening.borders, opening.prompt_length - 1)
+            snapshot_lengths = (*opening.prefix_ends, opening.prompt_length - 1)
         return Sequence(
             self.stores,
             opening.scope,
             may_persist=opening.may_persist,
-            stops=stops,
+            snapshot_lengths=snapshot_lengths,
             block_length=opening.block_length,
         )
 

@@ -34,7 +34,7 @@ class Scheduler:
         """How many rows had a step and no part in the last forward."""
         self.loading = False
         """Whether a row was left out of the last plan because it waits for the disk cache."""
-        self.waiting: set[Row] = set()
+        self.runnable: set[Row] = set()
         """The rows that have a step."""
         self.started: dict[Row, None] = {}
         """The rows that hold KV."""
@@ -57,14 +57,14 @@ class Scheduler:
     def set_step(self, row: Row, step: Step | None) -> None:
         row.step, self._placed = step, None
         if step:
-            self.waiting.add(row)
+            self.runnable.add(row)
         else:
-            self.waiting.discard(row)
+            self.runnable.discard(row)
 
     def placed(self) -> list[Row]:
         """Returns the rows that may be in the next forward, in their order."""
         if self._placed is None:
-            count = min(self._composition.max_rows, len(self.waiting))
+            count = min(self._composition.max_rows, len(self.runnable))
             self._placed = list(islice(self._queue, count))
         return next(([row] for row in self._placed if row.retry_alone), self._placed)
 
@@ -90,7 +90,7 @@ class Scheduler:
 
     def before_border(self, sequence: Sequence, count: int) -> int:
         """Returns how many of its next `count` tokens can share a forward."""
-        ahead = (stop - sequence.length for stop in (self.border, *sequence.stops))
+        ahead = (stop - sequence.length for stop in (self.border, *sequence.snapshot_lengths))
         return min([count, *(gap for gap in ahead if gap > 0)])
 
     def _plan(self, ahead: Container[Row] | None) -> list[Work]:
@@ -121,7 +121,7 @@ class Scheduler:
             else:
                 decode.append(self._work(row, sequence.behind, prefilling=False))
         if work := self._with_prompts(decode, prompts):
-            self.queued = len(self.waiting) - len(work) - sampled
+            self.queued = len(self.runnable) - len(work) - sampled
         return work
 
     def _should_wait(self, row: Row, decode: list[Work], prompts: list[Row]) -> bool:

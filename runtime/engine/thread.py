@@ -4,13 +4,12 @@ import asyncio
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from stepfuse.runtime.engine.loop import EngineLoop
+from stepfuse.runtime.engine.loop import EngineLoop, drop_locals
 
 T = TypeVar("T")
 
@@ -50,7 +49,7 @@ class DeviceThread:
             try:
                 future.set_result(function())
             except BaseException as error:
-                _drop_locals(error)
+                drop_locals(error)
                 future.set_exception(error)
 
         self._calls.put(job)
@@ -81,10 +80,3 @@ class DeviceThread:
             if mx := sys.modules.get("mlx.core"):
                 mx.clear_streams()
             self._ended.set_result(None)
-
-
-def _drop_locals(error: BaseException | None) -> None:
-    """A traceback would carry this thread's arrays to the event loop."""
-    while error:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__

@@ -91,7 +91,7 @@ class _Traffic:
             first = Step(known=prompt, masks=masks, ahead=steps > 1, masked_span=masked_span)
             messages += [(row, opening), (row, first)]
         while messages or any(left.values()):
-            answers, messages = self._engine.step(messages).answers, []
+            answers, messages = self._engine.run_round(messages).answers, []
             self._engine.launch()
             for row, answer in answers.items():
                 if isinstance(answer, Failure):

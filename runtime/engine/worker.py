@@ -20,7 +20,7 @@ from stepfuse.runtime.models.images import stamp
 from stepfuse.runtime.sampling.arrays import OnDevice
 from stepfuse.runtime.sampling.sampler import Sampler
 
-Reply = Callable[[Row, Outcome | Failure], None]
+OnAnswer = Callable[[Row, Outcome | Failure], None]
 
 
 class _Launch(NamedTuple):
@@ -32,9 +32,12 @@ class _Launch(NamedTuple):
     prefills: bool
 
 
-class Worker:
-    """Where it can, it builds the next forward before it reads the samples of the last one. So the
-    device works while the host does."""
+class ModelWorker:
+    """Schedules, runs and samples one model's rows.
+
+    Where it can, it builds the next forward before it reads the samples of the last one, so that
+    the device works while the host does.
+    """
 
     def __init__(
         self,
@@ -85,7 +88,7 @@ class Worker:
         row.granted, row.given = step.steps, 0
         self.scheduler.set_step(row, step)
 
-    def step(self, reply: Reply) -> bool:
+    def run_round(self, answer: OnAnswer) -> bool:
         """Samples the rows that are ready, after a forward if none is. `launch` must follow.
 
         Returns False if no row could run.
@@ -100,12 +103,12 @@ class Worker:
             self._start(began)
             began, ready = time.perf_counter(), self._ready()
         if ready:
-            self._sample(ready, reply)
+            self._sample(ready, answer)
             self._observe(time.perf_counter() - began)
         return True
 
     def launch(self) -> None:
-        """Finishes starting the forward that `step` built, while its answers are on their way."""
+        """Finishes starting the forward that `run_round` built, while its answers are delivered."""
         self._start(time.perf_counter())
         to_publish, self._to_publish = self._to_publish, []
         for row in to_publish:
@@ -137,7 +140,7 @@ class Worker:
     def _ready(self) -> list[Row]:
         return [row for row in self._with_logits if row.logits and row.step]
 
-    def _sample(self, ready: list[Row], reply: Reply) -> None:
+    def _sample(self, ready: list[Row], answer: OnAnswer) -> None:
         self.involved = list(dict.fromkeys(ready + self.involved))
         samples = Samples(self._sampler, self._arrays, self.runner.batch, ready)
         self.set_aside_paused()
@@ -152,9 +155,9 @@ class Worker:
             sampled.row.logits = None
             if sampled.is_nan:
                 following.pop(sampled.row, None)
-                self._after_nan(sampled.row, reply)
+                self._after_nan(sampled.row, answer)
             else:
-                self._settle(sampled, following.pop(sampled.row, None), reply)
+                self._settle(sampled, following.pop(sampled.row, None), answer)
 
     def _plan_ahead(self, ready: list[Row]) -> list[Work]:
         """Returns no work if a row's actor must first say what the row brings to the forward."""
@@ -231,7 +234,7 @@ class Worker:
             self._observe(0)
         if not self.runner.packed:
             for row in self.involved:
-                if row.sequence.length in row.sequence.stops:
+                if row.sequence.length in row.sequence.snapshot_lengths:
                     self._memory.publish(row.sequence)
 
     def _observe(self, seconds: float) -> None:
@@ -240,7 +243,7 @@ class Worker:
             (tokens, prefills, before), self._timing = self._timing, None
             (self.scheduler.chunks if prefills else self.costs).observe(tokens, before + seconds)
 
-    def _settle(self, sampled: Sampled, following: Logits | None, reply: Reply) -> None:
+    def _settle(self, sampled: Sampled, following: Logits | None, answer: OnAnswer) -> None:
         """`following` are the logits after the sampled token, if the row runs ahead."""
         row, tokens, logprobs = sampled.row, sampled.tokens, sampled.logprobs
         step, sequence = row.step, row.sequence
@@ -260,7 +263,7 @@ class Worker:
                 row.step = replace(step, score=0)
         else:
             self.scheduler.set_step(row, None)
-        reply(row, outcome)
+        answer(row, outcome)
         # Whatever may raise comes last, so that no row is left half answered.
         self.runner.forward.rewind(sequence)
         if not row.answered and self.runner.rings:
@@ -269,11 +272,11 @@ class Worker:
             self._memory.drop_source(sequence)
         row.answered, row.retry_uncached = True, False
 
-    def _after_nan(self, row: Row, reply: Reply) -> None:
+    def _after_nan(self, row: Row, answer: OnAnswer) -> None:
         self._with_nan.append(row)
         if row.retry_uncached:
             self.scheduler.set_step(row, None)
-            reply(row, Failure("the forward failed: the model's logits are NaN"))
+            answer(row, Failure("the forward failed: the model's logits are NaN"))
         row.retry_uncached = not row.retry_uncached
 
 

@@ -177,6 +177,45 @@ async def test_rows_whose_steps_trickle_in_stay_in_one_forward(tiny, monkeypatch
         assert runtime.batch.stats.forwards == 2
 
 
+async def test_no_row_waits_for_one_that_closed_during_its_forward(tiny, monkeypatch):
+    monkeypatch.setattr("stepfuse.actors.batch._PATIENCE", 3600)
+    run_round, gate = Engine.run_round, threading.Event()
+    async with opened(tiny()) as runtime:
+        monkeypatch.setattr(Engine, "run_round", lambda *given: gate.wait(60) and run_round(*given))
+        opening = Open(sampling=Sampling(), seed=0, choice=0, prompt_length=1, request=0)
+        gone, kept = runtime.batch.open([replace(opening, scope=name) for name in "ab"], None)
+        gone.send(Step(known=(5,)))
+        kept.send(Step(known=(5,)))
+        await anyio.sleep(0.05)
+        gone.close()
+        await anyio.sleep(0.05)
+        gate.set()
+        with anyio.fail_after(30):
+            assert (await kept.ask(Step(known=(await kept.outcome()).tokens))).target_length == 2
+
+
+async def test_priority_reaches_the_scheduler_over_http(tiny, monkeypatch):
+    run_round, gate, ended = Engine.run_round, threading.Event(), []
+    async with opened(tiny(), {"composition.max_rows": 1}) as runtime:
+        monkeypatch.setattr(Engine, "run_round", lambda *given: gate.wait(60) and run_round(*given))
+        transport = httpx.ASGITransport(stepfuse.create_app(runtime))
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as http:
+
+            async def post(priority):
+                body = {"prompt": "a", "max_tokens": 20, "ignore_eos": True, "priority": priority}
+                reply = await http.post("/v1/completions", json=body)
+                ended.append((priority, reply.status_code))
+
+            await post("high")
+            async with anyio.create_task_group() as tasks:
+                for count, priority in enumerate((3, 0, -2), 1):
+                    tasks.start_soon(post, priority)
+                    await until(lambda count=count: len(runtime._streams) == count)
+                await anyio.sleep(0.05)
+                gate.set()
+    assert ended == [("high", 400), (-2, 200), (0, 200), (3, 200)]
+
+
 async def test_a_row_may_close_before_an_immediate_answer(tiny):
     async with opened(tiny()) as runtime:
         opening = Open(sampling=Sampling(), seed=0, choice=0, prompt_length=1, request=0)
@@ -208,7 +247,7 @@ async def test_an_idle_runtime_gives_its_spare_buffers_back(tiny, monkeypatch):
 
 
 async def test_the_loop_runs_during_a_forward_and_mlx_stays_on_one_thread(tiny, monkeypatch):
-    step, threads, gate = Engine.step, set(), threading.Event()
+    step, threads, gate = Engine.run_round, set(), threading.Event()
 
     def gated(self, messages):
         threads.add(threading.current_thread().name)
@@ -216,7 +255,7 @@ async def test_the_loop_runs_during_a_forward_and_mlx_stays_on_one_thread(tiny, 
         return step(self, messages)
 
     async with opened(tiny()) as runtime:
-        monkeypatch.setattr(Engine, "step", gated)
+        monkeypatch.setattr(Engine, "run_round", gated)
         async with runtime.stream(SHORT) as events:
             await until(lambda: threads)
             gate.set()
@@ -290,7 +329,7 @@ async def test_the_app_mounts_under_a_prefix_and_health_reflects_the_batch_actor
             body = {"prompt": "a", "max_tokens": 2}
             assert (await http.post("/v1/completions", json=body)).status_code == 200
             assert (await http.get("/health")).status_code == 200
-            monkeypatch.setattr(Engine, "step", lambda *_: 1 / 0)
+            monkeypatch.setattr(Engine, "run_round", lambda *_: 1 / 0)
             assert (await http.post("/v1/completions", json=body)).status_code == 503
             assert (await http.get("/health")).status_code == 503
 

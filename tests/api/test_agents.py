@@ -297,8 +297,8 @@ def test_a_hint_is_logged_once(server, caplog):
 
 def test_each_protocol_sends_its_own_events_while_a_prompt_is_read(server, monkeypatch):
     engine = server.runtime.batch._engine
-    step = engine.step
-    monkeypatch.setattr(engine, "step", lambda *given: time.sleep(0.15) or step(*given))
+    step = engine.run_round
+    monkeypatch.setattr(engine, "run_round", lambda *given: time.sleep(0.15) or step(*given))
     ask, fields = [{"role": "user", "content": "Go."}], {"model": "m", "extra_body": {"seed": 1}}
     text = server.http.post(
         "/v1/messages", json={"messages": ask, "max_tokens": 1, "stream": True}

@@ -66,14 +66,14 @@ class Driver:
     def tick(self):
         """One forward. Returns the answers."""
         messages, self._output = self._output, []
-        self.report = self.engine.step(messages)
+        self.report = self.engine.run_round(messages)
         self.engine.launch()
         assert self.report.stats.kv_bytes <= self.info.kv_budget
         return self.report.answers
 
     def settle(self):
         answers = self.tick()
-        while self.report.busy:
+        while self.engine.busy:
             time.sleep(0.001 * self.report.stalled)
             answers |= self.tick()
         return answers

@@ -182,7 +182,7 @@ def _squeeze(runtime, length):
     engine = runtime.batch._engine
     stores = [store for worker in engine._workers for store in worker.runner.stores]
     engine.memory.budget.limit = int(2.2 * sum(store.bytes_for(length) for store in stores))
-    step, calls, worker = engine.step, count(1), engine.target
+    step, calls, worker = engine.run_round, count(1), engine.target
 
     def squeezing(messages):
         held = [row for row in worker.rows.values() if row.answered and row.sequence.entries]
@@ -191,7 +191,7 @@ def _squeeze(runtime, length):
             worker.scheduler.preemptions += 1
         return step(messages)
 
-    engine.step = squeezing
+    engine.run_round = squeezing
 
 
 async def _resumed(runtime, request):

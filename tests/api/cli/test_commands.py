@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import stepfuse
 from stepfuse import Config
 from stepfuse.api.bench import llama_cpp
 from support.processes import STEPFUSE, served
@@ -118,7 +119,12 @@ def test_the_kv_flag_replaces_a_files_scheme(tmp_path, flag, table):
 
 
 def test_bench_drives_a_server_the_embedded_runtime_and_a_peer(tiny, tmp_path):
-    targets = ["http:composition.max_rows=2", "embedded", "batch-generator"]
+    (other := tmp_path / "src" / "stepfuse").mkdir(parents=True)
+    (other / "__init__.py").write_text(
+        f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        f"__path__[:] = [{str(Path(stepfuse.__file__).parent)!r}]\n"
+    )
+    targets = [f"http@{tmp_path}:composition.max_rows=2", "embedded", "batch-generator"]
     options = [word for target in targets for word in ("--target", target)]
     done = run(
         "bench",
@@ -135,6 +141,8 @@ def test_bench_drives_a_server_the_embedded_runtime_and_a_peer(tiny, tmp_path):
     rows = json.loads((tmp_path / "out.json").read_text())
     assert [row["target"] for row in rows] == targets
     assert [row["tokens_per_step"] for row in rows] == [1, 1, None]
+    assert (tmp_path / "ran").exists(), "the server should come from the other checkout"
+    assert rows[0]["cpu_us_per_token"] > 0
     assert (
         len({round(row["prompt_tokens_per_second"] / row["tokens_per_second"], 6) for row in rows})
         == 1

@@ -168,8 +168,8 @@ def test_a_burst_neither_fills_the_queue_nor_the_batch_for_another_caller(tiny):
 
 def test_health_says_when_the_device_thread_is_stuck(tiny, monkeypatch):
     with serving(tiny(), {"server.stuck_seconds": 0.5}) as server:
-        step, freed = Engine.step, threading.Event()
-        monkeypatch.setattr(Engine, "step", lambda *given: freed.wait(60) and step(*given))
+        step, freed = Engine.run_round, threading.Event()
+        monkeypatch.setattr(Engine, "run_round", lambda *given: freed.wait(60) and step(*given))
         with server.http.stream("POST", CHAT, json=SHORT | {"stream": True}) as response:
             wait_until(lambda: server.http.get("/health").status_code == 503)
             assert server.http.get("/health").json()["status"] == "stuck"

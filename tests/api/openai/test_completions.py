@@ -378,8 +378,8 @@ def impatient(tiny):
 
 
 def test_keep_alives_flow_during_a_long_prefill(impatient, monkeypatch):
-    step, gate = Engine.step, threading.Event()
-    monkeypatch.setattr(Engine, "step", lambda *arguments: gate.wait(60) and step(*arguments))
+    step, gate = Engine.run_round, threading.Event()
+    monkeypatch.setattr(Engine, "run_round", lambda *arguments: gate.wait(60) and step(*arguments))
     with impatient.http.stream(
         "POST", CHAT, json={"messages": HI, "max_tokens": 1, "stream": True}
     ) as response:

@@ -1,10 +1,14 @@
 """Whatever goes wrong in a round fails the row at fault alone, and leaves no row unanswered."""
 
+import weakref
+from types import SimpleNamespace
+
 import mlx.core as mx
 import pytest
 
 from stepfuse.runtime.cache.manager import KVCacheManager
-from stepfuse.runtime.engine.messages import Failure, Outcome
+from stepfuse.runtime.engine.loop import EngineLoop
+from stepfuse.runtime.engine.messages import Close, Failure, Outcome
 from stepfuse.runtime.models.packed import PackedForward
 from support.engines import LAYOUTS, PAGED, driving
 from support.models import stock_greedy, tokens_for
@@ -100,3 +104,18 @@ def test_an_exception_after_sampling_leaves_no_row_unanswered(
                 rows[row] += answer.tokens
         assert getattr(owner, method) is not once
     assert list(rows.values()) == [stock_greedy(tiny("gemma3"), each, steps) for each in prompts]
+
+
+def test_an_error_that_ends_the_loop_carries_no_array_to_the_event_loop():
+    posted, arrays = [], []
+
+    def run_round(messages):
+        array = mx.zeros(3)
+        arrays.append(weakref.ref(array))
+        raise RuntimeError("lost the device")
+
+    loop = EngineLoop(SimpleNamespace(run_round=run_round), posted.append)
+    loop.receive([(0, Close())], 0)
+    loop.run_round()
+    assert [str(error) for error in posted] == ["lost the device"]
+    assert arrays[0]() is None

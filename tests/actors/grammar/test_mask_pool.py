@@ -1,0 +1,73 @@
+"""Masks that are computed together equal those computed alone, and a slow grammar leaves."""
+
+import asyncio
+import time
+
+import pytest
+
+from stepfuse import Request
+from stepfuse.actors.grammar import compiler, mask_pool, matcher
+from support.serving import assert_same, opened
+
+pytestmark = pytest.mark.anyio
+GRAMMARS = [
+    {"type": "array", "items": {"type": "string", "maxLength": 5}, "minItems": 30},
+    {"type": "array", "items": {"type": "integer", "maximum": 99}, "minItems": 30},
+    {"enum": ["a river", "a sea"]},
+]
+REQUESTS = [
+    Request(prompt="a", grammar=GRAMMARS[seed % 3], seed=seed, max_tokens=40) for seed in range(6)
+]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Gives any machine a pool that takes grammars after two masks. Lists its calls' sizes."""
+    sizes, fill = [], mask_pool.fill_next_token_bitmask_par
+
+    def counting(executor, matchers, masks):
+        sizes.append(len(matchers))
+        fill(executor, matchers, masks)
+
+    monkeypatch.setattr(mask_pool, "fill_next_token_bitmask_par", counting)
+    monkeypatch.setattr(compiler, "THREADS", 2)
+    for name, value in {"_QUICK_RUN": 0, "_POOLED_RUN": 2, "_QUICK_SECONDS": 9}.items():
+        monkeypatch.setattr(matcher, name, value)
+    monkeypatch.setattr(matcher, "_VERY_SLOW_SECONDS", 9)
+    return sizes
+
+
+async def test_pooled_masks_give_the_same_tokens(tiny, calls):
+    async with opened(tiny()) as runtime:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(matcher, "_POOLED_RUN", 10**9)
+            want = [await runtime.generate(request) for request in REQUESTS]
+        assert not calls
+        got = await asyncio.gather(*map(runtime.generate, REQUESTS))
+    assert max(calls) >= 4
+    for pair in zip(got, want, strict=True):
+        assert_same(*pair)
+
+
+async def test_after_a_slow_call_a_grammar_must_earn_its_place_again(tiny, calls, monkeypatch):
+    fill = mask_pool.fill_next_token_bitmask_par
+    monkeypatch.setattr(
+        mask_pool, "fill_next_token_bitmask_par", lambda *given: time.sleep(0.02) or fill(*given)
+    )
+    monkeypatch.setattr(matcher, "_VERY_SLOW_SECONDS", 0.01)
+    monkeypatch.setattr(matcher, "_POOLED_RUN", 15)
+    async with opened(tiny()) as runtime:
+        assert len((await runtime.generate(REQUESTS[0])).tokens) == 40
+    assert calls == [1, 1]
+
+
+async def test_a_cancelled_row_leaves_the_others_their_masks(tiny, calls):
+    async with opened(tiny()) as runtime:
+        grammars = compiler.Compiler(runtime.model_info.vocabulary, runtime.config.grammar)
+        compiled = await grammars.compile(compiler.Grammar("regex", "a+b", "grammar"))
+    compiled.quick_masks = 2
+    gone, kept = (asyncio.create_task(matcher.Matcher(compiled).mask()) for _ in range(2))
+    await asyncio.sleep(0)
+    gone.cancel()
+    assert await kept == compiled.first
+    assert calls == [1]
