@@ -42,7 +42,7 @@ class Compiler:
         self._cache: CompileCache[Compiled] = CompileCache(_CACHED)
         # Our own threads: slow grammars must not use up the host application's.
         self._compilers, self._maskers = anyio.CapacityLimiter(16), anyio.CapacityLimiter(64)
-        self._pool = MaskPool(THREADS) if THREADS > 1 else None
+        self._pool = MaskPool(THREADS, vocabulary.guidance.vocab_size) if THREADS > 1 else None
 
     async def compile(
         self, grammar: Grammar, whitespace: Whitespace = "spaced", wide: bool = False

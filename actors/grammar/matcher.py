@@ -55,7 +55,7 @@ class Matcher:
     async def mask(self) -> bytes:
         compiled = self._compiled
         if compiled.pool and compiled.quick_masks >= _POOLED_RUN:
-            mask, seconds = await compiled.pool.mask(self._parser, len(compiled.first))
+            mask, seconds = await compiled.pool.mask(self._parser)
             if seconds >= _VERY_SLOW_SECONDS:
                 compiled.quick_masks = min(compiled.quick_masks, _QUICK_RUN)
             self._check()

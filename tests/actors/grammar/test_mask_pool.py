@@ -37,8 +37,9 @@ def calls(monkeypatch):
     return sizes
 
 
-async def test_pooled_masks_give_the_same_tokens(tiny, calls):
-    async with opened(tiny()) as runtime:
+@pytest.mark.parametrize("size", [1024, 1031])
+async def test_pooled_masks_give_the_same_tokens(tiny, calls, size):
+    async with opened(tiny(vocab_size=size)) as runtime:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(matcher, "_POOLED_RUN", 10**9)
             want = [await runtime.generate(request) for request in REQUESTS]
@@ -69,5 +70,5 @@ async def test_a_cancelled_row_leaves_the_others_their_masks(tiny, calls):
     gone, kept = (asyncio.create_task(matcher.Matcher(compiled).mask()) for _ in range(2))
     await asyncio.sleep(0)
     gone.cancel()
-    assert await kept == compiled.first
+    assert (await kept).rstrip(b"\0") == compiled.first.rstrip(b"\0")
     assert calls == [1]
