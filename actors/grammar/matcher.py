@@ -67,9 +67,12 @@ class Matcher:
         )
 
     def _timed_mask(self) -> bytes:
-        began = time.thread_time()
+        began, used = time.monotonic(), time.thread_time()
         mask = self._parser.compute_bitmask()
-        compiled, seconds = self._compiled, time.thread_time() - began
+        # The wall clock counts waits for the interpreter, and in some sandboxes the thread's clock
+        # moves only in ticks of 10 ms. So a mask is slow only if both say so.
+        seconds = min(time.monotonic() - began, time.thread_time() - used)
+        compiled = self._compiled
         if seconds < _QUICK_SECONDS:
             compiled.quick_masks += 1
         else:

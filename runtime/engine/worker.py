@@ -21,6 +21,7 @@ from stepfuse.runtime.sampling.arrays import OnDevice
 from stepfuse.runtime.sampling.sampler import Sampler
 
 OnAnswer = Callable[[Row, Outcome | Failure], None]
+_FEW_ROWS = 16
 
 
 class _Launch(NamedTuple):
@@ -146,10 +147,8 @@ class ModelWorker:
         self.set_aside_paused()
         if work := self._plan_ahead(ready):
             self._unlaunched = self._build(work, samples)
-            # Launching takes the host milliseconds. If an actor waits for these samples, only
-            # enough is launched first to keep a GPU busy until they are on their way.
             arrays = self._unlaunched.arrays
-            self._arrays.start(arrays if _all_in_mid_burst(ready) else arrays[0])
+            self._arrays.start(arrays if _launches_whole(ready) else arrays[0])
         following = self._unlaunched.logits if self._unlaunched else {}
         for sampled in samples.collect():
             sampled.row.logits = None
@@ -280,8 +279,13 @@ class ModelWorker:
         row.retry_uncached = not row.retry_uncached
 
 
-def _all_in_mid_burst(rows: list[Row]) -> bool:
-    return all(0 < row.given < row.granted - 1 for row in rows)
+def _launches_whole(rows: list[Row]) -> bool:
+    """Says whether to launch all of the next forward before these rows' samples are read.
+
+    That keeps a GPU busy through a large batch's deliveries. But it takes the host milliseconds, so
+    if an actor is waiting, or the host is what bounds a small batch, only the first layers go.
+    """
+    return len(rows) > _FEW_ROWS and all(0 < row.given < row.granted - 1 for row in rows)
 
 
 def _slot_order(work: Work) -> tuple[int, int, int]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -62,13 +64,29 @@ async def test_after_a_slow_call_a_grammar_must_earn_its_place_again(tiny, calls
     assert calls == [1, 1]
 
 
-async def test_a_cancelled_row_leaves_the_others_their_masks(tiny, calls):
-    async with opened(tiny()) as runtime:
+async def compiled_regex(folder):
+    async with opened(folder) as runtime:
         grammars = compiler.Compiler(runtime.model_info.vocabulary, runtime.config.grammar)
-        compiled = await grammars.compile(compiler.Grammar("regex", "a+b", "grammar"))
+        return await grammars.compile(compiler.Grammar("regex", "a+b", "grammar"))
+
+
+async def test_a_cancelled_row_leaves_the_others_their_masks(tiny, calls):
+    compiled = await compiled_regex(tiny())
     compiled.quick_masks = 2
     gone, kept = (asyncio.create_task(matcher.Matcher(compiled).mask()) for _ in range(2))
     await asyncio.sleep(0)
     gone.cancel()
     assert (await kept).rstrip(b"\0") == compiled.first.rstrip(b"\0")
     assert calls == [1]
+
+
+@pytest.mark.parametrize(
+    ("wall", "thread", "quick"), [(1e-4, 0.01, 3), (0.01, 1e-4, 3), (0.01, 0.01, 0)]
+)
+async def test_a_mask_is_slow_only_by_both_clocks(tiny, monkeypatch, wall, thread, quick):
+    compiled = await compiled_regex(tiny())
+    clocks = {"monotonic": count(0, wall).__next__, "thread_time": count(0, thread).__next__}
+    monkeypatch.setattr(matcher, "time", SimpleNamespace(**clocks))
+    for _ in range(3):
+        await matcher.Matcher(compiled).mask()
+    assert compiled.quick_masks == quick
