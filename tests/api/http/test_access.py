@@ -18,7 +18,7 @@ from support.models import tokens_for
 from support.processes import STEPFUSE
 from support.serving import opened, serving
 
-ASK = {"prompt": tokens_for(0, 40), "max_tokens": 2}
+ASK = {"prompt": tokens_for(0, 40), "max_tokens": 2, "ignore_eos": True}
 KEYS = {"server.api_keys": ["first", "second"]}
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from stepfuse import RequestError
 from stepfuse.api.http import bodies
 from stepfuse.runtime.engine.core import Engine
-from stepfuse.runtime.engine.worker import Worker
+from stepfuse.runtime.engine.worker import ModelWorker
 from support.families import tool
 from support.serving import serving, wait_until
 
@@ -181,7 +181,7 @@ def test_health_says_when_the_device_thread_is_stuck(tiny, monkeypatch):
 @pytest.mark.parametrize("fault", [MemoryError("out of memory"), FloatingPointError("NaN")])
 def test_a_forward_that_raises_fails_only_the_request_at_fault(tiny, monkeypatch, fault):
     with serving(tiny()) as server:
-        body, build = SHORT | {"max_tokens": 300, "seed": 1}, Worker._build
+        body, build = SHORT | {"max_tokens": 300, "seed": 1}, ModelWorker._build
         want = server.http.post(CHAT, json=body).json()["choices"][0]["message"]["content"]
 
         def failing(worker, work, samples):
@@ -189,7 +189,7 @@ def test_a_forward_that_raises_fails_only_the_request_at_fault(tiny, monkeypatch
                 raise fault
             return build(worker, work, samples)
 
-        monkeypatch.setattr(Worker, "_build", failing)
+        monkeypatch.setattr(ModelWorker, "_build", failing)
         stream = server.openai.chat.completions.create(
             model="m", messages=HELLO, stream=True, extra_body=body
         )
