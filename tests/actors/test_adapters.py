@@ -13,7 +13,7 @@ from support.models import stock_logprobs, tokens_for
 from support.serving import assert_same, opened, serving, until
 
 pytestmark = pytest.mark.anyio
-PROMPT = tokens_for(0, 30)
+PROMPT = tokens_for(0, 40)
 ASK = Request(prompt=PROMPT, max_tokens=12, logprobs=0, seed=0, ignore_eos=True)
 PATTERNS = {"rank_pattern": {"q_proj": 6}, "alpha_pattern": {"down_proj": 3}, "use_rslora": True}
 
@@ -48,7 +48,7 @@ async def test_rows_with_different_adapters_share_forwards_and_equal_the_merged_
         load, capabilities = runtime.batch.stats, runtime.capabilities
         again = await runtime.generate(replace(ASK, adapter="all"))
     for name, result in zip(names, results, strict=True):
-        want = stock_logprobs(made[name][1] if name else base, [*PROMPT, *result.tokens])[29:-1]
+        want = stock_logprobs(made[name][1] if name else base, [*PROMPT, *result.tokens])[39:-1]
         got = [entry.logprob for entry in result.logprobs]
         assert got == pytest.approx(want[range(12), list(result.tokens)], abs=5e-4)
         assert result.usage.cached_tokens == 0
@@ -60,7 +60,7 @@ async def test_rows_with_different_adapters_share_forwards_and_equal_the_merged_
     assert len({round(result.logprobs[0].logprob, 2) for result in results}) == 4
     assert load.forward_rows > 2 * load.forwards
     assert load.compiled_forwards or drafts or kind == "hybrid"
-    assert (again.tokens, again.usage.cached_tokens) == (results[1].tokens, 29)
+    assert (again.tokens, again.usage.cached_tokens) == (results[1].tokens, 39)
 
 
 async def test_mounting_and_unmounting_while_requests_run(tiny, tmp_path):

@@ -107,7 +107,7 @@ async def test_random_traffic_gives_solo_outputs_and_leaks_nothing(tiny, kind, s
 
 
 async def test_greedy_equals_the_stock_model_and_streams_as_it_joins(tiny):
-    request = Request(prompt=tokens_for(0, 12), max_tokens=20, temperature=0, ignore_eos=True)
+    request = Request(prompt=tokens_for(0, 40), max_tokens=20, temperature=0, ignore_eos=True)
     async with opened(tiny()) as runtime:
         result = await runtime.generate(request)
         async with runtime.stream(request) as stream:
@@ -116,7 +116,7 @@ async def test_greedy_equals_the_stock_model_and_streams_as_it_joins(tiny):
     assert [type(event) for event in events] == [Delta] * 20 + [Done]
     assert "".join(event.text for event in events[:-1]) == result.text
     assert events[-1].usage == stepfuse.Usage(
-        prompt_tokens=12, cached_tokens=11, completion_tokens=20, steps=20
+        prompt_tokens=40, cached_tokens=39, completion_tokens=20, steps=20
     )
 
 

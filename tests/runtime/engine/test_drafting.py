@@ -7,7 +7,7 @@ from stepfuse.runtime.engine.messages import Drafted, Failure
 from support.engines import LAYOUTS, driving
 from support.models import tokens_for
 
-PROMPT = tokens_for(0, 30)
+PROMPT = tokens_for(0, 40)
 
 
 def with_drafter(folder, **more):
