@@ -19,6 +19,7 @@ from stepfuse.runtime.cache.tensors import PoolTensors
 
 # Shrinking may replace one segment by a smaller one, and so needs this much beyond the budget.
 SEGMENT_BYTES = 2**29
+_DEVICE_INTS = 2**14
 
 
 class _Segment(NamedTuple):
@@ -34,7 +35,10 @@ class SegmentedTensors(PoolTensors):
         super().__init__(spec, layers, paged)
         self.addresses = np.zeros(0, np.uint64)
         """Of each block, by its index."""
-        self.arrays = [mx.array([layer]) + 0 for layer in range(layers)]  # the sum is on the device
+        # MLX keeps arrays of up to 8 bytes in main memory, where every warp would read them over
+        # the bus. These are slices of one that is large enough for the device.
+        numbers = mx.arange(max(layers, _DEVICE_INTS), dtype=mx.int32)
+        self.arrays = [numbers[layer : layer + 1] for layer in range(layers)]
         mx.eval(self.arrays)
         self._segments: list[_Segment] = []
         self._width = 0
