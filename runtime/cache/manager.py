@@ -214,6 +214,7 @@ class KVCacheManager:
             self.release(sequence)
         for prefix in [each for each in self.prefixes if each.scope.startswith(scope)]:
             self.prefixes.remove(prefix)
+        self._moves_left, self._was_short = _MOVES_BEFORE_EVICTING, False
         self.relax()
 
     def close(self) -> None:

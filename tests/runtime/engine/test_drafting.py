@@ -2,6 +2,7 @@
 
 import pytest
 
+from stepfuse.runtime.backends import startup
 from stepfuse.runtime.engine.costs import CostModel
 from stepfuse.runtime.engine.messages import Drafted, Failure
 from support.engines import LAYOUTS, driving
@@ -76,7 +77,10 @@ def test_greedy_draft_ignores_the_noise(tiny):
         assert drafts(driver, driver.open(len(PROMPT), temperature=5.0), PROMPT) == want
 
 
-def test_the_drafters_kv_is_cached_and_gives_way_to_the_targets(tiny):
+@pytest.mark.parametrize("many_shapes", [False, True], ids=["short warm-up", "long warm-up"])
+def test_the_drafters_kv_is_cached_and_gives_way_to_the_targets(tiny, monkeypatch, many_shapes):
+    device = startup.start()._replace(builds_per_shape=many_shapes, chunk=2048)
+    monkeypatch.setattr(startup, "start", lambda: device)
     prompt, page = tokens_for(1, 600), 16 * 2048
     settings = with_drafter(tiny(), **{"composition.paged_kv.block_size": 16})
     with driving(tiny(), settings | {"memory.kv_budget": 80 * page}) as driver:
