@@ -40,3 +40,10 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture
+def short_hits(monkeypatch):
+    """Has the prefix cache serve even the few tokens that a GPU would rather compute again."""
+    device = startup.start()._replace(min_hit=1)
+    monkeypatch.setattr(startup, "start", lambda: device)

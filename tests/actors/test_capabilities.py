@@ -163,6 +163,7 @@ async def test_a_checkpoint_is_taken_and_resumed_in_shared_forwards(tiny):
 
 
 @pytest.mark.parametrize("caching", [False, True])
+@pytest.mark.usefixtures("short_hits")
 async def test_an_image_s_prefix_is_reused_beside_another_row(tmp_path, caching):
     async with opened(
         write_qwen(tmp_path, "qwen2_vl"), {"memory.prefix_cache": caching}

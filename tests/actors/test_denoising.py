@@ -162,6 +162,7 @@ async def test_batched_and_cached_equal_solo_and_uncached(tiny, kind, settings):
         assert got[2].usage.cached_tokens == (144 if kind == "llada" else 0)
 
 
+@pytest.mark.usefixtures("short_hits")
 async def test_a_prefix_hit_ends_at_a_block_s_border_and_covers_generated_blocks(tiny):
     async with opened(tiny("llada"), SMALL | {"memory.prefix_cache": False}) as runtime:
         first = await runtime.generate(plain(21))

@@ -66,6 +66,7 @@ async def test_smolvlm_describes_a_picture_as_mlx_vlm_does():
     assert (result.usage.prompt_tokens, result.tokens) == (length, tokens)
 
 
+@pytest.mark.usefixtures("short_hits")
 async def test_a_follow_up_skips_encoder_and_prefill_and_another_image_never_hits(qwen):
     def request(image, question):
         return Request(messages=asking(image, question), **GREEDY)

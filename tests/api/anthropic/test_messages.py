@@ -5,6 +5,7 @@ import jsonschema
 import pytest
 
 from support.agents import FETCH, READ, prompt_of, thinker
+from support.engines import cached_on_repeat
 from support.serving import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -40,7 +41,7 @@ def both(server, **fields):
         return blocks, message.stop_reason, message.stop_sequence, read, usage.output_tokens
 
     assert said(streamed) == said(whole)
-    assert streamed.usage.cache_read_input_tokens == said(whole)[3] - 1
+    assert streamed.usage.cache_read_input_tokens == cached_on_repeat(said(whole)[3])
     return whole
 
 

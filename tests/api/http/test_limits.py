@@ -179,6 +179,7 @@ def test_health_says_when_the_device_thread_is_stuck(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [MemoryError("out of memory"), FloatingPointError("NaN")])
+@pytest.mark.usefixtures("short_hits")
 def test_a_forward_that_raises_fails_only_the_request_at_fault(tiny, monkeypatch, fault):
     with serving(tiny()) as server:
         body, build = SHORT | {"max_tokens": 300, "seed": 1}, ModelWorker._build
@@ -199,6 +200,7 @@ def test_a_forward_that_raises_fails_only_the_request_at_fault(tiny, monkeypatch
         assert server.http.get("/health").status_code == 200
 
 
+@pytest.mark.usefixtures("short_hits")
 def test_metrics_count_what_ran(tiny):
     settings = {"composition.draft.model": tiny(), "composition.draft.num_draft_tokens": 3}
     with serving(tiny(), settings) as server:

@@ -17,6 +17,7 @@ from stepfuse.api.openai import constraints, items
 from stepfuse.api.openai.chat import _ChatBody
 from stepfuse.api.openai.completions import _CompletionBody
 from stepfuse.runtime.engine.core import Engine
+from support.engines import cached_on_repeat
 from support.models import stock_logprobs, tokens_for
 from support.serving import serving, wait_until
 
@@ -82,7 +83,8 @@ def test_a_streamed_chat_equals_the_whole_one(server):
         "proposed_tokens": 0,
         "accepted_tokens": 0,
     }
-    assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
+    cached = last.usage.prompt_tokens_details.cached_tokens
+    assert cached == cached_on_repeat(last.usage.prompt_tokens)
 
 
 def test_prompt_lists_and_token_ids(server):

@@ -9,7 +9,7 @@ import pytest
 from stepfuse import ConfigError
 from stepfuse.runtime.cache.codecs import Turbo
 from stepfuse.runtime.engine.messages import Failure
-from support.engines import DIRECT, LAYOUTS, PAGED, driving
+from support.engines import DIRECT, LAYOUTS, ON_CUDA, PAGED, driving
 from support.models import stock_logprobs, tokens_for
 
 PROMPT = tokens_for(0, 90)
@@ -57,7 +57,8 @@ def test_queries_before_the_start_are_exact_and_later_ones_read_all_through_the_
         whole = scores(driver, PROMPT)
         for cuts in ((37,), (30, 36, 38), (35, 41)):
             cut = scores(driver, PROMPT, cuts)
-            assert np.nanmax(np.abs(cut - whole)) < 0.02
+            # A GPU's rounding depends on the forward's size, and may tip an early key's code.
+            assert np.nanmax(np.abs(cut - whole)) < (0.04 if ON_CUDA else 0.02)
     error = error_of(tiny(kind), whole)
     assert error[:37].max() < 2e-4
     assert error[37] > 2e-4
