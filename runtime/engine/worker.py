@@ -95,13 +95,14 @@ class ModelWorker:
         Returns False if no row could run.
         """
         began = time.perf_counter()
-        self.involved = self.scheduler.placed()
+        self.involved = placed = self.scheduler.placed()
         if not (ready := self._ready()):
             if not (work := self.scheduler.plan()):
                 return False
             self.involved = [item.row for item in work]
             self._unlaunched = self._build(work, None)
             self._start(began)
+            self.involved = placed  # any of them may be in the forward that runs ahead
             began, ready = time.perf_counter(), self._ready()
         if ready:
             self._sample(ready, answer)

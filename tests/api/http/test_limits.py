@@ -179,7 +179,6 @@ def test_health_says_when_the_device_thread_is_stuck(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [MemoryError("out of memory"), FloatingPointError("NaN")])
-@pytest.mark.usefixtures("short_hits")
 def test_a_forward_that_raises_fails_only_the_request_at_fault(tiny, monkeypatch, fault):
     with serving(tiny()) as server:
         body, build = SHORT | {"max_tokens": 300, "seed": 1}, ModelWorker._build

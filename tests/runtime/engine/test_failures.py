@@ -25,7 +25,9 @@ def poison(driver):
     embedding.weight = embedding.weight.at[POISON].add(mx.nan)
 
 
-def test_a_forward_that_raises_fails_only_the_row_at_fault(tiny, monkeypatch):
+@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("prompt", [[POISON], [POISON, 5, 6]], ids=["together", "in turn"])
+def test_a_forward_that_raises_fails_only_the_row_at_fault(tiny, monkeypatch, prompt, ahead):
     build = PackedForward.build
 
     def failing(self, batch, tokens):
@@ -33,12 +35,12 @@ def test_a_forward_that_raises_fails_only_the_row_at_fault(tiny, monkeypatch):
             raise RuntimeError("out of memory")
         return build(self, batch, tokens)
 
-    with driving(tiny()) as driver:
+    with driving(tiny(), {"composition.prefill_tail_split": False}) as driver:
         monkeypatch.setattr(PackedForward, "build", failing)
         good = driver.open(len(PROMPT))
         first = driver.ask(good, PROMPT).tokens
-        driver.send(good, first)
-        bad = driver.start([POISON])
+        driver.send(good, first, ahead=ahead)
+        bad = driver.start(prompt)
         answers = driver.settle()
         assert answers[bad] == Failure("the forward failed: out of memory")
         assert [*first, *answers[good].tokens] == stock_greedy(tiny(), PROMPT, 2)
