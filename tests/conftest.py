@@ -42,8 +42,10 @@ def tiny(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def short_hits(monkeypatch):
+@pytest.fixture(scope="module")
+def short_hits():
     """Has the prefix cache serve even the few tokens that a GPU would rather compute again."""
     device = startup.start()._replace(min_hit=1)
-    monkeypatch.setattr(startup, "start", lambda: device)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(startup, "start", lambda: device)
+        yield

@@ -8,7 +8,6 @@ import mlx.core as mx
 import pytest
 
 from stepfuse import Config
-from stepfuse.runtime.backends import startup
 from stepfuse.runtime.engine.assembly import open_engine
 from stepfuse.runtime.engine.messages import Close, Draft, Open, Step
 from stepfuse.runtime.sampling.types import Sampling
@@ -24,11 +23,6 @@ LAYOUTS = [
     pytest.param(PAGED, id="paged"),
     pytest.param(DIRECT, id="direct", marks=needs_cuda),
 ]
-
-
-def cached_on_repeat(prompt_tokens):
-    """All but the last token, unless the device would rather compute so few again."""
-    return prompt_tokens - 1 if prompt_tokens > startup.start().min_hit else 0
 
 
 def config_for(folder, settings=None):

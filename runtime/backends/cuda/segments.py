@@ -19,6 +19,7 @@ from stepfuse.runtime.cache.tensors import PoolTensors
 
 # Shrinking may replace one segment by a smaller one, and so needs this much beyond the budget.
 SEGMENT_BYTES = 2**29
+# For a smaller array, MLX is likelier to reuse a buffer that shares its page with the host.
 _DEVICE_INTS = 2**14
 
 

@@ -5,7 +5,6 @@ import jsonschema
 import pytest
 
 from support.agents import FETCH, READ, prompt_of, thinker
-from support.engines import cached_on_repeat
 from support.serving import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -20,7 +19,7 @@ TOOLS = [
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
+def server(tiny, short_hits):
     with serving(
         tiny(**thinker()), {"sampling.temperature": 0, "model.max_context": 2000}
     ) as running:
@@ -41,7 +40,7 @@ def both(server, **fields):
         return blocks, message.stop_reason, message.stop_sequence, read, usage.output_tokens
 
     assert said(streamed) == said(whole)
-    assert streamed.usage.cache_read_input_tokens == cached_on_repeat(said(whole)[3])
+    assert streamed.usage.cache_read_input_tokens == said(whole)[3] - 1
     return whole
 
 

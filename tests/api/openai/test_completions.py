@@ -17,7 +17,6 @@ from stepfuse.api.openai import constraints, items
 from stepfuse.api.openai.chat import _ChatBody
 from stepfuse.api.openai.completions import _CompletionBody
 from stepfuse.runtime.engine.core import Engine
-from support.engines import cached_on_repeat
 from support.models import stock_logprobs, tokens_for
 from support.serving import serving, wait_until
 
@@ -27,7 +26,7 @@ NO_EOS = {"extra_body": {"ignore_eos": True}}
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
+def server(tiny, short_hits):
     settings = {
         "model.max_context": 8000,
         "server.limits.body_bytes": 10**6,
@@ -83,8 +82,7 @@ def test_a_streamed_chat_equals_the_whole_one(server):
         "proposed_tokens": 0,
         "accepted_tokens": 0,
     }
-    cached = last.usage.prompt_tokens_details.cached_tokens
-    assert cached == cached_on_repeat(last.usage.prompt_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
 
 
 def test_prompt_lists_and_token_ids(server):
