@@ -35,6 +35,7 @@ class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 class ModelSettings(Table, frozen=True, kw_only=True):
     id: str = ""
+    revision: str | None = None
     aliases: tuple[str, ...] = ()
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     max_context: Annotated[int, Meta(ge=2)] | None = None
