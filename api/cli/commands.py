@@ -16,6 +16,7 @@ from stepfuse.actors.types import Delta, Request
 from stepfuse.api import server
 from stepfuse.api.bench.command import bench
 from stepfuse.api.cli.options import configured
+from stepfuse.api.cli.terminal import reporting
 from stepfuse.config.errors import StepfuseError
 from stepfuse.config.loading import Config, as_tables
 
@@ -99,10 +100,9 @@ app.command()(configured(listens=False)(bench))
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("stepfuse").setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        app(prog_name="stepfuse")
+        with reporting():
+            app(prog_name="stepfuse")
     except StepfuseError as error:
         sys.exit(f"stepfuse: {error}")
