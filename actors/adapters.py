@@ -2,14 +2,25 @@
 
 import os
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Collection, Iterable
 
 import anyio
 
 from stepfuse.config.errors import ConfigError, RequestError
+from stepfuse.config.paths import named_path
 from stepfuse.runtime.engine.messages import EngineInfo
-from stepfuse.runtime.models.lora import Lora, read_lora
+from stepfuse.runtime.models.lora import Lora, check_lora, read_lora
+
+
+def check_adapter(name: str, folder: str, taken: Collection[str]) -> None:
+    """Refuses what no model could mount. `taken` has the model's own names."""
+    _check_name(name, taken)
+    check_lora(name, named_path(f"adapters.{name}", folder))
+
+
+def _check_name(name: str, taken: Collection[str]) -> None:
+    if not name or name in taken:
+        raise ConfigError(f"adapters.{name}: an adapter needs a name that isn't the model's")
 
 
 class AdapterRegistry:
@@ -25,10 +36,9 @@ class AdapterRegistry:
         self._turn = anyio.Lock()
 
     async def mount(self, name: str, folder: str | os.PathLike[str]) -> None:
-        if not name or name in self._taken:
-            raise ConfigError(f"adapters.{name}: an adapter needs a name that isn't the model's")
+        _check_name(name, self._taken)
         adapter = await anyio.to_thread.run_sync(
-            read_lora, name, Path(folder).expanduser(), self._shapes
+            read_lora, name, named_path(f"adapters.{name}", folder), self._shapes
         )
         async with self._turn:
             await self._hold(self._held | {adapter.hash: adapter})

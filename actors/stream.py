@@ -10,6 +10,7 @@ from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.buffer import ChoiceBuffer, DeltaQueue
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
 from stepfuse.actors.grammar.sources import Parse
+from stepfuse.actors.loop_guard import LoopGuard
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.output import joined_calls
 from stepfuse.actors.request import RequestActor
@@ -37,6 +38,7 @@ class Stream:
         self._scope = anyio.CancelScope()
         self._ending: Done | StepfuseError | None = None
         self._over = False
+        self._loop_guard = LoopGuard()
 
     def __aiter__(self) -> Self:
         return self
@@ -44,6 +46,8 @@ class Stream:
     async def __anext__(self) -> Delta | Done:
         if self._over:
             raise StopAsyncIteration
+        if self._ending is None:
+            self._loop_guard.check()
         queue = self.queue
         while not (queue.deltas or queue.closed):
             await queue.wait()

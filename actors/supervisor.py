@@ -1,11 +1,12 @@
 """`Runtime`: loads a model, supervises the actors, and admits requests."""
 
 import os
+import threading
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 from itertools import count
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 import msgspec
@@ -13,6 +14,7 @@ import structlog
 from anyio.abc import TaskGroup
 
 from stepfuse.actors.adapters import AdapterRegistry
+from stepfuse.actors.arguments import Source, check_request, config_from
 from stepfuse.actors.batch import BatchActor
 from stepfuse.actors.capabilities import capabilities
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, restored
@@ -21,13 +23,19 @@ from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.prepared import PreparedRequest
 from stepfuse.actors.inputs.processor import InputProcessor
 from stepfuse.actors.loading import load
+from stepfuse.actors.loop_guard import LoopGuard
+from stepfuse.actors.preflight import check_before_loading
 from stepfuse.actors.request import replayed, request_actors
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.types import Caller, Delta, Request, Result
 from stepfuse.config.errors import UnavailableError
-from stepfuse.config.loading import Config, as_tables
+from stepfuse.config.loading import Config
 from stepfuse.config.log import log
+from stepfuse.config.progress import cancelled_by
 from stepfuse.runtime.engine.thread import DeviceThread
+
+if TYPE_CHECKING:
+    from stepfuse.runtime.engine.core import Engine
 
 _ANYONE = Caller()
 
@@ -49,7 +57,7 @@ class Runtime:
         self.batch = batch
         self.stopped: str | None = None
         """Why no request is admitted any more."""
-        self._tasks = tasks
+        self._tasks, self._loop_guard = tasks, LoopGuard()
         self._adapters = AdapterRegistry(
             model, (config.model.id, *config.model.aliases), batch.keep_adapters
         )
@@ -60,37 +68,24 @@ class Runtime:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, source: Config | str | os.PathLike[str]) -> AsyncIterator[Self]:
-        """`source` is a `Config`, a `.toml` file, a model's folder, or its name on the hub."""
-        config = _config(source)
-        device, loaded = DeviceThread(), ExitStack()
-        try:
-            engine, model = await device.call(lambda: loaded.enter_context(load(config)))
-        except BaseException as error:
-            # A load can't be interrupted. If we are cancelled, it cleans up behind us.
-            with anyio.move_on_after(None if isinstance(error, Exception) else 0, shield=True):
-                await device.close(loaded.close)
-            raise
-        batch = BatchActor(engine, device, config.server.limits.queue)
-        journal = Journal(config.checkpoints)
+    async def open(cls, source: Source) -> AsyncIterator[Self]:
+        """`source` is a model's name on the hub or its folder, or else settings: a `.toml` file,
+        a dict of the same shape, or a `Config`."""
+        config = config_from(source)
+        await anyio.to_thread.run_sync(check_before_loading, config, abandon_on_cancel=True)
         raised: BaseException | None = None
-        try:
-            async with anyio.create_task_group() as tasks:
-                runtime = cls(config, model, batch, journal, tasks)
-                tasks.start_soon(runtime._run_batch)
-                try:
-                    await runtime._check_journal()
-                    for name, folder in config.adapters.items():
-                        await runtime.mount_adapter(name, folder)
-                    yield runtime
-                except BaseException as error:  # the task group would wrap it in a group
-                    raised = error
-                runtime.stop("the runtime is closed")
-        finally:
-            batch.close()
-            with anyio.CancelScope(shield=True):
-                await device.close(loaded.close)
-                await journal.close()
+        async with _journal(config) as journal, _loaded(config) as (device, engine, model):
+            with closing(BatchActor(engine, device, config.server.limits.queue)) as batch:
+                async with anyio.create_task_group() as tasks:
+                    runtime = cls(config, model, batch, journal, tasks)
+                    tasks.start_soon(runtime._run_batch)
+                    try:
+                        for name, folder in config.adapters.items():
+                            await runtime.mount_adapter(name, folder)
+                        yield runtime
+                    except BaseException as error:  # the task group would wrap it in a group
+                        raised = error
+                    runtime.stop("the runtime is closed")
         if raised:
             raise raised
 
@@ -125,6 +120,8 @@ class Runtime:
     ) -> AsyncIterator[Stream]:
         """One stream for several requests, with their choices numbered one after the other."""
         self._check_running()
+        for request in requests:
+            check_request(request)
         arrived, number = time.monotonic(), next(self._numbers)
         prepared = await self._inputs.prepare(requests, caller, number)
         with closing(await self._admit(prepared, caller, one_token_deltas, arrived)) as stream:
@@ -158,6 +155,7 @@ class Runtime:
     async def tokenize(self, request: Request, framed: bool) -> tuple[int, ...]:
         """The prompt that a request would have, even if that is too long."""
         self._check_running()
+        check_request(request)
         return await self._inputs.tokenize(request, framed)
 
     @property
@@ -192,16 +190,10 @@ class Runtime:
         self._tasks.start_soon(self._run_stream, stream, rows[0].request, arrived)
         return stream
 
-    async def _check_journal(self) -> None:
-        try:
-            if self.config.checkpoints.dir is not None:
-                await self.journal.check()
-        except UnavailableError as error:
-            log.error(f"checkpoints.dir: {error}; only resumable requests will fail")
-
     def _check_running(self) -> None:
         if self.stopped:
             raise UnavailableError(self.stopped)
+        self._loop_guard.check()
 
     async def _run_stream(self, stream: Stream, number: int, arrived: float) -> None:
         if "request_id" not in structlog.contextvars.get_contextvars():
@@ -225,10 +217,40 @@ class Runtime:
             self.stop(f"the batch actor stopped: {error!r}")
 
 
-def _config(source: Config | str | os.PathLike[str]) -> Config:
-    if isinstance(source, Config):
-        return Config.from_dict(as_tables(source))  # a struct checks nothing when built
-    name = os.fspath(source)
-    if name.lower().endswith(".toml") or os.path.isfile(name):
-        return Config.load(name)
-    return Config.from_dict({"model": {"id": name}})
+@asynccontextmanager
+async def _journal(config: Config) -> AsyncIterator[Journal]:
+    journal = Journal(config.checkpoints)
+    try:
+        try:
+            if config.checkpoints.dir is not None:
+                await journal.check()
+        except UnavailableError as error:
+            log.error(f"checkpoints.dir: {error}; only resumable requests will fail")
+        yield journal
+    finally:
+        with anyio.CancelScope(shield=True):
+            await journal.close()
+
+
+@asynccontextmanager
+async def _loaded(config: Config) -> AsyncIterator[tuple[DeviceThread, "Engine", ModelInfo]]:
+    """Starts the device thread, and has it load the model and at last free it."""
+    device, stack, cancelled = DeviceThread(), ExitStack(), threading.Event()
+
+    def enter() -> tuple["Engine", ModelInfo]:
+        with cancelled_by(cancelled):
+            return stack.enter_context(load(config))
+
+    try:
+        engine, model = await device.call(enter)
+    except BaseException as error:
+        # A cancelled load stops at its next report of progress, and cleans up behind us.
+        cancelled.set()
+        with anyio.move_on_after(None if isinstance(error, Exception) else 0, shield=True):
+            await device.close(stack.close)
+        raise
+    try:
+        yield device, engine, model
+    finally:
+        with anyio.CancelScope(shield=True):
+            await device.close(stack.close)

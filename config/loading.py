@@ -12,16 +12,12 @@ import msgspec
 from msgspec import inspect
 
 from stepfuse.config.errors import ConfigError, explain
+from stepfuse.config.paths import named_path
 from stepfuse.config.settings import Settings, byte_count
 
+_MODELS = ("model.id", "composition.draft.model")
 # Settings that name a file or folder. In a TOML file they are relative to that file.
-_PATHS = (
-    "model.id",
-    "model.chat_template",
-    "composition.draft.model",
-    "server.tls_certificate",
-    "server.tls_key",
-)
+_PATHS = (*_MODELS, "model.chat_template", "server.tls_certificate", "server.tls_key")
 # These may not exist yet.
 _OWN_FOLDERS = ("memory.prefix_cache_dir", "checkpoints.dir")
 
@@ -32,18 +28,18 @@ class Config(Settings, frozen=True, kw_only=True):
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Self:
         """Read a TOML file. `overrides` has dotted keys: `{"composition.max_rows": 4}`."""
-        file = Path(path).expanduser()
+        file = named_path("the name of the settings file", path)
         tables = _read_toml(file)
         for key in _PATHS:
             value = _get(tables, key)
-            if isinstance(value, str) and value and os.path.exists(file.parent / value):
+            if isinstance(value, str) and value.strip() and os.path.exists(file.parent / value):
                 _put(tables, key, str(file.parent / value))
         for key in _OWN_FOLDERS:
-            if isinstance(value := _get(tables, key), str):
+            if isinstance(value := _get(tables, key), str) and value.strip():
                 _put(tables, key, str(file.parent / os.path.expanduser(value)))
         if isinstance(adapters := tables.get("adapters"), dict):
             for name, value in adapters.items():
-                if isinstance(value, str):
+                if isinstance(value, str) and value.strip():
                     adapters[name] = str(file.parent / os.path.expanduser(value))
         return cls.from_dict(tables, overrides)
 
@@ -56,6 +52,7 @@ class Config(Settings, frozen=True, kw_only=True):
         for key, value in (*tables.items(), *(overrides or {}).items()):
             _put(merged, key, value)
         _check_names(merged)
+        _check_paths(merged)
         for key in setting_types():
             if key.endswith("_bytes") and isinstance(size := _get(merged, key), str):
                 try:
@@ -66,7 +63,7 @@ class Config(Settings, frozen=True, kw_only=True):
             return msgspec.convert(merged, cls)
         except msgspec.ValidationError as error:
             path, complaint = explain(error)
-            raise ConfigError(f"{path}: {complaint}") from None
+            raise ConfigError(f"{path}: {complaint}{_remedy(path, complaint)}") from None
 
 
 def as_tables(settings: msgspec.Struct) -> dict[str, Any]:
@@ -94,6 +91,11 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         except tomllib.TOMLDecodeError:
             overrides[key] = text
     return overrides
+
+
+def is_inline_template(value: str) -> bool:
+    """Whether `model.chat_template` is the template itself, and not a file's name."""
+    return "{{" in value or "{%" in value
 
 
 def read_text(file: Path) -> str:
@@ -164,6 +166,26 @@ def _check_names(tables: dict[str, Any], prefix: str = "") -> None:
                 near = difflib.get_close_matches(str(value).lower(), choices, n=1)
                 hint = f"did you mean {near[0]}? " if near else ""
                 raise ConfigError(f"{key} can't be {value!r}; {hint}it takes {', '.join(choices)}")
+
+
+def _check_paths(tables: dict[str, Any]) -> None:
+    paths = {key: _get(tables, key) for key in (*_PATHS, *_OWN_FOLDERS)}
+    if isinstance(adapters := tables.get("adapters"), dict):
+        paths |= {f"adapters.{name}": folder for name, folder in adapters.items()}
+    for key, value in paths.items():
+        if not isinstance(value, str) or (key in _MODELS and not value):  # "" names no model
+            continue
+        if not (key == "model.chat_template" and is_inline_template(value)):
+            named_path(key, value)
+
+
+def _remedy(path: str, complaint: str) -> str:
+    """What to add to those of msgspec's complaints that don't say what to do."""
+    if path == "model" and complaint.endswith("got str"):
+        return "; a model's name goes in model.id"
+    if path.startswith("server.api_keys["):
+        return "; a key is one or more visible ASCII characters, with no spaces"
+    return ""
 
 
 def _suggest(name: str, prefix: str, known: Iterable[str]) -> str:

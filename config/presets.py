@@ -105,6 +105,11 @@ def resolve(
     return composition
 
 
+def check(chosen: CompositionSettings) -> None:
+    """Refuses what no device could honour. CUDA is the one that refuses least."""
+    resolve(msgspec.structs.replace(chosen, preset="none"), "cuda")
+
+
 def unpacked(chosen: CompositionSettings, resolved: Composition, why: str) -> Composition:
     """The composition for a model that keeps its own caches. What needs ours is refused."""
     asked = {

@@ -5,21 +5,27 @@ import sqlite3
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import anyio
 import msgspec
 
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
+from stepfuse.actors.loop_guard import LoopGuard
 from stepfuse.actors.types import Delta
 from stepfuse.config.errors import UnavailableError
+from stepfuse.config.log import log
+from stepfuse.config.paths import make_private_folder
 from stepfuse.config.settings import CheckpointSettings, byte_count
 
 T = TypeVar("T")
 _VERSION = 1
+_FILE_NAME = "checkpoints.sqlite"
+_INSERT_REPLY = "INSERT INTO replies (key, touched, bytes, data) VALUES (?, ?, ?, ?)"
+_INSERT_PIECE = "INSERT INTO pieces VALUES (?, ?, ?)"
 # Each `data` is a CRC-32 and then JSON: an `Entry` with no output, or a choice and its `Progress`.
 _TABLES = f"""
 PRAGMA auto_vacuum = FULL;
@@ -60,6 +66,14 @@ class _Append:
     error: Exception | None = None
 
 
+class _Rescued(NamedTuple):
+    """A running reply's records, on their way from a deleted file to a new one."""
+
+    chunk: JournalChunk
+    reply: tuple[bytes, float, int, bytes]
+    pieces: list[tuple[int, bytes]]
+
+
 class Journal:
     """Whatever goes wrong with the store is an `UnavailableError` for the request that met it."""
 
@@ -69,7 +83,10 @@ class Journal:
         self._connection: sqlite3.Connection | None = None
         self._turn, self._thread = anyio.Lock(fast_acquire=True), anyio.CapacityLimiter(1)
         self._waiting: list[_Append] = []
-        self._open: set[int] = set()
+        self._open: set[JournalChunk] = set()
+        self._opened_file: os.stat_result | None = None
+        self._rescued: list[_Rescued] = []
+        self._loop_guard = LoopGuard()
         self._room = 0
         """Bytes that can be written before the size and the ages are checked again."""
 
@@ -83,21 +100,19 @@ class Journal:
         def insert(db: sqlite3.Connection) -> JournalChunk:
             data = _sealed(entry)
             self._spend(db, len(data))
-            sql = "INSERT INTO replies (key, touched, bytes, data) VALUES (?, ?, ?, ?)"
-            return JournalChunk(
-                db.execute(sql, (key, time.time(), len(data), data)).lastrowid or 0, 0
-            )
+            inserted = db.execute(_INSERT_REPLY, (key, time.time(), len(data), data))
+            return JournalChunk(inserted.lastrowid or 0, 0)
 
         return await self._run(insert)
 
     @contextmanager
     def keeping(self, chunk: JournalChunk) -> Iterator[None]:
         """Meanwhile, it is neither evicted nor expired."""
-        self._open.add(chunk.id)
+        self._open.add(chunk)
         try:
             yield
         finally:
-            self._open.discard(chunk.id)
+            self._open.discard(chunk)
 
     async def append(self, chunk: JournalChunk, deltas: Iterable[Delta]) -> None:
         """All that wait share one transaction."""
@@ -119,23 +134,66 @@ class Journal:
             self._connection = None
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        self._loop_guard.check()
         async with self._turn:
             return await anyio.to_thread.run_sync(self._transact, work, limiter=self._thread)
 
     def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
         try:
+            if self._connection and self._file_is_gone():
+                self._leave_deleted_file(self._connection)
             self._connection = self._connection or self._connect()
+            if self._rescued:
+                self._restore_rescued(self._connection)
             with self._connection:
                 return work(self._connection)
         except (sqlite3.Error, OSError, ValueError) as error:
             raise UnavailableError(f"the store of resumable replies failed: {error}") from None
 
+    def _file_is_gone(self) -> bool:
+        """SQLite would go on writing to a deleted file, which no restart could read."""
+        if not (self._folder and self._opened_file):
+            return False
+        try:
+            return not os.path.samestat(self._opened_file, (self._folder / _FILE_NAME).stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
+    def _leave_deleted_file(self, db: sqlite3.Connection) -> None:
+        """Only running replies are taken along. Whoever deleted the rest wanted them gone."""
+        log.warning("checkpoints.dir was deleted; making it again", folder=str(self._folder))
+        self._connection, self._room = None, 0
+        # Until it is restored, no reply may write under an id that the new file gives to another.
+        ids = {chunk: chunk.id for chunk in self._open.copy()}
+        for chunk in ids:
+            chunk.id = 0
+        with closing(db):
+            for chunk, old_id in ids.items():
+                sql = "SELECT key, touched, bytes, data FROM replies WHERE id = ?"
+                if reply := db.execute(sql, (old_id,)).fetchone():
+                    sql = "SELECT number, data FROM pieces WHERE reply = ?"
+                    self._rescued.append(_Rescued(chunk, reply, list(db.execute(sql, (old_id,)))))
+
+    def _restore_rescued(self, db: sqlite3.Connection) -> None:
+        while self._rescued:
+            chunk, reply, pieces = self._rescued[-1]
+            with db:
+                db.execute("DELETE FROM replies WHERE key = ?", reply[:1])
+                new_id = db.execute(_INSERT_REPLY, reply).lastrowid or 0
+                db.executemany(_INSERT_PIECE, [(new_id, *piece) for piece in pieces])
+            chunk.id = new_id
+            self._rescued.pop()
+
+    def _running_ids(self) -> set[int]:
+        return {chunk.id for chunk in self._open.copy()}  # the event loop may change the set
+
     def _connect(self) -> sqlite3.Connection:
         path = ":memory:"
         if self._folder:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            path = str(self._folder / "checkpoints.sqlite")
+            make_private_folder(self._folder)
+            path = str(self._folder / _FILE_NAME)
             os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))  # its log takes the same mode
+            self._opened_file = os.stat(path)
         db = sqlite3.connect(path, check_same_thread=False, isolation_level="IMMEDIATE")
         db.text_factory = bytes  # damage can turn a record into text that isn't UTF-8
         try:
@@ -173,7 +231,7 @@ class Journal:
                 numbered = [
                     (chunk.id, at, data) for at, data in enumerate(each.pieces, chunk.pieces)
                 ]
-                db.executemany("INSERT INTO pieces VALUES (?, ?, ?)", numbered)
+                db.executemany(_INSERT_PIECE, numbered)
                 sql = "UPDATE replies SET touched = ?, bytes = bytes + ? WHERE id = ?"
                 db.execute(sql, (time.time(), size, chunk.id))
 
@@ -196,18 +254,19 @@ class Journal:
 
     def _expire(self, db: sqlite3.Connection) -> None:
         old = db.execute("SELECT id FROM replies WHERE touched < ?", (time.time() - self._expiry,))
-        idle = [row for row in old.fetchall() if row[0] not in self._open]
+        running = self._running_ids()
+        idle = [row for row in old.fetchall() if row[0] not in running]
         db.executemany("DELETE FROM replies WHERE id = ?", idle)
 
     def _prune(self, db: sqlite3.Connection, needed: int = 0) -> None:
         self._expire(db)
         (used,) = db.execute("SELECT total(bytes) FROM replies").fetchone()
-        step = min(self._limit // 16, 2**20)
+        step, running = min(self._limit // 16, 2**20), self._running_ids()
         if used + needed > self._limit:
             for reply, size in db.execute(
                 "SELECT id, bytes FROM replies ORDER BY touched"
             ).fetchall():
-                if used + needed + step > self._limit and reply not in self._open:
+                if used + needed + step > self._limit and reply not in running:
                     db.execute("DELETE FROM replies WHERE id = ?", (reply,))
                     used -= size
         if used + needed > self._limit:

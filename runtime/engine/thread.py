@@ -1,6 +1,7 @@
 """The one thread that loads, evaluates and frees everything MLX."""
 
 import asyncio
+import atexit
 import sys
 import threading
 import time
@@ -24,8 +25,11 @@ class DeviceThread:
         self._loop: EngineLoop | None = None
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._ended: Future[None] = Future()
+        self._ended.set_running_or_notify_cancel()  # so that a caller who leaves can't cancel it
         self._began: float | None = None
-        threading.Thread(target=self._serve, name="stepfuse-device", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="stepfuse-device", daemon=True)
+        self._thread.start()
+        atexit.register(self._end_before_exit)
 
     @property
     def busy_seconds(self) -> float:
@@ -59,7 +63,12 @@ class DeviceThread:
         """End the thread after `last`, which runs even if the caller is cancelled."""
         self._calls.put(last)
         self._calls.put(None)
-        await asyncio.shield(asyncio.wrap_future(self._ended))
+        await asyncio.wrap_future(self._ended)
+
+    def _end_before_exit(self) -> None:
+        """Python aborts if it shuts down while another thread is inside MLX."""
+        self._calls.put(None)
+        self._thread.join()
 
     def _next_job(self) -> Callable[[], None] | None:
         if not (loop := self._loop):
@@ -79,4 +88,5 @@ class DeviceThread:
         finally:
             if mx := sys.modules.get("mlx.core"):
                 mx.clear_streams()
+            atexit.unregister(self._end_before_exit)
             self._ended.set_result(None)

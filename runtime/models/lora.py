@@ -3,6 +3,8 @@
 import hashlib
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,8 +36,24 @@ def site_name(module: str) -> str:
 
 def read_lora(name: str, folder: Path, shapes: dict[str, tuple[int, int]]) -> Lora:
     """`shapes` has the inputs and outputs of each layer that the model lets an adapter change."""
-    try:
+    with _faults_of(name):
         sites = _sites(folder, shapes)
+    digest = hashlib.sha256()
+    for site, (down, up) in sorted(sites.items()):
+        digest.update(site.encode() + down.tobytes() + up.tobytes())
+    return Lora(digest.hexdigest()[:32], sites)
+
+
+def check_lora(name: str, folder: Path) -> None:
+    """Refuses a folder that holds no LoRA adapter for any model. It reads no tensor."""
+    with _faults_of(name), safetensors.safe_open(_files(folder)[0], "numpy"):
+        pass
+
+
+@contextmanager
+def _faults_of(name: str) -> Iterator[None]:
+    try:
+        yield
     except (
         OSError,
         ValueError,
@@ -45,15 +63,10 @@ def read_lora(name: str, folder: Path, shapes: dict[str, tuple[int, int]]) -> Lo
         safetensors.SafetensorError,
     ) as error:
         raise ConfigError(f"adapters.{name}: {error}") from None
-    digest = hashlib.sha256()
-    for site, (down, up) in sorted(sites.items()):
-        digest.update(site.encode() + down.tobytes() + up.tobytes())
-    return Lora(digest.hexdigest()[:32], sites)
 
 
-def _sites(
-    folder: Path, shapes: dict[str, tuple[int, int]]
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _files(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The file of tensors, and the adapter's config."""
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder")
     if not (file := next((folder / name for name in _FILES if (folder / name).is_file()), None)):
@@ -65,6 +78,13 @@ def _sites(
     if not (config := read_json(folder / "adapter_config.json")):
         raise ValueError(f"{folder} has no adapter_config.json, which holds the scale")
     _refuse_variants(config)
+    return file, config
+
+
+def _sites(
+    folder: Path, shapes: dict[str, tuple[int, int]]
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    file, config = _files(folder)
     halves: dict[str, dict[str, np.ndarray]] = {}
     for key, tensor in sorted(safetensors.deserialize(file.read_bytes()), key=lambda pair: pair[0]):
         found = _TENSOR.fullmatch(key)
