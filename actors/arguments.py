@@ -22,7 +22,7 @@ def config_from(source: Source) -> Config:
             f"stepfuse.Config, not {kind_of(source)}"
         )
     name = os.fsdecode(source)
-    is_model_file = name.lower().endswith(".gguf")  # the loader says what to do with one
+    is_model_file = name.lower().endswith((".gguf", ".safetensors"))  # the loader explains these
     if name.lower().endswith(".toml") or (os.path.isfile(name) and not is_model_file):
         return Config.load(name)
     return Config.from_dict({"model": {"id": name}})

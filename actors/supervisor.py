@@ -235,7 +235,8 @@ async def _journal(config: Config) -> AsyncIterator[Journal]:
 @asynccontextmanager
 async def _loaded(config: Config) -> AsyncIterator[tuple[DeviceThread, "Engine", ModelInfo]]:
     """Starts the device thread, and has it load the model and at last free it."""
-    device, stack, cancelled = DeviceThread(), ExitStack(), threading.Event()
+    stack, cancelled = ExitStack(), threading.Event()
+    device = DeviceThread(last=stack.close)
 
     def enter() -> tuple["Engine", ModelInfo]:
         with cancelled_by(cancelled):
@@ -247,10 +248,10 @@ async def _loaded(config: Config) -> AsyncIterator[tuple[DeviceThread, "Engine",
         # A cancelled load stops at its next report of progress, and cleans up behind us.
         cancelled.set()
         with anyio.move_on_after(None if isinstance(error, Exception) else 0, shield=True):
-            await device.close(stack.close)
+            await device.close()
         raise
     try:
         yield device, engine, model
     finally:
         with anyio.CancelScope(shield=True):
-            await device.close(stack.close)
+            await device.close()

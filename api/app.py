@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Scope
 
+from stepfuse.actors.arguments import kind_of
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Caller
 from stepfuse.api import playground, tokens
@@ -30,7 +31,7 @@ from stepfuse.api.http.resumption import Resumptions, resumable
 from stepfuse.api.openai.chat import ChatExchange
 from stepfuse.api.openai.completions import CompletionExchange
 from stepfuse.api.openai.responses import ResponseExchange
-from stepfuse.config.errors import StepfuseError
+from stepfuse.config.errors import ConfigError, StepfuseError
 
 _OPENAI: dict[str, Decode] = {
     "/v1/chat/completions": ChatExchange,
@@ -42,6 +43,11 @@ _OPEN_PATHS = ("", "/", "/health")
 
 def create_app(runtime: Runtime) -> Starlette:
     """An ASGI app that serves an open runtime. It can be mounted under any prefix."""
+    if not isinstance(runtime, Runtime):
+        raise ConfigError(
+            f"create_app takes an open stepfuse.Runtime, not {kind_of(runtime)}; call it inside "
+            "`async with stepfuse.Runtime.open(...) as runtime`"
+        )
     return application(runtime, local=False)
 
 

@@ -17,6 +17,7 @@ from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.config import Sockets
 
 from stepfuse.actors.supervisor import Runtime
+from stepfuse.api import signals
 from stepfuse.api.app import application
 from stepfuse.api.http.access import api_keys, is_loopback
 from stepfuse.api.http.connection import DROP
@@ -139,8 +140,8 @@ async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitabl
 
 async def _until_signal(runtime: Runtime) -> None:
     """SIGTERM lets running requests go on for a while. SIGINT, or a second signal, doesn't."""
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        if await anext(signals) == signal.SIGINT:
+    with signals.handlers_kept(), anyio.open_signal_receiver(*signals.STOPPING) as received:
+        if await anext(received) == signal.SIGINT:
             return
         seconds = runtime.config.server.drain_seconds
         log.info("draining", seconds=seconds)
@@ -148,5 +149,5 @@ async def _until_signal(runtime: Runtime) -> None:
         deadline = anyio.current_time() + seconds
         while runtime.busy and anyio.current_time() < deadline:
             with anyio.move_on_after(0.05):
-                await anext(signals)
+                await anext(received)
                 return

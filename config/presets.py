@@ -53,16 +53,17 @@ class Composition(Struct, frozen=True, kw_only=True):
     paged_kv: Paging | None = None
 
 
-# Only what was measured to be faster on that device: see docs/performance.md.
+_PORTABLE = {
+    "max_rows": 32,
+    "mixed_prefill": True,
+    "prefill_tail_split": False,
+    "grammar_jump": True,
+    "grammar_proposals": True,
+    "echo": True,
+}
+# What was measured to be faster on that device: see docs/performance.md.
 _AUTO: dict[DeviceKind, dict[str, Any]] = {
-    "cpu": {
-        "max_rows": 32,
-        "mixed_prefill": True,
-        "prefill_tail_split": False,
-        "grammar_jump": True,
-        "grammar_proposals": True,
-        "echo": True,
-    },
+    "cpu": _PORTABLE,
     "cuda": {
         "max_rows": 64,
         "mixed_prefill": True,
@@ -70,7 +71,7 @@ _AUTO: dict[DeviceKind, dict[str, Any]] = {
         "prefill_tail_split": False,
         "paged_kv": {"block_size": 64, "direct": True},
     },
-    "metal": {},
+    "metal": _PORTABLE,  # unmeasured there, but it has the same portable attention as a CPU
 }
 
 

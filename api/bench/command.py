@@ -1,6 +1,5 @@
 """`stepfuse bench`: every load against every target, in turns, in one run."""
 
-import logging
 import os
 import tempfile
 from contextlib import AsyncExitStack
@@ -42,7 +41,6 @@ def bench(
 ) -> None:
     """Measure throughput and latency. Repeat --target and --load to compare."""
     loads = {text: parse_load(text) for text in load or ["clients=1,requests=4", "clients=8"]}
-    logging.getLogger("stepfuse").setLevel(logging.WARNING)
     if "llama.cpp" in (target or ()):
         print(llama_cpp.describe_build())
     anyio.run(_run, config, target or ["embedded"], loads, rounds, json, fidelity)

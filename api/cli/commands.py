@@ -1,6 +1,5 @@
 """The `stepfuse` command."""
 
-import logging
 import os
 import sys
 from importlib import metadata
@@ -12,11 +11,12 @@ import typer
 from typer import Argument, Option
 
 from stepfuse.actors.loading import composition_for
+from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Delta, Request
-from stepfuse.api import server
+from stepfuse.api import server, signals
 from stepfuse.api.bench.command import bench
 from stepfuse.api.cli.options import configured
-from stepfuse.api.cli.terminal import reporting
+from stepfuse.api.cli.terminal import hide_info_unless_asked, reporting
 from stepfuse.config.errors import StepfuseError
 from stepfuse.config.loading import Config, as_tables
 
@@ -65,24 +65,31 @@ def generate(
     """Print one reply as it is generated."""
     text = sys.stdin.read() if prompt == "-" else prompt
 
-    async def run() -> None:
-        async with server.opened(config) as runtime:
-            chat = runtime.model_info.chat.present and not raw
-            request = Request(
-                prompt=None if chat else text,
-                messages=[{"role": "user", "content": text}] if chat else None,
-                max_tokens=max_tokens,
-                temperature=temperature,
-                seed=seed,
-            )
-            logging.getLogger("stepfuse").setLevel(logging.WARNING)
-            async with runtime.stream(request) as events:
-                async for event in events:
-                    if isinstance(event, Delta):
-                        print(event.reasoning, end="", file=sys.stderr, flush=True)
-                        print(event.text, end="\n" if event.finish_reason else "", flush=True)
+    async def print_reply(runtime: Runtime) -> None:
+        chat = runtime.model_info.chat.present and not raw
+        request = Request(
+            prompt=None if chat else text,
+            messages=[{"role": "user", "content": text}] if chat else None,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+        )
+        async with runtime.stream(request) as events:
+            async for event in events:
+                if isinstance(event, Delta):
+                    print(event.reasoning, end="", file=sys.stderr, flush=True)
+                    print(event.text, end="\n" if event.finish_reason else "", flush=True)
 
-    anyio.run(run)
+    async def run() -> list[int]:
+        async with server.opened(config) as runtime:
+            hide_info_unless_asked()
+            with anyio.CancelScope() as scope, signals.first_calls(scope.cancel) as received:
+                await print_reply(runtime)
+        return received
+
+    if received := anyio.run(run):
+        print()
+        raise typer.Exit(signals.status_for(received[0]))
 
 
 @app.command("config")
@@ -100,9 +107,13 @@ app.command()(configured(listens=False)(bench))
 
 
 def main() -> None:
+    signals.exit_at_once()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         with reporting():
+            if sys.argv[1:2] == ["bench"]:
+                signals.unwind()  # it must stop the servers that it has started
+                hide_info_unless_asked()
             app(prog_name="stepfuse")
     except StepfuseError as error:
         sys.exit(f"stepfuse: {error}")

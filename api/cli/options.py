@@ -8,12 +8,16 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from stepfuse.api.cli.terminal import LogLevel, set_log_level
 from stepfuse.config.errors import ConfigError
 from stepfuse.config.loading import Config, parse_assignments
 
 _FLAGS: dict[str, tuple[str, Any, str]] = {
     "host": ("server.host", str, "Address to listen on."),
     "port": ("server.port", int, "Port to listen on."),
+    "api_key": ("server.api_keys", list[str], "A key that callers must send. Repeat for more."),
+    "alias": ("model.aliases", list[str], "Another name for the model. Repeat for more."),
+    "max_context": ("model.max_context", int, "Most tokens in a prompt and its reply."),
     "preset": ("composition.preset", str, "none, or auto for what is fastest on this device."),
     "max_rows": ("composition.max_rows", int, "Most rows in one forward."),
     "draft_model": ("composition.draft.model", str, "A smaller model that drafts tokens."),
@@ -23,11 +27,12 @@ _FLAGS: dict[str, tuple[str, Any, str]] = {
     "quantized_kv_start": ("composition.kv.quantized_kv_start", int, "KV is plain until here."),
     "fused_sdpa": ("composition.kv.fused_sdpa", bool, "Read quantised KV a tile at a time."),
 }
+_ONLY_SERVERS = ("host", "port", "api_key", "alias")
 
 
 def configured(*, listens: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Replace a command's `config` parameter with options. Its `model` sets `model.id`."""
-    flags = {name: flag for name, flag in _FLAGS.items() if listens or "server" not in flag[0]}
+    flags = {name: flag for name, flag in _FLAGS.items() if listens or name not in _ONLY_SERVERS}
     options = {
         "config": Annotated[Path | None, Option("--config", "-c", help="A TOML file of settings.")],
         **{
@@ -37,11 +42,16 @@ def configured(*, listens: bool) -> Callable[[Callable[..., None]], Callable[...
         "assignments": Annotated[
             list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override any setting.")
         ],
+        "log_level": Annotated[
+            LogLevel | None, Option(case_sensitive=False, help="The least level that is logged.")
+        ],
     }
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)
         def wrapper(config: Path | None, assignments: list[str] | None, **arguments: Any) -> None:
+            if level := arguments.pop("log_level"):
+                set_log_level(level)
             overrides = {key: arguments.pop(name) for name, (key, *_) in flags.items()}
             if (model := arguments["model"]) and model.lower().endswith(".toml"):
                 if config:

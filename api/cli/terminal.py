@@ -5,11 +5,16 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from stepfuse.config import progress
+
+LogLevel = Literal["debug", "info", "warning", "error"]
+_logger = logging.getLogger("stepfuse")
+_asked_level: LogLevel | None = None
 
 
 @contextmanager
@@ -20,11 +25,25 @@ def reporting() -> Iterator[None]:
         datefmt="%H:%M:%S",
         handlers=[_CurrentStderr()],
     )
-    logging.getLogger("stepfuse").setLevel(logging.INFO)
+    _logger.setLevel(logging.INFO)
     # rich's own test also obeys FORCE_COLOR, which would put bars in a log file.
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     with progress.shown_by(_Bars().show if on_terminal else None):
         yield
+
+
+def set_log_level(level: LogLevel) -> None:
+    """Other libraries follow only upwards: their lower levels may log what requests hold."""
+    global _asked_level
+    _asked_level = level
+    _logger.setLevel(level.upper())
+    logging.getLogger().setLevel(max(_logger.level, logging.WARNING))
+
+
+def hide_info_unless_asked() -> None:
+    """For a command whose own output would be broken up by each request's log line."""
+    if _asked_level is None:
+        _logger.setLevel(logging.WARNING)
 
 
 class _CurrentStderr(logging.StreamHandler):  # type: ignore[type-arg]
@@ -68,7 +87,7 @@ class _Bars:
             refresh_per_second=4,
             transient=True,
             redirect_stdout=False,
-            disable=not self._console.is_interactive,
+            disable=not self._console.is_interactive or _asked_level in ("warning", "error"),
         )
         bars.start()
         self._console.show_cursor()  # a process that is killed couldn't bring it back

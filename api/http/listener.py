@@ -1,5 +1,6 @@
 """The listening socket, and TLS on it."""
 
+import errno
 import resource
 import socket
 import ssl
@@ -21,6 +22,24 @@ class Listener(socket.socket):
         self._accepted: WeakValueDictionary[Any, socket.socket] = WeakValueDictionary()
         self._failed = False
 
+    def reserve(self, address: Any) -> None:
+        """Binds so that no other server can, though this one listens only after its load.
+
+        Linux lets any sockets with `SO_REUSEADDR` share a port until one of them listens.
+        """
+        try:
+            self.bind(address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            self._allow_reuse(True)  # it may be only the last server's closed connections
+            self.bind(address)
+            self._allow_reuse(False)
+
+    def listen(self, backlog: int = socket.SOMAXCONN, /) -> None:
+        self._allow_reuse(True)  # connections inherit it, and so won't hold up the next server
+        super().listen(backlog)
+
     def accept(self) -> tuple[socket.socket, Any]:
         # Out of files, asyncio means to pause, but first fails and logs a backlog's worth of times.
         if self._failed:
@@ -40,6 +59,9 @@ class Listener(socket.socket):
             # With no lingering, closing it discards what is unsent.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             connection.shutdown(socket.SHUT_RDWR)
+
+    def _allow_reuse(self, allowed: bool) -> None:
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allowed)
 
 
 def allow_many_sockets() -> None:
@@ -61,9 +83,8 @@ def bind(host: str, port: int) -> Listener:
         raise ConfigError(f"server.host {host!r} is not an address: {error}") from None
     listener = Listener(family, kind, protocol)
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        listener.bind(address)
+        listener.reserve(address)
     except OSError as error:
         listener.close()
         raise cannot_listen(host, port, error) from None

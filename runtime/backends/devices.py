@@ -28,6 +28,8 @@ class Device(NamedTuple):
     """Attention may multiply by codes. CUDA takes a minute to build each such product."""
     builds_per_shape: bool = True
     """Its kernels and plans are built anew for each size of forward, so warming up tries many."""
+    warm_up_prompt: int = 0
+    """Otherwise, a prompt of this length reaches the kernels that are only for many tokens."""
 
 
 DEVICES = {
@@ -51,7 +53,17 @@ DEVICES = {
         fused_queries=2,
         quantised_attention=False,
     ),
+    # Not measured. In MLX's source, Metal builds a kernel once for all sizes, and has other kernels
+    # for attention past 8 queries and for quantised products past about 32 tokens.
     "metal": Device(
-        "metal", chunk=1024, grain=256, short=4096, min_hit=1, token_cost=0.1, fused_queries=1
+        "metal",
+        chunk=1024,
+        grain=256,
+        short=4096,
+        min_hit=1,
+        token_cost=0.1,
+        fused_queries=1,
+        builds_per_shape=False,
+        warm_up_prompt=48,
     ),
 }

@@ -10,8 +10,10 @@ import secrets
 import time
 import zlib
 from array import array
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal, cast
 
@@ -21,8 +23,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from stepfuse.config.errors import ConfigError
 from stepfuse.config.log import log
+from stepfuse.config.paths import make_private_folder, require_folder
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens
 from stepfuse.runtime.cache.store import Copyable, KVCopy, Saved
 
@@ -72,10 +74,14 @@ class _File:
     def is_abandoned(self) -> bool:
         return time.monotonic() - self._read_at > _CLAIM_SECONDS
 
+    def is_lost(self) -> bool:
+        """Whether it was deleted, or couldn't be written."""
+        return (not self.written or self.written.done()) and not os.path.exists(self.path)
+
     def release(self) -> None:
         self._cache.used -= self.size
         self._cache.reads.pop(self, None)
-        self._cache.writer.submit(self.path.unlink, missing_ok=True)
+        self._cache.delete(self.path)
 
 
 class DiskCache:
@@ -83,36 +89,32 @@ class DiskCache:
 
     def __init__(self, folder: Path, limit: int, key: str) -> None:
         self.used = 0
-        self.writer = ThreadPoolExecutor(1, "stepfuse-disk")
+        self._writer = ThreadPoolExecutor(1, "stepfuse-disk")
         self.reads: dict[_File, Future[_Content]] = {}
         self._reader = ThreadPoolExecutor(1, "stepfuse-disk-reader")
         self._folder, self._limit, self._key = folder, limit, key
         self._index = PrefixIndex[_File]()
         self._unwritten: list[_File] = []
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-                raise PermissionError(0, "Permission denied")
-            found = sorted((_age(path), path) for path in folder.glob("prefix-*.kv*"))
-        except OSError as error:
-            problem = f"can't use {folder}: {error.strerror}"
-            raise ConfigError(f"memory.prefix_cache_dir: {problem}") from None
+        require_folder("memory.prefix_cache_dir", folder)
+        found = sorted((_age(path), path) for path in folder.glob("prefix-*.kv*"))
         for _, path in reversed(found):
             self._adopt(path)
         self._make_room(0)
 
     def put(self, prefix: Prefix[Saved], wait: bool) -> None:
         scope, length = self._key + prefix.scope, len(prefix.tokens)
-        if known := self._index.covering(scope, prefix.tokens, prefix.floor):
-            self._touch(known)
-            return
+        while known := self._index.covering(scope, prefix.tokens, prefix.floor):
+            if not known.saved[0].is_lost():
+                self._touch(known)
+                return
+            self._index.remove(known)
         self._unwritten = [
             file for file in self._unwritten if file.written and not file.written.done()
         ]
         if sum(file.size for file in self._unwritten) > _MOST_UNWRITTEN:
             if not wait:
                 return
-            self.writer.submit(lambda: None).result()
+            self._submit(lambda: None).result()
         if length < _SHORTEST:
             return
         copies = [cast(Copyable, saved).extract(length) for saved in prefix.saved]
@@ -130,7 +132,7 @@ class DiskCache:
         self._make_room(size)
         file = _File(self, self._folder / f"prefix-{secrets.token_hex(12)}.kv", prefix.floor, size)
         self._index.add(Prefix(scope, prefix.tokens, [file]))
-        file.written = self.writer.submit(_write, file.path, header, tensors)
+        file.written = self._submit(partial(_write, file.path, header, tensors))
         self._unwritten.append(file)
 
     def has(self, scope: str, tokens: Tokens, least: int) -> bool:
@@ -168,12 +170,25 @@ class DiskCache:
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
-        self.writer.shutdown()
+        self._writer.shutdown()
+
+    def delete(self, path: Path) -> None:
+        self._submit(partial(path.unlink, missing_ok=True))
+
+    def _submit(self, work: Callable[[], None]) -> Future[None]:
+        try:
+            return self._writer.submit(work)
+        except RuntimeError:  # Python is exiting, and has ended every executor's threads
+            done: Future[None] = Future()
+            with suppress(OSError):
+                work()
+            done.set_result(None)
+            return done
 
     def _adopt(self, path: Path) -> None:
         if path.suffix != ".kv":
             if _age(path) > 3600:  # a write that was cut short, and not another process's
-                self.writer.submit(path.unlink, missing_ok=True)
+                self.delete(path)
             return
         try:
             with safetensors.safe_open(path, "numpy") as stored:
@@ -182,13 +197,13 @@ class DiskCache:
             file = _File(self, path, header.floor, path.stat().st_size)
         except _FAULTS as error:
             log.warning("dropping a cached prefix", file=str(path), reason=str(error))
-            self.writer.submit(path.unlink, missing_ok=True)
+            self.delete(path)
         else:
             self._index.add(Prefix(header.scope, tokens, [file]))
 
     def _touch(self, prefix: Prefix[_File]) -> None:
         self._index.touch(prefix)
-        self.writer.submit(os.utime, prefix.saved[0].path)
+        self._submit(partial(os.utime, prefix.saved[0].path))
 
     def _make_room(self, size: int) -> None:
         while self.used + size > self._limit and (oldest := self._index.oldest()):
@@ -213,17 +228,18 @@ def _checksum(header: str, tensors: dict[str, np.ndarray]) -> str:
 
 
 def _write(path: Path, header: str, tensors: dict[str, np.ndarray]) -> None:
-    partial = path.with_suffix(".kv-partial")
+    unfinished = path.with_suffix(".kv-partial")
     content = safetensors.numpy.save(
         tensors, {"stepfuse": header, "crc32": _checksum(header, tensors)}
     )
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        make_private_folder(path.parent)  # it may have been deleted since the start
+        with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
             file.write(content)
-        partial.replace(path)
+        unfinished.replace(path)
     except OSError as error:
         log.warning("can't write a cached prefix", file=str(path), reason=error.strerror)
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> _Content:

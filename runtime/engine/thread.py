@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from stepfuse.runtime.engine.loop import EngineLoop, drop_locals
 
 T = TypeVar("T")
+_running: set["DeviceThread"] = set()
 
 
 class DeviceThread:
@@ -21,15 +22,17 @@ class DeviceThread:
     A cancelled caller stops waiting, but a call that began goes on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, last: Callable[[], object]) -> None:
+        """`last` frees what the calls have made. It runs on the thread, as that ends."""
+        self._last = last
         self._loop: EngineLoop | None = None
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._ended: Future[None] = Future()
         self._ended.set_running_or_notify_cancel()  # so that a caller who leaves can't cancel it
         self._began: float | None = None
         self._thread = threading.Thread(target=self._serve, name="stepfuse-device", daemon=True)
+        _running.add(self)
         self._thread.start()
-        atexit.register(self._end_before_exit)
 
     @property
     def busy_seconds(self) -> float:
@@ -59,14 +62,13 @@ class DeviceThread:
         self._calls.put(job)
         return await asyncio.wrap_future(future)
 
-    async def close(self, last: Callable[[], Any]) -> None:
-        """End the thread after `last`, which runs even if the caller is cancelled."""
-        self._calls.put(last)
+    async def close(self) -> None:
+        """Ends the thread after the calls that wait, even if the caller is cancelled."""
         self._calls.put(None)
         await asyncio.wrap_future(self._ended)
 
-    def _end_before_exit(self) -> None:
-        """Python aborts if it shuts down while another thread is inside MLX."""
+    def join(self) -> None:
+        """Does what `close` does, with no event loop."""
         self._calls.put(None)
         self._thread.join()
 
@@ -85,8 +87,17 @@ class DeviceThread:
                 job()
                 self._began = None
                 del job
+            self._loop = None
+            self._last()
         finally:
             if mx := sys.modules.get("mlx.core"):
                 mx.clear_streams()
-            atexit.unregister(self._end_before_exit)
+            _running.discard(self)
             self._ended.set_result(None)
+
+
+@atexit.register  # on import, so that it runs after any handler that closes a runtime
+def _end_threads() -> None:
+    """Python aborts if it shuts down while another thread is inside MLX."""
+    for thread in _running.copy():
+        thread.join()

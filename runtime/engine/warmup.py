@@ -1,10 +1,13 @@
 """Runs made-up requests before real ones, since MLX builds each kernel when it is first used."""
 
+from collections.abc import Iterator
 from itertools import count
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from stepfuse.config.errors import ModelError
+from stepfuse.config.progress import Advance, stage
 from stepfuse.runtime.backends.devices import Device
 from stepfuse.runtime.cache.block_pool import round_up
 from stepfuse.runtime.engine.core import Engine
@@ -29,38 +32,54 @@ _EVERYTHING = Sampling(
 )
 
 
+class _Run(NamedTuple):
+    """Rows that start together. Those of one length have one prompt, so they share a prefix."""
+
+    lengths: list[int]
+    sampling: Sampling
+    steps: int
+    masked: bool = False
+
+
 def warm_up(engine: Engine, info: EngineInfo, device: Device) -> None:
     border = info.composition.kv.quantized_kv_start
-    for position in (1, border) if border else (0,):
-        engine.move_border(position)
-        _exercise(_Traffic(engine, info), info, device)
-        engine.reset()
+    positions = (1, border) if border else (0,)
+    runs = list(_runs(device, info.composition.max_rows))
+    with stage("warming up", total=len(positions) * len(runs)) as advance:
+        for position in positions:
+            engine.move_border(position)
+            traffic = _Traffic(engine, info, advance)
+            for run in runs:
+                traffic.run(*run)
+            engine.reset()
 
 
-def _exercise(traffic: "_Traffic", info: EngineInfo, device: Device) -> None:
-    most = info.composition.max_rows
+def _runs(device: Device, most_rows: int) -> Iterator[_Run]:
     if not device.builds_per_shape:
-        # A CPU builds only fused elementwise kernels, which vary with shapes only at 1.
-        for rows in {1, min(2, most)}:
-            traffic.run([2] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 1)
-    else:
-        for rows in sorted({min(round_up(size), most) for size in range(1, most + 1)}):
-            traffic.run([4] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 2)
-        for length in sorted({round_up(size) for size in range(8, device.chunk + 1)}):
-            for _ in range(SIGHTINGS_TO_COMPILE if length <= PADDED_TOKENS else 1):
-                traffic.run([length], _GREEDY, 1)
-        for sampling in (_GREEDY, Sampling(), Sampling(top_p=0.9), _EVERYTHING):
-            for lengths in ([100], [40, 300, 300], [100] * 12):
-                for masked in (False, True):
-                    traffic.run(lengths, sampling, 2, masked)
+        # Fused elementwise kernels vary with shapes only at 1.
+        for rows in {1, min(2, most_rows)}:
+            yield _Run([2] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 1)
+        if device.warm_up_prompt:
+            yield _Run([device.warm_up_prompt], _EVERYTHING, 2, masked=True)
+        return
+    for rows in sorted({min(round_up(size), most_rows) for size in range(1, most_rows + 1)}):
+        yield _Run([4] * rows, _GREEDY, SIGHTINGS_TO_COMPILE + 2)
+    for length in sorted({round_up(size) for size in range(8, device.chunk + 1)}):
+        for _ in range(SIGHTINGS_TO_COMPILE if length <= PADDED_TOKENS else 1):
+            yield _Run([length], _GREEDY, 1)
+    for sampling in (_GREEDY, Sampling(), Sampling(top_p=0.9), _EVERYTHING):
+        for lengths in ([100], [40, 300, 300], [100] * 12):
+            for masked in (False, True):
+                yield _Run(lengths, sampling, 2, masked)
 
 
 class _Traffic:
-    def __init__(self, engine: Engine, info: EngineInfo) -> None:
+    def __init__(self, engine: Engine, info: EngineInfo, advance: Advance) -> None:
         self._engine, self._info, self._ids = engine, info, count(-(2**40))
+        self._advance = advance
 
-    def run(self, lengths: list[int], sampling: Sampling, steps: int, masked: bool = False) -> None:
-        """Rows of one length have one prompt, so that prefixes are shared as well."""
+    def run(self, lengths: list[int], sampling: Sampling, steps: int, masked: bool) -> None:
+        """Advances the progress by 1 in all, and reports after each round."""
         info = self._info
         steps = min(steps, info.max_context - 1)
         masks = (b"\xff" * -(-info.vocab_size // 8),) * masked
@@ -93,6 +112,8 @@ class _Traffic:
         while messages or any(left.values()):
             answers, messages = self._engine.run_round(messages).answers, []
             self._engine.launch()
+            sampled = sum(not isinstance(answer, Drafted) for answer in answers.values())
+            self._advance(sampled / (len(lengths) * steps))
             for row, answer in answers.items():
                 if isinstance(answer, Failure):
                     raise ModelError(f"warming up, {answer.reason}")

@@ -3,19 +3,33 @@
 The names below are the public API. Everything in the subpackages may change.
 """
 
-from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Choice, Delta, Done, Request, Result, TokenLogprob, ToolCall, Usage
-from stepfuse.api.app import create_app
-from stepfuse.config.errors import (
-    ConfigError,
-    GenerationError,
-    ModelError,
-    OverloadedError,
-    RequestError,
-    StepfuseError,
-    UnavailableError,
-)
-from stepfuse.config.loading import Config
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stepfuse.actors.supervisor import Runtime
+    from stepfuse.actors.sync import SyncRuntime
+    from stepfuse.actors.types import (
+        Choice,
+        Delta,
+        Done,
+        Request,
+        Result,
+        TokenLogprob,
+        ToolCall,
+        Usage,
+    )
+    from stepfuse.api.app import create_app
+    from stepfuse.config.errors import (
+        ConfigError,
+        GenerationError,
+        ModelError,
+        OverloadedError,
+        RequestError,
+        StepfuseError,
+        UnavailableError,
+    )
+    from stepfuse.config.loading import Config
 
 __all__ = [
     "Choice",
@@ -31,9 +45,31 @@ __all__ = [
     "Result",
     "Runtime",
     "StepfuseError",
+    "SyncRuntime",
     "TokenLogprob",
     "ToolCall",
     "UnavailableError",
     "Usage",
     "create_app",
 ]
+
+# Each name is imported on its first use, so that the command handles Ctrl-C from its start.
+_HOMES = (
+    "config.errors",
+    "config.loading",
+    "actors.types",
+    "actors.supervisor",
+    "actors.sync",
+    "api.app",
+)
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        for home in _HOMES if name in __all__ else ():
+            if name in (names := vars(import_module(f"{__name__}.{home}"))):
+                return globals().setdefault(name, names[name])
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
