@@ -14,12 +14,8 @@ from stepfuse.api.http.errors import JSON
 
 
 def routes(runtime: Runtime) -> list[Route]:
-    html = files(__package__).joinpath("index.html").read_text("utf-8")
-    # Even if a model's text did reach the page as markup, it could run and load nothing.
-    policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
-    for kind, text in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-        policy += f"; {kind}-src 'sha256-{digest}'"
+    html = _page()
+    policy = _content_security_policy(html)
 
     async def page(_: Request) -> Response:
         return HTMLResponse(html, headers={"content-security-policy": policy})
@@ -32,3 +28,28 @@ def routes(runtime: Runtime) -> list[Route]:
         return JSON({"forwards": [each for each in recent if each[0] > seen], "load": batch.stats})
 
     return [Route("/", page), Route("/playground/forwards", forwards)]
+
+
+def _page() -> str:
+    """Inlines the page's style and scripts, which a browser would request without the API key."""
+
+    def read(name: str) -> str:
+        return files(__package__).joinpath(name).read_text("utf-8")
+
+    html = read("index.html")
+    html = re.sub(
+        '<link rel="stylesheet" href="(.+?)">', lambda m: f"<style>{read(m[1])}</style>", html
+    )
+    return re.sub('<script src="(.+?)">', lambda m: f"<script>{read(m[1])}", html)
+
+
+def _content_security_policy(html: str) -> str:
+    """Allows only the page's own code, so markup from a model could run and load nothing."""
+    policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
+    # A browser ignores a repeated directive, so each one lists all of its hashes.
+    for tag in ("script", "style"):
+        policy += f"; {tag}-src"
+        for text in re.findall(f"<{tag}>(.*?)</{tag}>", html, re.DOTALL):
+            digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+            policy += f" 'sha256-{digest}'"
+    return policy
