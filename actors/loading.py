@@ -12,6 +12,7 @@ from stepfuse.actors.chat.format import ChatFormat
 from stepfuse.actors.chat.template import Template
 from stepfuse.actors.inputs.images import ImageProcessor
 from stepfuse.actors.inputs.model_info import ModelInfo
+from stepfuse.actors.tokenizer import LoadedTokenizer, load_tokenizer
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.errors import ConfigError, ModelError, explain
 from stepfuse.config.log import log
@@ -19,7 +20,7 @@ from stepfuse.config.presets import Composition, resolve
 from stepfuse.config.settings import SamplingDefaults, Settings
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.engine.messages import EngineInfo
-from stepfuse.runtime.models.files import load_failure, locate, read_json
+from stepfuse.runtime.models.files import locate, read_json
 
 if TYPE_CHECKING:
     from stepfuse.runtime.engine.core import Engine
@@ -28,8 +29,11 @@ if TYPE_CHECKING:
 @contextmanager
 def load(settings: Settings) -> Iterator[tuple["Engine", ModelInfo]]:
     """Enter and leave this on the device thread."""
-    folder = locate_model(settings.model.id, trusted := settings.model.trust_remote_code)
-    log.info("loading", model=settings.model.id)
+    chosen, trusted = settings.model, settings.model.trust_remote_code
+    folder = locate_model(chosen.id, trusted, chosen.revision)
+    # The hub's cache names a folder by its commit.
+    commit = {"commit": folder.name} if folder.parent.name == "snapshots" else {}
+    log.info("loading", model=chosen.id, **commit)
     startup.import_mlx_lm()
     from stepfuse.runtime.engine.assembly import open_engine
     from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, why_no_images
@@ -42,17 +46,22 @@ def load(settings: Settings) -> Iterator[tuple["Engine", ModelInfo]]:
     declared = sources[-1].get("vocab_size") or config.get("vocab_size")
     # The text side needs no MLX, and takes about as long as a small model's weights.
     with ThreadPoolExecutor(1) as aside, ExitStack() as stack:
-        tokenizing = aside.submit(_tokenizer, folder, trusted)
+        tokenizing = aside.submit(load_tokenizer, folder, trusted)
         early = aside.submit(lambda: _vocabulary(tokenizing.result(), declared, sources))
-        draft_folder = _draft_folder(settings, tokenizing)
+        if not (folder / "tokenizer.json").exists():
+            tokenizing.result()  # it may well be refused, and that shouldn't wait for the weights
+        draft_folder = _draft_folder(settings, folder, tokenizing)
         engine, info = stack.enter_context(open_engine(folder, settings, draft_folder))
         aside.shutdown()
-        tokenizer = tokenizing.result()
+        tokenizer = tokenizing.result().wrapper
         if declared == info.vocab_size:
             vocabulary = early.result()
         else:  # a few architectures pad their heads, or name the size otherwise
-            vocabulary = _vocabulary(tokenizer, info.vocab_size, sources)
-        if sighted and (own := read_json(folder / "chat_template.json").get("chat_template")):
+            vocabulary = _vocabulary(tokenizing.result(), info.vocab_size, sources)
+        # A model that was made for images may have its template only among its processor's files.
+        if (sighted or not tokenizer.has_chat_template) and (
+            own := read_json(folder / "chat_template.json").get("chat_template")
+        ):
             tokenizer.chat_template, tokenizer.has_chat_template = own, True
         denoises = info.context != "causal"
         model = ModelInfo(
@@ -69,10 +78,10 @@ def load(settings: Settings) -> Iterator[tuple["Engine", ModelInfo]]:
         yield engine, model
 
 
-def locate_model(name: str, with_code: bool = False) -> Path:
+def locate_model(name: str, with_code: bool = False, revision: str | None = None) -> Path:
     if not name:
         raise ConfigError("model.id is not set: name a model on the hub, or a folder")
-    return locate(name, with_code)
+    return locate(name, with_code, revision)
 
 
 def composition_for(settings: Settings) -> Composition:
@@ -80,17 +89,22 @@ def composition_for(settings: Settings) -> Composition:
     return resolve(settings.composition, startup.start().kind)
 
 
-def _draft_folder(settings: Settings, target: Future[Any]) -> Path | None:
+def _draft_folder(settings: Settings, own: Path, target: Future[LoadedTokenizer]) -> Path | None:
     chosen = settings.composition.draft
     if not (name := getattr(chosen, "model", None)):
         return None
-    folder = locate(name, trusted := settings.model.trust_remote_code)
-    ours, theirs = (
-        {id: text for text, id in t.get_vocab().items()}
-        for t in (target.result(), _tokenizer(folder, trusted))
-    )
+    if name == settings.model.id:
+        return own  # model.revision is of this repository alone
+    first = target.result()
+    try:
+        folder = locate(name, trusted := settings.model.trust_remote_code)
+        tokenizers = (first, load_tokenizer(folder, trusted))
+    except ModelError as error:
+        raise ModelError(f"composition.draft.model: {error}") from None
+    ours, theirs = ({id: text for text, id in t.backend.get_vocab().items()} for t in tokenizers)
     # One may have control tokens that the other lacks. The ordinary tokens must all agree.
-    for token in sorted((ours.keys() & theirs.keys()) | set(range(target.result().vocab_size))):
+    ordinary = range(first.wrapper.vocab_size)
+    for token in sorted((ours.keys() & theirs.keys()) | set(ordinary)):
         if ours.get(token) != theirs.get(token):
             raise ConfigError(
                 f"composition.draft.model: {name} has another vocabulary: token {token} is "
@@ -108,26 +122,15 @@ def _mask_token(config: dict[str, Any], tokenizer: Any, info: EngineInfo) -> int
     raise ModelError("the model has no mask token: set mask_token_id in its config.json")
 
 
-def _tokenizer(folder: Path, trusted: bool) -> Any:
-    from mlx_lm.utils import load_tokenizer
-
-    try:
-        tokenizer = load_tokenizer(folder, {"trust_remote_code": trusted})
-        if tokenizer.backend_tokenizer.get_vocab_size(with_added_tokens=False) < 16:
-            raise ValueError("its vocabulary file is missing")
-    except Exception as error:
-        raise load_failure(f"can't load the tokenizer in {folder}", error) from error
-    return tokenizer
-
-
-def _vocabulary(tokenizer: Any, size: Any, configs: Iterable[dict[str, Any]]) -> Vocabulary:
-    eos = set(tokenizer.eos_token_ids)
+def _vocabulary(
+    tokenizer: LoadedTokenizer, size: Any, configs: Iterable[dict[str, Any]]
+) -> Vocabulary:
+    eos = set(tokenizer.wrapper.eos_token_ids)
     for config in configs:
         declared = config.get("eos_token_id")
         eos.update(declared if isinstance(declared, list) else [declared])
-    return Vocabulary(
-        tokenizer.backend_tokenizer, size, {each for each in eos if each in range(size)}
-    )
+    eos = {each for each in eos if each in range(size)}
+    return Vocabulary(tokenizer.backend, size, eos, tokenizer.own_encode)
 
 
 def _defaults(generation: dict[str, Any], chosen: SamplingDefaults) -> dict[str, Any]:

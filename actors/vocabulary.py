@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -56,7 +56,15 @@ def _without_marks(definition: str) -> str:
 class Vocabulary:
     """Safe to share between threads. `size` is the width of the model's logits."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, eos: Iterable[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        size: int,
+        eos: Iterable[int],
+        own_encode: Callable[[str], list[int]] | None = None,
+    ) -> None:
+        """`own_encode` is the model's code for what `tokenizer` would cut into other tokens."""
+        self._own_encode = own_encode
         self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -92,20 +100,25 @@ class Vocabulary:
         for token in filter(range(size).__contains__, self._marks.values()):
             self._mark_bytes[FIRST_MARK + token] = self.symbols[token]
             self.symbols[token] = chr(FIRST_MARK + token)
-        self.adds_space = self.decode(self.encode("a")) == " a"
-        """SentencePiece puts a space before a text, which is no part of it."""
-        framed, bare = (self.encode("a", add_special_tokens=adds) for adds in (True, False))
-        self.closing = tuple(framed[framed.index(bare[-1]) + 1 :])
-        """What the tokenizer puts after a whole text, such as BERT's separator."""
         self._control_names = _any_of(self._controls.values())
         self._wedge = "".join(chr(0xF0000 + secrets.randbelow(0xFFF0)) for _ in range(4))
+        framed, bare = (self._encode("a", add_special_tokens=adds) for adds in (True, False))
+        self._opening = framed[: framed.index(bare[0])]
+        self.closing = tuple(framed[framed.index(bare[-1]) + 1 :])
+        """What the tokenizer puts after a whole text, such as BERT's separator."""
+        self.adds_space = self.decode(self.encode("a")) == " a"
+        """SentencePiece puts a space before a text, which is no part of it."""
         self.matching = lru_cache(maxsize=256)(self._matching)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        tokenizer = self._wedge_remover if self._has_wedge(text) else self._tokenizer
-        encode = tokenizer.encode_batch_fast  # unlike `encode`, this releases the GIL
-        ids: list[int] = encode([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+        if self._own_encode is None:
+            return self._encode(text, add_special_tokens)
+        # The model's code would take a typed control token for the real one, so it isn't given
+        # the stretch between two real ones that has one.
+        ids = []
+        for part in self._control_names.split(text) if self._has_wedge(text) else [text]:
+            ids += self._encode(part) if self._has_wedge(part) else self._own_encode(part)
+        return [*self._opening, *ids, *self.closing] if add_special_tokens else ids
 
     def pieces(self, text: str) -> list[str | int]:
         """Cut a template's text into plain text and the ids of tokens that no text can match."""
@@ -168,6 +181,12 @@ class Vocabulary:
         """Hides a marker from a template that would cut the text there. `encode` restores it."""
         return text.replace(marker, marker[0] + self._wedge + marker[1:])
 
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        tokenizer = self._wedge_remover if self._has_wedge(text) else self._tokenizer
+        encode = tokenizer.encode_batch_fast  # unlike `encode`, this releases the GIL
+        ids: list[int] = encode([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
     def _matching(self, pattern: str, in_symbols: bool) -> frozenset[int]:
         """Returns the tokens in whose symbols, or else in whose bytes, the pattern is found."""
         texts = self.symbols if in_symbols else (data.decode("latin-1") for data in self.bytes)
@@ -189,6 +208,12 @@ class Vocabulary:
         remove = {"type": "Replace", "pattern": {"String": self._wedge}, "content": ""}
         steps = [remove, *filter(None, [spec["normalizer"]])]
         spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        if spec["model"]["type"] == "Unigram":
+            # It would find a typed control token in its vocabulary, so no piece may hold one.
+            starts = (f"{re.escape(n[0])}(?={re.escape(n[1:])})" for n in self._controls.values())
+            cut = {"type": "Split", "pattern": {"Regex": "|".join(starts)}, "invert": False}
+            steps = [*filter(None, [spec["pre_tokenizer"]]), cut | {"behavior": "Isolated"}]
+            spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
         return Tokenizer.from_str(json.dumps(spec))
 
     def _spell(self, token: int, added: Any) -> bytes:

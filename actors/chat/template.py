@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from stepfuse.actors.chat.messages import IMAGE, Turn
 from stepfuse.config.errors import ConfigError, RequestError
-from stepfuse.config.loading import read_text
+from stepfuse.config.loading import is_inline_template, read_text
 
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 """What templates use as a marker, such as `<|im_end|>` or `[TOOL_CALLS]`."""
@@ -25,17 +26,26 @@ class Template:
         self.overridden = override is not None
         self.present: bool = tokenizer.has_chat_template or self.overridden
         if override is not None:
-            inline = "{{" in override or "{%" in override
+            inline = is_inline_template(override)
             tokenizer.chat_template = override if inline else read_text(Path(override).expanduser())
             tokenizer._chat_template = None  # some families have a renderer in Python
         named = tokenizer.chat_template or ""
         self.source = "".join(named.values()) if isinstance(named, dict) else str(named)
         # mlx-lm's wrapper turns thinking on, whatever a Jinja template's own default is.
         in_python = tokenizer._chat_template or tokenizer._thinking_kwarg != "enable_thinking"
-        self._renderer = tokenizer if in_python else tokenizer._tokenizer
+        self._apply = (tokenizer if in_python else tokenizer._tokenizer).apply_chat_template
         self._no_tools: list[Any] | None = None
+        if self.overridden and self.attempt([QUESTION], chat_template=THOUGHT) != THOUGHT:
+            # The model's own code writes its prompts, and reads no template.
+            from transformers import PreTrainedTokenizerBase
+
+            self._apply = partial(PreTrainedTokenizerBase.apply_chat_template, tokenizer._tokenizer)
         if self.present and not self.attempt([QUESTION]):
             self._no_tools = []  # some templates loop over the tools without a test
+        if self.present and QUESTION["content"] not in self.attempt([QUESTION]):
+            # One that was made for images may find no text in a plain string.
+            listed = QUESTION | {"content": _parts(QUESTION["content"])}
+            self._in_parts |= QUESTION["content"] in self.attempt([listed])
         if self.overridden:
             try:
                 self.render([QUESTION])
@@ -50,7 +60,7 @@ class Template:
         no_tools = [] if "documents" in variables else self._no_tools
         variables = {"add_generation_prompt": True, "tools": tools or no_tools} | variables
         try:
-            return str(self._renderer.apply_chat_template(turns, tokenize=False, **variables))
+            return str(self._apply(turns, tokenize=False, **variables))
         except Exception as error:  # a template is a program, and can raise anything
             problem = f"the chat template refused the messages: {error}"
             raise RequestError(problem, "messages") from None

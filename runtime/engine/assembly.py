@@ -30,9 +30,15 @@ from stepfuse.runtime.engine.placement import WINDOW_CHUNK
 from stepfuse.runtime.engine.scheduler import Scheduler
 from stepfuse.runtime.engine.warmup import warm_up
 from stepfuse.runtime.engine.worker import ModelWorker
+from stepfuse.runtime.models import reading
+from stepfuse.runtime.models.configs import context_length
 from stepfuse.runtime.models.files import fingerprint
+from stepfuse.runtime.models.footprint import Footprint, footprint, require_room
 from stepfuse.runtime.models.loading import Model
+from stepfuse.runtime.models.stored import StoredModel
 from stepfuse.runtime.models.vision import VisionEncoder, why_no_images
+
+_ROLES = ("its weights", "the draft model")
 
 
 @contextmanager
@@ -62,11 +68,15 @@ def _assemble(
     folder: Path, draft_folder: Path | None, settings: Settings, backend: Backend
 ) -> tuple[Engine, EngineInfo]:
     chosen, device = settings.model, backend.device
-    load = partial(Model, dtype=chosen.dtype, backend=backend, trusted=chosen.trust_remote_code)
-    models = [load(each) for each in (folder, draft_folder) if each]
+    stored = partial(
+        StoredModel, dtype=chosen.dtype, backend=backend, trusted=chosen.trust_remote_code
+    )
+    sighted = not why_no_images(folder)
+    models = _read([stored(each) for each in (folder, draft_folder) if each], sighted, backend)
     model, vocabulary = models[0], models[0].vocabulary
     composition, layers = _composition(models, settings, backend)
-    encoder = None if why_no_images(folder) else VisionEncoder(folder, model.dtype)
+    with reading.watching_files(reading.read_encoder):
+        encoder = VisionEncoder(folder, model.dtype) if sighted else None
     loaded: list[placement.Loaded] = []
     for each, own in zip(models, layers, strict=True):
         if own:
@@ -77,8 +87,9 @@ def _assemble(
                 loaded.append(placement.packed(each, own, composition, packing, own_encoder))
                 continue
             except placement.Unpackable as reason:
-                each = load(each.folder)
-                each.obstacle = str(reason)
+                obstacle = str(reason)
+            each = _read_again(stored(each.folder), _ROLES[len(loaded)], backend)
+            each.obstacle = obstacle
         why = f"this {each.kind} model keeps its own caches, since {each.obstacle}"
         log.info(why)
         if not loaded:
@@ -90,11 +101,11 @@ def _assemble(
     budget = Budget(backend.default_budget() if limit is None else byte_count(limit))
     runners = [each.runner(budget, vocabulary) for each in loaded]
     stores = [runner.stores for runner in runners]
-    disk = _disk(settings.memory, folder, layers[0], composition.kv)
+    disk = _disk(settings.memory, model, layers[0], composition.kv)
     memory = KVCacheManager(
         budget, list(chain(*stores)), settings.memory.prefix_cache, device.min_hit, disk
     )
-    asked = settings.model.max_context or model.context
+    asked = _context(model, chosen.max_context)
     context = memory.longest_row(stores[0], asked)
     if context < 2:
         least = sum(store.bytes_for(2) for store in stores[0])
@@ -125,6 +136,43 @@ def _assemble(
         composition=composition,
     )
     return Engine(workers, composition, memory, backend, encoder), info
+
+
+def _read(sources: list[StoredModel], sighted: bool, backend: Backend) -> list[Model]:
+    """Reads no model's weights unless all will fit."""
+    parts = [footprint(role, each, backend) for role, each in zip(_ROLES, sources, strict=False)]
+    if sighted:
+        parts.append(Footprint("the vision encoder", size := sources[0].encoder_bytes(), size))
+    require_room(parts, sources[0].dtype, backend)
+    return [Model(source) for source in sources]
+
+
+def _read_again(source: StoredModel, role: str, backend: Backend) -> Model:
+    """Reads a model whose packed form failed the probe, once that form has been freed."""
+    gc.collect()
+    mx.clear_cache()
+    mx.synchronize()
+    backend.give_back_memory()
+    require_room([footprint(role, source, backend, stock=True)], source.dtype, backend)
+    return Model(source)
+
+
+def _context(model: Model, chosen: int | None) -> int:
+    tokens, source = context_length(model.folder, model.config)
+    if chosen and source and chosen > tokens:
+        log.warning(
+            f"model.max_context is {chosen}, and the model was made for {tokens} tokens, by "
+            f"{source}: replies may be poor past that"
+        )
+    elif chosen or source:
+        origin = "model.max_context" if chosen else source
+        log.info("context length", tokens=chosen or tokens, source=origin)
+    else:
+        log.warning(
+            f"this {model.kind} model states no context length, so it gets {tokens} tokens; "
+            "set model.max_context for more"
+        )
+    return chosen or tokens
 
 
 def _composition(
@@ -167,13 +215,19 @@ def _scheme_name(scheme: Quantisation, layers: list[CacheSpec]) -> str:
 
 
 def _disk(
-    settings: MemorySettings, folder: Path, layers: list[CacheSpec], scheme: Quantisation
+    settings: MemorySettings, model: Model, layers: list[CacheSpec], scheme: Quantisation
 ) -> DiskCache | None:
     if settings.prefix_cache_dir is None:
         return None
     # Stored files are found by this key, so it may change only when their KV would.
     shapes = [(layer.dtype.size, layer.dtype == mx.float16, layer.codec.name) for layer in layers]
-    recipe = [fingerprint(folder, whole=True), scheme.name, shapes, WINDOW_CHUNK + MAX_PROPOSED]
+    recipe = [
+        fingerprint(model.folder, whole=True),
+        scheme.name,
+        shapes,
+        WINDOW_CHUNK + MAX_PROPOSED,
+    ]
+    recipe += [model.corrections] if model.corrections else []
     key = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]
     limit = byte_count(settings.prefix_cache_dir_size)
     return DiskCache(Path(settings.prefix_cache_dir).expanduser(), limit, key)

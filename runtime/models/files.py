@@ -3,17 +3,13 @@
 import hashlib
 import json
 import re
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from stepfuse.config.errors import ModelError, explain
-from stepfuse.config.log import log
-
-_FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+from stepfuse.config.errors import ConfigError, ModelError, explain
+from stepfuse.runtime.models import formats, hub
 
 
 class _Outline(msgspec.Struct):
@@ -28,16 +24,25 @@ Context = Literal["causal", "blocks", "whole"]
 """What a model's tokens see: those before, those up to their block's end, or the whole text."""
 
 
-def locate(model_id: str, with_code: bool = False) -> Path:
+def locate(model_id: str, with_code: bool = False, revision: str | None = None) -> Path:
+    """The folder that a model's weights, tokenizer and image processor are all read from."""
+    if formats.names_gguf(model_id):
+        raise ModelError(formats.gguf_refusal(model_id))
     folder = Path(model_id).expanduser()
-    if not folder.exists():
+    if on_hub := not folder.exists():
         if model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1:
             raise ModelError(f"model folder {model_id} doesn't exist")
-        folder = _download(model_id, with_code)
-    if not (folder / "config.json").is_file():
-        raise ModelError(f"{model_id} is not a model folder: it has no config.json")
-    if not any(folder.glob("model*.safetensors")):
-        raise ModelError(f"{model_id} has no model*.safetensors; convert it with mlx_lm.convert")
+        folder = hub.download(model_id, with_code, revision)
+    elif not folder.is_dir():
+        raise ModelError(f"{model_id} is a file: name the folder that has the model's config.json")
+    elif revision is not None:
+        raise ConfigError(
+            f"model.revision is for a model on the hub, and {model_id} is a folder; unset it"
+        )
+    if not ((folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))):
+        names, original = hub.listing(model_id, revision) if on_hub else ([], None)
+        names += [path.name for path in folder.glob("*") if path.is_file()]
+        raise ModelError(formats.refusal(model_id, names, original))
     try:
         msgspec.convert(read_json(folder / "config.json"), _Outline)
     except msgspec.ValidationError as error:
@@ -61,30 +66,6 @@ def load_failure(what: str, error: Exception) -> ModelError:
     if "trust_remote_code" in reason:
         reason = "it has code of its own, which runs only with model.trust_remote_code"
     return ModelError(f"{what}: {reason[:300] or type(error).__name__}")
-
-
-def _download(model_id: str, with_code: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    files = [*_FILES, *["*.py"] * with_code]
-    fetch = partial(snapshot_download, model_id, allow_patterns=files, ignore_patterns=["*/*"])
-    with suppress(Exception):
-        # A whole copy in the cache is used as it is, so a restart needs no network.
-        folder = Path(fetch(local_files_only=True))
-        shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
-        needed = {"tokenizer_config.json", *(shards or ["model.safetensors"])}
-        has_code = not with_code or any(folder.glob("*.py"))
-        if has_code and all((folder / name).exists() for name in needed):
-            return folder
-    log.info("downloading", model=model_id)
-    try:
-        return Path(fetch())
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise ModelError(
-            f"{model_id} is not a folder, and the hub doesn't give it; check the name, and "
-            f"HF_TOKEN if it is gated: {reason}"
-        ) from None
 
 
 def fingerprint(folder: Path, whole: bool) -> str:

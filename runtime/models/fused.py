@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from stepfuse.config.progress import Advance
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.projections import Projection, Projector
 from stepfuse.runtime.models.seam import Layer, NetworkInputs
@@ -39,9 +40,17 @@ class FusedNetwork:
     """Takes the model's layers apart as it goes, so that the weights never exist twice."""
 
     def __init__(
-        self, model: Any, projector: Projector, loras: LoraWeights, axes: list[int] | None
+        self,
+        model: Any,
+        projector: Projector,
+        loras: LoraWeights,
+        axes: list[int] | None,
+        advance: Advance,
     ) -> None:
-        """`axes` says which of a token's three positions turns each of RoPE's frequencies."""
+        """`axes` says which of a token's three positions turns each of RoPE's frequencies.
+
+        `advance` is told of each layer that is done.
+        """
         dtype, backend = projector
         self._axes = axes
         trunk, args = model.model, model.args
@@ -51,10 +60,10 @@ class FusedNetwork:
         self._add_norm = backend.add_norm(args.hidden_size)
         norms = [layer.input_layernorm for layer in trunk.layers] + [trunk.norm]
         self._first_norm, *next_norms = (norm.weight.astype(dtype) for norm in norms)
-        self._blocks = [
-            _decoder_layer(trunk.layers.pop(0), at, norm, projector, loras)
-            for at, norm in enumerate(next_norms)
-        ]
+        self._blocks: list[DecoderLayer] = []
+        for at, norm in enumerate(next_norms):
+            self._blocks.append(_decoder_layer(trunk.layers.pop(0), at, norm, projector, loras))
+            advance(1)
         self._embedding = trunk.embed_tokens
         self._head = projector.joined([model.get("lm_head", trunk.embed_tokens)])
         if "scales" in self._embedding:

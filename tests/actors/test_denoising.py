@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stepfuse import ConfigError, Delta, Request, RequestError
 from stepfuse.runtime.backends.selection import current_backend
-from stepfuse.runtime.models.loading import Model
+from stepfuse.runtime.models.stored import StoredModel
 from support.engines import PAGED
 from support.families import tool
 from support.models import MASK, tokens_for
@@ -121,7 +121,7 @@ async def test_a_bidirectional_model_sees_the_whole_gap_and_the_suffix(tiny, len
         suffix = runtime.model_info.vocabulary.encode(request.suffix)
         await until(lambda: not runtime.batch.stats.rows)
         assert runtime.batch.stats.kv_bytes == 0
-    model = Model(folder, "float32", current_backend())._model
+    model = StoredModel(folder, "float32", current_backend()).module
     for start, end in ((0, 8), (8, 12)):
         text = [*request.prompt, *got.tokens[:start], *[MASK] * (12 - start), *suffix]
         want = logprobs_of(model(mx.array([text]))[0])[length + start : length + end]

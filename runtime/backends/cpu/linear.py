@@ -80,6 +80,15 @@ _PACKED = {
 }
 
 
+def panel_bytes(module: Any, dtype: mx.Dtype) -> int:
+    """About the size of a module's panels, or 0 if it gets none."""
+    if type(module) not in _PACKED or not can_pack(module, dtype):
+        return 0
+    if "scales" in module:
+        return int(module.weight.nbytes + 4 * (module.scales.size + module.biases.size))
+    return int(module.weight.size * (2 if module.weight.dtype == mx.bfloat16 else 4))
+
+
 def pack_layers(model: Any, dtype: mx.Dtype) -> list[Any]:
     """Send a stock model's products through panels. Returns the layers whose weights go unused."""
     tied = not any(name.endswith("lm_head") for name, _ in model.named_modules())

@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
+import psutil
 
 from stepfuse.runtime.backends.attention import AttentionBackend
 from stepfuse.runtime.backends.cuda import kernels
 from stepfuse.runtime.backends.cuda.attention import DirectAttentionBackend, obstacle
 from stepfuse.runtime.backends.cuda.linear import Streamed, can_stream
 from stepfuse.runtime.backends.cuda.sampling import KernelSampler
+from stepfuse.runtime.backends.memory import FreeMemory, host_memory
 from stepfuse.runtime.backends.portable.backend import (
     AddNorm,
     Backend,
@@ -33,6 +35,14 @@ class CudaBackend(Backend):
 
     def sampler(self, vector_greedy: bool) -> Sampler:
         return KernelSampler(self.arrays, vector_greedy)
+
+    def free_memory(self) -> FreeMemory:
+        info = mx.device_info()
+        free = int(info["free_memory"]) + mx.get_cache_memory()
+        # A GPU that shares the host's memory, as a GB10 does, counts cached files as taken.
+        if int(info["total_memory"]) == psutil.virtual_memory().total:
+            free = max(free, host_memory(with_swap=False).size)
+        return FreeMemory(free, "the GPU's memory", "stop what else `nvidia-smi` shows on it")
 
     def default_budget(self) -> int:
         """Returns most of the free memory, since a discrete GPU's is ours."""

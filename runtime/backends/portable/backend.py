@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
-import psutil
 
 from stepfuse.runtime.backends.attention import AttentionBackend
 from stepfuse.runtime.backends.devices import Device
+from stepfuse.runtime.backends.memory import FreeMemory
 from stepfuse.runtime.backends.portable.attention import PortableAttentionBackend
 from stepfuse.runtime.cache.spec import CacheSpec
 from stepfuse.runtime.sampling.arrays import OnDevice
@@ -52,6 +52,10 @@ class Backend:
         """Gives a stock model faster products. Returns the layers whose weights then go unused."""
         return []
 
+    def packed_bytes(self, layer: Any, dtype: mx.Dtype) -> int:
+        """Returns the size of the copy that its products make of a module's weights, if any."""
+        return 0
+
     def add_norm(self, width: int) -> AddNorm:
         return _add_norm
 
@@ -78,10 +82,20 @@ class Backend:
     def sampler(self, vector_greedy: bool) -> Sampler:
         return Sampler(self.arrays, vector_greedy)
 
+    def free_memory(self) -> FreeMemory:
+        """Returns what is left of the working set that Metal recommends.
+
+        What macOS calls available is no guide: it leaves out all that could be compressed.
+        """
+        return FreeMemory(
+            max(_working_set() - mx.get_active_memory(), 0),
+            "the GPU's recommended working set",
+            "let the GPU have more of the memory with `sudo sysctl iogpu.wired_limit_mb=N`",
+        )
+
     def default_budget(self) -> int:
-        """Returns half of the free memory, since everything else that runs shares it."""
-        allowed = _working_set() - mx.get_active_memory()
-        return min(int(psutil.virtual_memory().available), allowed) // 2
+        """Returns half of the free memory, since a pool that grows is copied."""
+        return self.free_memory().size // 2
 
     def give_back_memory(self) -> None:
         """Returns to the system what MLX and the C library have freed and still keep."""

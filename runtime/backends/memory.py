@@ -1,0 +1,70 @@
+"""How much memory is left for this process on the host, and which limit decides that."""
+
+import resource
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+class FreeMemory(NamedTuple):
+    size: int
+    limit: str
+    """What sets the size, as in "3 GiB is free in ..."."""
+    remedy: str
+    """How to get more."""
+
+
+def host_memory(with_swap: bool) -> FreeMemory:
+    """The least that the machine, the process's cgroups and its resource limits leave."""
+    free = psutil.virtual_memory().available + (psutil.swap_memory().free if with_swap else 0)
+    machine = FreeMemory(int(free), "this machine's memory", "close other programs")
+    least = min([machine, *_under_cgroups(), *_under_resource_limits()])
+    return least._replace(size=max(least.size, 0))
+
+
+def _under_cgroups() -> Iterator[FreeMemory]:
+    """A container's limit is at the root, and a service's or a job's on a group further down."""
+    try:
+        lines = _OWN_CGROUPS.read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers:
+            root, limit, usage, prefix = _CGROUP_ROOT, "memory.max", "memory.current", ""
+        elif "memory" in controllers.split(","):  # version 1
+            root, prefix = _CGROUP_ROOT / "memory", "total_"
+            limit, usage = "memory.limit_in_bytes", "memory.usage_in_bytes"
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (root / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # it isn't visible from here, or its limit is "max"
+                free = int((group / limit).read_text()) - _held(group, usage, prefix)
+                yield FreeMemory(free, "this container or cgroup", f"raise {group / limit}")
+
+
+def _held(group: Path, usage: str, prefix: str) -> int:
+    """A group's usage without its cached files, which the kernel drops when it needs the room."""
+    try:
+        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        cached = sum(int(stats.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+        return int((group / usage).read_text()) - cached
+    except OSError:  # a sandbox may show only the limit
+        return int(psutil.Process().memory_info().rss)
+
+
+def _under_resource_limits() -> Iterator[FreeMemory]:
+    used = psutil.Process().memory_info()
+    for kind, field, flag in (
+        (resource.RLIMIT_AS, "vms", "v"),
+        (resource.RLIMIT_DATA, "data", "d"),
+    ):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free = limit - getattr(used, field, 0)
+            yield FreeMemory(free, "this process's resource limit", f"raise `ulimit -{flag}`")

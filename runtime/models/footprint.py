@@ -1,0 +1,86 @@
+"""Works out the memory that models will take, and refuses them if the device hasn't that much."""
+
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from stepfuse.config.errors import ModelError
+from stepfuse.runtime.backends.portable.backend import Backend
+from stepfuse.runtime.models.fused import can_fuse
+from stepfuse.runtime.models.stored import StoredModel
+
+WORKING_BYTES = 2**28
+"""The least that is wanted beside the weights, for some KV and a forward."""
+
+
+class Footprint(NamedTuple):
+    name: str
+    """What it is to the user, such as "the draft model"."""
+    stored: int
+    loaded: int
+    """With the casts and the backend's packed copies."""
+    passing: int = 0
+    """What loading needs for a moment beside those, while one layer exists in two forms."""
+
+    @property
+    def held(self) -> int:
+        """All weights are read before the first is converted."""
+        return max(self.stored, self.loaded)
+
+
+def footprint(name: str, model: StoredModel, backend: Backend, stock: bool = False) -> Footprint:
+    """With `stock`, it is to run as mlx-lm's own model even if our decoder could take it."""
+    fused = not stock and can_fuse(model.module)
+    modules = model.module.named_modules()
+    tied = not any(path.endswith("lm_head") for path, _ in modules)
+    weights = model.weights()
+    cast = {path: w.size * model.type_for(path, w).size for path, w in weights.items()}
+    loaded = sum(cast.values())
+    passing = max(
+        (cast[p] for p, w in weights.items() if model.type_for(p, w) != w.dtype), default=0
+    )
+    for path, layer in modules:
+        own = [key for key in _keys(path, layer) if key in weights]
+        as_stored, as_cast = sum(weights[key].nbytes for key in own), sum(cast[key] for key in own)
+        is_embedding = hasattr(layer, "as_linear")
+        packed = backend.packed_bytes(layer, model.dtype) if tied or not is_embedding else 0
+        if fused and is_embedding:  # looked up as it is stored, and copied if it is the head too
+            head = packed or as_cast * (tied and as_cast != as_stored)
+            loaded += as_stored + head - as_cast
+        elif packed and not is_embedding:  # mlx-lm's own layer keeps what it had
+            loaded += packed + as_stored * (not fused) - as_cast
+        else:
+            loaded += packed
+    return Footprint(name, sum(weight.nbytes for weight in weights.values()), loaded, passing)
+
+
+def require_room(parts: list[Footprint], dtype: mx.Dtype, backend: Backend) -> None:
+    free = backend.free_memory()
+    extra = max(part.passing for part in parts) + WORKING_BYTES
+    if (needed := sum(part.held for part in parts) + extra) <= free.size:
+        return
+    shares = [f"{_size(part.held)} for {part.name}{_growth(part, dtype)}" for part in parts]
+    remedies = ["use a smaller or a quantised model"]
+    if dtype == mx.float32 != backend.default_dtype(False):
+        remedies.append('set model.dtype = "auto"')
+    raise ModelError(
+        f"the model doesn't fit: it needs {_size(needed)}, and {_size(free.size)} is free in "
+        f"{free.limit}. That is {', '.join(shares)} and {_size(extra)} to work in. To serve it, "
+        f"{', '.join(remedies)}, or {free.remedy}"
+    )
+
+
+def _keys(path: str, layer: Any) -> list[str]:
+    return [f"{path}.{name}" for name in ("weight", "scales", "biases") if name in layer]
+
+
+def _growth(part: Footprint, dtype: mx.Dtype) -> str:
+    if part.loaded < 1.05 * part.stored:
+        return ""
+    return (
+        f" ({_size(part.stored)} as stored, before it is readied for {str(dtype).split('.')[-1]})"
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

@@ -1,0 +1,81 @@
+"""Downloads a model's files from the Hugging Face hub, or finds them in its cache."""
+
+import json
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from stepfuse.config.errors import ModelError
+from stepfuse.config.log import log
+
+_FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+_CODE = ["*.py", "tokenizer*.jsonl"]
+# Subfolders hold other formats and training states. Only further chat templates are wanted.
+_NESTED = [f"*/*{Path(pattern).suffix}" for pattern in _FILES + _CODE if pattern != "*.jinja"]
+
+
+def download(model_id: str, with_code: bool, revision: str | None) -> Path:
+    """Returns the folder of one commit, which doesn't exist if no file of it is wanted."""
+    from huggingface_hub import snapshot_download
+
+    fetch = partial(
+        snapshot_download,
+        model_id,
+        revision=revision,
+        allow_patterns=_FILES + _CODE * with_code,
+        ignore_patterns=_NESTED,
+    )
+    with suppress(Exception):
+        # A whole copy in the cache is used as it is, so a restart needs no network.
+        if _is_whole(folder := Path(fetch(local_files_only=True)), with_code):
+            return folder
+    log.info("downloading", model=model_id, revision=revision or "main")
+    try:
+        return Path(fetch())
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        names = f"the name, model.revision ({revision})" if revision else "the name"
+        raise ModelError(
+            f"{model_id} is not a folder, and the hub doesn't give it; check {names}, and "
+            f"HF_TOKEN if it is gated: {reason}"
+        ) from None
+
+
+def listing(model_id: str, revision: str | None) -> tuple[list[str], str | None]:
+    """A repository's file names, and the model that its card says it was made from.
+
+    They only improve an error's message, so there are none if the hub doesn't answer.
+    """
+    from huggingface_hub import HfApi
+
+    try:
+        info = HfApi().model_info(model_id, revision=revision, timeout=10)
+    except Exception:
+        return [], None
+    bases = info.card_data.get("base_model") if info.card_data else None
+    base = bases[0] if isinstance(bases, list) and len(bases) == 1 else bases
+    return [file.rfilename for file in info.siblings or ()], base if isinstance(base, str) else None
+
+
+def missing_shards(folder: Path) -> list[str]:
+    """The files that the index of weights lists and the folder lacks.
+
+    That alone is no fault: some converted models keep the index of their original.
+    """
+    try:
+        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+        return sorted(
+            name for name in {*index["weight_map"].values()} if not (folder / name).exists()
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return []
+
+
+def _is_whole(folder: Path, with_code: bool) -> bool:
+    weights = "model.safetensors", "model.safetensors.index.json"
+    return (
+        all((folder / name).exists() for name in ("config.json", "tokenizer_config.json"))
+        and any((folder / name).exists() for name in weights)
+        and not missing_shards(folder)
+        and (not with_code or any(folder.glob("*.py")))
+    )

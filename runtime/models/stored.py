@@ -1,0 +1,109 @@
+"""A model as its files have it: mlx-lm's modules, with no weight read yet."""
+
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_config, load_model
+
+from stepfuse.config.errors import ModelError
+from stepfuse.runtime.backends.portable.backend import Backend
+from stepfuse.runtime.models import reading
+from stepfuse.runtime.models.configs import corrections
+from stepfuse.runtime.models.denoisers import CONTEXTS, denoiser_classes
+from stepfuse.runtime.models.files import load_failure
+from stepfuse.runtime.models.hub import missing_shards
+from stepfuse.runtime.models.vision import TEXT_MODELS, text_classes
+
+# Rounding these changes which experts are chosen, or compounds over a recurrence. MLX's products
+# take nvfp4's global scale only in float32. Not every model's `cast_predicate` names them.
+_FLOAT32_TENSORS = {
+    "A_log",
+    "dt_bias",
+    "e_score_correction_bias",
+    "expert_bias",
+    "global_scale",
+    "router_bias",
+}
+
+
+class StoredModel:
+    """Its sizes and types can be asked for at no cost."""
+
+    def __init__(self, folder: Path, dtype: str, backend: Backend, trusted: bool = False) -> None:
+        self.folder = folder
+        self._unread: reading.Tensors = {}
+        has_head = "lm_head.weight" in _tensor_names(folder)
+        try:
+            config = load_config(folder)
+            kind = config.get("model_type", "")
+            classes = denoiser_classes if kind in CONTEXTS else kind in TEXT_MODELS and text_classes
+            options: Any = {"get_model_classes": classes} if classes else {}
+            is_stock = not classes and "model_file" not in config
+            self.corrections = corrections(config, has_head) if is_stock else {}
+            """What mlx-lm was told beyond config.json."""
+            with reading.watching_files(self._unread.update):
+                self.module, self.config = load_model(
+                    folder,
+                    lazy=True,
+                    model_config=self.corrections,
+                    trust_remote_code=trusted,
+                    **options,
+                )
+        except Exception as error:
+            if (missing := missing_shards(folder)) and "Missing" in str(error):
+                problem = f"{folder} lacks {missing[0]}, which its index lists: download it again"
+                raise ModelError(problem) from error
+            raise load_failure(f"mlx-lm can't load {folder}", error) from error
+        self.dtype: mx.Dtype = self._usual_type(backend) if dtype == "auto" else getattr(mx, dtype)
+        # A model that wraps a text model may not pass that one's predicate on.
+        predicates = (getattr(each, "cast_predicate", None) for each in self.module.modules())
+        self._cast_predicates = list(filter(None, predicates))
+
+    def weights(self) -> dict[str, mx.array]:
+        named: Any = tree_flatten(self.module.parameters())
+        return dict(named)
+
+    def type_for(self, path: str, weight: mx.array) -> mx.Dtype:
+        """The type that a weight is to have when the model runs."""
+        if not mx.issubdtype(weight.dtype, mx.floating):
+            return weight.dtype
+        if weight.dtype == mx.float32 and path.rpartition(".")[2] in _FLOAT32_TENSORS:
+            return weight.dtype
+        return self.dtype if all(allows(path) for allows in self._cast_predicates) else weight.dtype
+
+    def encoder_bytes(self) -> int:
+        """What a vision encoder would add, with each tensor in the wider of its two types."""
+        own = (w for name, w in self._unread.items() if reading.ENCODER_TENSOR.search(name))
+        return sum(
+            max(w.nbytes, w.size * self.dtype.size * mx.issubdtype(w.dtype, mx.floating))
+            for w in own
+        )
+
+    def read(self) -> None:
+        """Brings the text model's tensors into memory, and computes nothing."""
+        used = {id(weight) for weight in self.weights().values()}
+        tensors = [
+            tensor
+            for name, tensor in self._unread.items()
+            if id(tensor) in used or not reading.ENCODER_TENSOR.search(name)
+        ]
+        self._unread.clear()
+        try:
+            reading.read(tensors, "loading weights")
+        except RuntimeError as error:
+            raise load_failure(f"can't read the weights in {self.folder}", error) from error
+
+    def _usual_type(self, backend: Backend) -> mx.Dtype:
+        return backend.default_dtype(any(w.dtype == mx.float16 for w in self.weights().values()))
+
+
+def _tensor_names(folder: Path) -> set[str]:
+    names: set[str] = set()
+    for file in sorted(folder.glob("model*.safetensors")):
+        try:
+            names.update(map(str, mx.load(str(file))))
+        except (RuntimeError, ValueError) as error:
+            raise load_failure(f"{file} is damaged or incomplete; fetch it again", error) from None
+    return names
