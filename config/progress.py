@@ -11,7 +11,7 @@ Each report is also a point at which work that has been cancelled stops.
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from threading import Event
 
 Advance = Callable[[float], None]
@@ -61,6 +61,12 @@ def cancelled_by(event: Event) -> Iterator[None]:
         yield
     finally:
         _cancelled.reset(token)
+
+
+def cancellation_check() -> Callable[[], None]:
+    """A function for worker threads. It raises `Cancelled` once this thread's work is."""
+    context = copy_context()
+    return lambda: context.copy().run(_stop_if_cancelled)
 
 
 def _stop_if_cancelled() -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stepfuse.config.errors import ModelError
 from stepfuse.config.log import log
+from stepfuse.config.progress import cancellation_check
 
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 _CODE = ["*.py", "tokenizer*.jsonl"]
@@ -17,6 +18,14 @@ _NESTED = [f"*/*{Path(pattern).suffix}" for pattern in _FILES + _CODE if pattern
 def download(model_id: str, with_code: bool, revision: str | None) -> Path:
     """Returns the folder of one commit, which doesn't exist if no file of it is wanted."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    stop_if_cancelled = cancellation_check()
+
+    class CancellableBar(tqdm):
+        def update(self, n: float | None = 1) -> None:
+            stop_if_cancelled()
+            super().update(n)
 
     fetch = partial(
         snapshot_download,
@@ -31,7 +40,7 @@ def download(model_id: str, with_code: bool, revision: str | None) -> Path:
             return folder
     log.info("downloading", model=model_id, revision=revision or "main")
     try:
-        return Path(fetch())
+        return Path(fetch(tqdm_class=CancellableBar))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         names = f"the name, model.revision ({revision})" if revision else "the name"
