@@ -38,6 +38,9 @@ def test_toml_as_people_save_it(tmp_path, encoding, newline):
         ("model = 'org/name'", "model: expected object"),
         ("[media]\nmax_bytes = 'lots'", "media.max_bytes: 'lots' is not a size"),
         ("[memory]\nkv_budget = 'lots'", "kv_budget: 'lots' is not a size"),
+        ("model = 'org/name'", "a model's name goes in model.id"),
+        ("server.api_keys = ['']", "server.api_keys[0]: expected str matching"),
+        ("server.api_keys = ['a b']", "with no spaces"),
         ("version = 2", "version can't be 2"),
         ("[model\n", "line 1"),
         ("# café", "is not UTF-8"),
@@ -53,6 +56,31 @@ def test_a_folder_is_relative_to_the_file_that_names_it(tmp_path):
     (tmp_path / "org" / "name").mkdir(parents=True)
     (tmp_path / "a.toml").write_text(TEXT)
     assert Config.load(tmp_path / "a.toml").model.id == str(tmp_path / "org" / "name")
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("checkpoints.dir", "memory.prefix_cache_dir", "model.chat_template", "adapters.mine"),
+        *("server.tls_certificate", "server.tls_key"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("value", "complaint"),
+    [
+        ("", "is empty"),
+        (" ", "is empty"),
+        ("a\0b", "null character"),
+        ("~no one/a", "unknown user"),
+    ],
+)
+def test_what_is_no_path_is_refused_by_name(tmp_path, key, value, complaint):
+    with pytest.raises(ConfigError, match=f"^{key}.*{complaint}"):
+        Config.from_dict({}, {key: value})
+    if complaint == "is empty":  # and not taken for the file's own folder
+        (tmp_path / "a.toml").write_text(f"{key} = '{value}'")
+        with pytest.raises(ConfigError, match=f"^{key} is empty"):
+            Config.load(tmp_path / "a.toml")
 
 
 def test_assignments_are_toml_or_bare_strings():
@@ -90,6 +118,13 @@ def test_the_caller_beats_the_preset_which_beats_the_default():
         == Paging()
     )
     assert composition("cuda", "odd heads", preset="auto").paged_kv is None
+
+
+def test_auto_on_metal_is_the_portable_paths_and_keeps_the_output():
+    auto = composition("metal", preset="auto")
+    assert auto == composition("cpu", preset="auto")
+    assert (auto.max_rows, auto.mixed_prefill, auto.grammar_jump) == (32, True, True)
+    assert (auto.fill, auto.kv, auto.paged_kv) == (False, Composition().kv, None)
 
 
 @pytest.mark.parametrize(

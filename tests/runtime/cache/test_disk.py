@@ -48,6 +48,15 @@ def test_an_evicted_prefix_comes_back(tiny, tmp_path):
         assert (driver.generate(PROMPT, 6), driver.last.cached) == (want, 399)
 
 
+def test_a_deleted_folder_is_made_again_and_takes_the_prefixes_that_it_had(tiny, tmp_path):
+    want, _ = run(tiny(), folder := tmp_path / "cache" / "prefixes")
+    with driving(tiny(), {"memory.prefix_cache_dir": folder}) as driver:
+        assert (driver.generate(PROMPT, 6), driver.last.cached) == (want, 399)
+        shutil.rmtree(folder.parent)
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert run(tiny(), folder) == (want, 399)
+
+
 def test_a_row_too_large_to_copy_goes_to_the_disk_and_evicts_nothing(tiny, tmp_path):
     with driving(
         tiny(), {"memory": {"prefix_cache_dir": tmp_path, "kv_budget": 700 * 2048}}
@@ -103,6 +112,7 @@ def test_a_folder_that_cannot_be_used(tiny, tmp_path, caplog):
     with driving(tiny(), {"memory.prefix_cache_dir": tmp_path / "gone"}) as driver:
         driver.generate(PROMPT, 1)
         (tmp_path / "gone").rmdir()
+        (tmp_path / "gone").touch()
     assert "can't write a cached prefix" in caplog.text
 
 
