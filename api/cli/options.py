@@ -18,7 +18,7 @@ _FLAGS: dict[str, tuple[str, Any, str]] = {
     "api_key": ("server.api_keys", list[str], "A key that callers must send. Repeat for more."),
     "alias": ("model.aliases", list[str], "Another name for the model. Repeat for more."),
     "max_context": ("model.max_context", int, "Most tokens in a prompt and its reply."),
-    "preset": ("composition.preset", str, "none, or auto for what is fastest on this device."),
+    "preset": ("composition.preset", str, "none, or auto for this device's speed-ups."),
     "max_rows": ("composition.max_rows", int, "Most rows in one forward."),
     "draft_model": ("composition.draft.model", str, "A smaller model that drafts tokens."),
     "num_draft_tokens": ("composition.draft.num_draft_tokens", int, "Most drafts in a round."),
@@ -27,6 +27,7 @@ _FLAGS: dict[str, tuple[str, Any, str]] = {
     "quantized_kv_start": ("composition.kv.quantized_kv_start", int, "KV is plain until here."),
     "fused_sdpa": ("composition.kv.fused_sdpa", bool, "Read quantised KV a tile at a time."),
 }
+_METAVARS = {"api_key": "KEY", "alias": "NAME"}
 _ONLY_SERVERS = ("host", "port", "api_key", "alias")
 
 
@@ -36,14 +37,15 @@ def configured(*, listens: bool) -> Callable[[Callable[..., None]], Callable[...
     options = {
         "config": Annotated[Path | None, Option("--config", "-c", help="A TOML file of settings.")],
         **{
-            name: Annotated[kind | None, Option(help=text)]
+            name: Annotated[kind | None, Option(help=text, metavar=_METAVARS.get(name))]
             for name, (_, kind, text) in flags.items()
         },
         "assignments": Annotated[
             list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override any setting.")
         ],
         "log_level": Annotated[
-            LogLevel | None, Option(case_sensitive=False, help="The least level that is logged.")
+            LogLevel | None,
+            Option(case_sensitive=False, metavar="LEVEL", help="debug, info, warning or error."),
         ],
     }
 
