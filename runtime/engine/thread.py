@@ -2,11 +2,13 @@
 
 import asyncio
 import atexit
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
@@ -99,5 +101,11 @@ class DeviceThread:
 @atexit.register  # on import, so that it runs after any handler that closes a runtime
 def _end_threads() -> None:
     """Python aborts if it shuts down while another thread is inside MLX."""
-    for thread in _running.copy():
-        thread.join()
+    try:
+        for thread in _running.copy():
+            thread.join()
+    except KeyboardInterrupt:  # whoever won't wait gets Ctrl-C's usual end, and no core dump
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        with suppress(AttributeError, OSError, ValueError):  # it may be absent, or closed
+            sys.stdout.flush()
+        signal.raise_signal(signal.SIGINT)

@@ -53,23 +53,28 @@ __all__ = [
     "create_app",
 ]
 
-# Each name is imported on its first use, so that the command handles Ctrl-C from its start.
+# These are imported when a name is first used, so that the command handles Ctrl-C from its start.
 _HOMES = (
-    "config.errors",
-    "config.loading",
-    "actors.types",
     "actors.supervisor",
     "actors.sync",
+    "actors.types",
     "api.app",
+    "config.errors",
+    "config.loading",
 )
+_SUBPACKAGES = ("actors", "api", "config", "runtime")
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
-        for home in _HOMES if name in __all__ else ():
-            if name in (names := vars(import_module(f"{__name__}.{home}"))):
-                return globals().setdefault(name, names[name])
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in (*__all__, *_SUBPACKAGES):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for home in _HOMES:
+            module = import_module(f"{__name__}.{home}")
+            for each, value in vars(module).items():
+                if each in __all__ and value.__module__ == module.__name__:
+                    globals()[each] = value
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

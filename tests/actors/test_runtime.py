@@ -337,6 +337,7 @@ async def test_the_app_mounts_under_a_prefix_and_health_reflects_the_batch_actor
 def test_importing_starts_and_configures_nothing():
     script = """
 import logging, signal, sys, threading, structlog, stepfuse
+from stepfuse import *
 assert not {"mlx.core", "transformers", "outlines"} & set(sys.modules)
 assert threading.active_count() == 1 and not logging.root.handlers and not structlog.is_configured()
 assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

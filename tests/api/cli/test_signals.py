@@ -147,3 +147,23 @@ except KeyboardInterrupt:
         read_until(process.stderr.fileno(), "endless\n")
         assert ended_by(process, SIGINT) == (3, "")
     assert len(list(tmp_path.glob("*.kv"))) == 1
+
+
+def test_a_script_that_waits_for_its_device_thread_can_be_interrupted():
+    script = """
+import os, signal, time
+from stepfuse.runtime.engine.thread import DeviceThread
+
+def stay_busy():
+    while device._calls.empty():
+        time.sleep(0.001)
+    os.write(2, b"asked to end\\n")
+    time.sleep(600)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+device = DeviceThread(last=list)
+device.submit(stay_busy)
+"""
+    with started([sys.executable, "-c", script]) as process:
+        read_until(process.stderr.fileno(), "asked to end\n")
+        assert ended_by(process, SIGINT) == (-SIGINT, "")
