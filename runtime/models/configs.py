@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_lm.utils import _get_classes
+from transformers import CONFIG_MAPPING
 
 from stepfuse.runtime.models.files import read_json
 
@@ -65,15 +66,43 @@ def corrections(config: Config, has_output_head: bool) -> Config:
     mlx-lm ignores a key that it doesn't know, and the model then runs with wrong numbers.
     """
     text, known = config.get("text_config") or config, _arguments(config)
-    meant = {} if "rope_parameters" in known else _older_rope_keys(text.get("rope_parameters"))
+    required = [key for key, default in known.items() if default is dataclasses.MISSING]
+    meant = _renamed_keys(config, [key for key in required if key not in text])
+    if "layer_types" not in known:
+        meant |= _layer_period(text.get("layer_types"))
+    if "rope_parameters" not in known:
+        meant |= _older_rope_keys(text.get("rope_parameters"))
     if has_output_head and known.get("tie_word_embeddings") is True and text is config:
         meant["tie_word_embeddings"] = False  # or the head's weights would be dropped
-    changes = {k: v for k, v in meant.items() if k in known and text.get(k) is None}
+    unstated = {key: value for key, value in meant.items() if text.get(key) is None}
+    changes = {key: value for key, value in unstated.items() if known.get(key, value) != value}
     rope = changes.get("rope_scaling") or text.get("rope_scaling")
     if isinstance(rope, dict) and _rope_type(rope) == "yarn" and (stated := _stated(text)):
-        whole = {"original_max_position_embeddings": stated[1]} | rope
+        key = "original_max_position_embeddings"  # mlx-lm takes 4,096 if it is absent
+        whole = {key: text.get(key) or stated[1]} | rope
         changes |= {"rope_scaling": whole} if whole != rope else {}
     return changes if text is config or not changes else {"text_config": text | changes}
+
+
+def _renamed_keys(config: Config, missing: list[str]) -> Config:
+    """transformers takes two names for some sizes, and may not write the one that mlx-lm needs."""
+    text = config.get("text_config") or config
+    kind = _transformers_class(config) if missing else None
+    aliases = dict(kind.attribute_map) if kind else {}
+    aliases |= {name: alias for alias, name in aliases.items()}
+    return {key: text[aliases[key]] for key in missing if aliases.get(key) in text}
+
+
+def _layer_period(layer_types: Any) -> Config:
+    """transformers 5 lists the layers' types, where older configs say how often one is full."""
+    if not isinstance(layer_types, list) or "full_attention" not in layer_types:
+        return {}
+    period = layer_types.index("full_attention") + 1
+    regular = all(
+        (kind == "full_attention") == (at % period == 0) for at, kind in enumerate(layer_types, 1)
+    )
+    keys = ("sliding_window_pattern", "full_attention_interval")
+    return dict.fromkeys(keys, period) if regular and period > 1 else {}
 
 
 def _older_rope_keys(rope: Any) -> Config:
@@ -91,9 +120,10 @@ def _older_rope_keys(rope: Any) -> Config:
         "partial_rotary_factor": rope.get("partial_rotary_factor"),
         "rotary_pct": rope.get("partial_rotary_factor"),
         "original_max_position_embeddings": rope.get("original_max_position_embeddings"),
-        "rope_scaling": None if kind == "default" else scaling | {"type": kind, "rope_type": kind},
     }
-    return {key: value for key, value in keys.items() if value is not None}
+    return {key: value for key, value in keys.items() if value is not None} | {
+        "rope_scaling": None if kind == "default" else scaling | {"type": kind, "rope_type": kind}
+    }
 
 
 def _rope_type(rope: Config) -> str:
@@ -114,12 +144,14 @@ def _text_types(config: Config) -> list[str]:
     return [name for name in (inner, f"{outer}_text", outer) if isinstance(name, str)]
 
 
-def _transformers_defaults(config: Config) -> Config | None:
-    from transformers import CONFIG_MAPPING
+def _transformers_class(config: Config) -> Any:
+    return next((CONFIG_MAPPING[n] for n in _text_types(config) if n in CONFIG_MAPPING), None)
 
-    for name in _text_types(config):
-        with suppress(Exception):  # it lacks the architecture, or can't build it from defaults
-            return dict(CONFIG_MAPPING[name]().get_text_config().to_dict())
+
+def _transformers_defaults(config: Config) -> Config | None:
+    if kind := _transformers_class(config):
+        with suppress(TypeError, ValueError):  # a few can't be built from their defaults
+            return dict(kind().get_text_config().to_dict())
     return None
 
 

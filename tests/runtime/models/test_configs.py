@@ -7,9 +7,13 @@ import shutil
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.utils import load_model
 from transformers import AutoConfig
 
+from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.models.configs import context_length
+from stepfuse.runtime.models.stored import StoredModel
+from support import architectures
 from support.engines import driving
 from support.models import stock_logprobs, tokens_for
 
@@ -127,6 +131,34 @@ def test_a_config_that_transformers_5_saved_gives_the_same_model(tiny, tmp_path,
 
     original = tiny(kind, **rope)
     assert_runs_as(rewritten(original, tmp_path, saved), original)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "glm4_moe", "qwen3_next"])
+def test_keys_that_transformers_5_renames_or_drops_are_found(tmp_path, name):
+    file = architectures.write(tmp_path, name) / "config.json"
+    stated = json.loads(file.read_text()) | {"rope_theta": 500.0, "norm_topk_prob": True}
+    file.write_text(json.dumps(stated))
+    want = load_model(tmp_path)[0](tokens := mx.array([PROMPT[:8]]))
+    mx.eval(want)
+    file.write_text(AutoConfig.for_model(**stated).to_json_string())
+    with pytest.raises((TypeError, ValueError)):
+        load_model(tmp_path)
+    assert mx.allclose(StoredModel(tmp_path, "float32", current_backend()).module(tokens), want)
+
+
+def test_prefixes_that_were_stored_under_another_reading_are_not_used(tiny, tmp_path, monkeypatch):
+    newer = {"rope_parameters": {"rope_theta": 500.0}}
+    folder = rewritten(tiny(), tmp_path, lambda config: without("rope_theta")(config | newer))
+
+    def cached_tokens():
+        with driving(folder, {"memory.prefix_cache_dir": tmp_path / "prefixes"}) as driver:
+            driver.generate(PROMPT, 1)
+            return driver.last.cached
+
+    with monkeypatch.context() as patch:
+        patch.setattr("stepfuse.runtime.models.stored.corrections", lambda *_: {})
+        assert [cached_tokens(), cached_tokens()] == [0, len(PROMPT) - 1]
+    assert cached_tokens() == 0
 
 
 def test_yarn_stretches_the_stated_length_unless_it_names_another(tiny, tmp_path):
