@@ -32,6 +32,8 @@ def load_tokenizer(folder: Path, trusted: bool) -> LoadedTokenizer:
     try:
         if not trusted and _needs_its_code(folder):
             raise ValueError("it needs trust_remote_code")
+        if trusted:
+            _restore_moved_names()
         wrapper = utils.load_tokenizer(folder, {"trust_remote_code": trusted})
         loaded = _with_backend(wrapper)
         if loaded.backend.get_vocab_size(with_added_tokens=False) < 16:
@@ -46,6 +48,14 @@ def _needs_its_code(folder: Path) -> bool:
     has_own = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
     on_tiktoken = any(folder.glob("*tiktoken*"))
     return on_tiktoken and not has_own and "auto_map" in read_json(folder / "tokenizer_config.json")
+
+
+def _restore_moved_names() -> None:
+    """Tokenizers written for transformers 4, Kimi's among them, import this from its old place."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+    from transformers.models.gpt2 import tokenization_gpt2
+
+    vars(tokenization_gpt2).setdefault("bytes_to_unicode", bytes_to_unicode)
 
 
 def _with_backend(wrapper: Any) -> LoadedTokenizer:

@@ -60,6 +60,13 @@ class OnTiktoken(PreTrainedTokenizer):
 class Normalising(OnTiktoken):
     """Its Python has a rule that tiktoken knows nothing of, and writes its own prompts."""
 
+    def __init__(self, vocab_file, **options):
+        # Where transformers 4 had it.
+        from transformers.models.gpt2.tokenization_gpt2 import bytes_to_unicode
+
+        self.byte_names = bytes_to_unicode()
+        super().__init__(vocab_file, **options)
+
     def encode(self, text, **_):
         return super().encode(unicodedata.normalize("NFC", text))
 
