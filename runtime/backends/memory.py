@@ -10,6 +10,8 @@ import psutil
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+# Loading starts about ten threads, and each reserves addresses for a stack and a heap of its own.
+_THREAD_ADDRESSES = 768 * 2**20
 
 
 class FreeMemory(NamedTuple):
@@ -20,11 +22,14 @@ class FreeMemory(NamedTuple):
     """How to get more."""
 
 
-def host_memory(with_swap: bool) -> FreeMemory:
-    """The least that the machine, the process's cgroups and its resource limits leave."""
-    free = psutil.virtual_memory().available + (psutil.swap_memory().free if with_swap else 0)
+def host_memory(for_loading: bool) -> FreeMemory:
+    """The least that the machine, the process's cgroups and its resource limits leave.
+
+    Swap counts only `for_loading`: a model that needs it is slow, but it runs.
+    """
+    free = psutil.virtual_memory().available + (psutil.swap_memory().free if for_loading else 0)
     machine = FreeMemory(int(free), "this machine's memory", "close other programs")
-    least = min([machine, *_under_cgroups(), *_under_resource_limits()])
+    least = min([machine, *_under_cgroups(), *_under_resource_limits(for_loading)])
     return least._replace(size=max(least.size, 0))
 
 
@@ -59,12 +64,12 @@ def _held(group: Path, usage: str, prefix: str) -> int:
         return int(psutil.Process().memory_info().rss)
 
 
-def _under_resource_limits() -> Iterator[FreeMemory]:
+def _under_resource_limits(for_loading: bool) -> Iterator[FreeMemory]:
     used = psutil.Process().memory_info()
-    for kind, field, flag in (
-        (resource.RLIMIT_AS, "vms", "v"),
-        (resource.RLIMIT_DATA, "data", "d"),
+    for kind, taken, flag in (
+        (resource.RLIMIT_AS, used.vms + _THREAD_ADDRESSES * for_loading, "v"),
+        (resource.RLIMIT_DATA, getattr(used, "data", 0), "d"),
     ):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            free = limit - getattr(used, field, 0)
-            yield FreeMemory(free, "this process's resource limit", f"raise `ulimit -{flag}`")
+            remedy = f"raise `ulimit -{flag}`"
+            yield FreeMemory(limit - taken, "this process's resource limit", remedy)

@@ -35,10 +35,7 @@ def footprint(name: str, model: StoredModel, backend: Backend, stock: bool = Fal
     tied = not any(path.endswith("lm_head") for path, _ in modules)
     weights = model.weights()
     cast = {path: w.size * model.type_for(path, w).size for path, w in weights.items()}
-    loaded = sum(cast.values())
-    passing = max(
-        (cast[p] for p, w in weights.items() if model.type_for(p, w) != w.dtype), default=0
-    )
+    stored, loaded = sum(weight.nbytes for weight in weights.values()), sum(cast.values())
     for path, layer in modules:
         own = [key for key in _keys(path, layer) if key in weights]
         as_stored, as_cast = sum(weights[key].nbytes for key in own), sum(cast[key] for key in own)
@@ -51,7 +48,11 @@ def footprint(name: str, model: StoredModel, backend: Backend, stock: bool = Fal
             loaded += packed + as_stored * (not fused) - as_cast
         else:
             loaded += packed
-    return Footprint(name, sum(weight.nbytes for weight in weights.values()), loaded, passing)
+    # The probe casts one weight at a time beside all the stored ones, and so does the last cast.
+    changed = [path for path, w in weights.items() if model.type_for(path, w) != w.dtype]
+    peaks = (max(stored + cast[path], loaded + weights[path].nbytes) for path in changed)
+    held = max(stored, loaded)
+    return Footprint(name, stored, loaded, max(peaks, default=held) - held)
 
 
 def require_room(parts: list[Footprint], dtype: mx.Dtype, backend: Backend) -> None:

@@ -36,11 +36,11 @@ class CpuBackend(Backend):
         return rows.softmax(scores) if rows.fits(scores, 16) else super().softmax(scores)
 
     def free_memory(self) -> FreeMemory:
-        return host_memory(with_swap=True)
+        return host_memory(for_loading=True)
 
     def default_budget(self) -> int:
         """Returns half of the free memory, since everything else that runs shares it."""
-        return host_memory(with_swap=False).size // 2
+        return host_memory(for_loading=False).size // 2
 
     @contextmanager
     def serving(self) -> Iterator[None]:

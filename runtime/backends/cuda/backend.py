@@ -41,7 +41,7 @@ class CudaBackend(Backend):
         free = int(info["free_memory"]) + mx.get_cache_memory()
         # A GPU that shares the host's memory, as a GB10 does, counts cached files as taken.
         if int(info["total_memory"]) == psutil.virtual_memory().total:
-            free = max(free, host_memory(with_swap=False).size)
+            free = max(free, host_memory(for_loading=False).size)
         return FreeMemory(free, "the GPU's memory", "stop what else `nvidia-smi` shows on it")
 
     def default_budget(self) -> int:

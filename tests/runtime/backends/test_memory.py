@@ -78,13 +78,14 @@ def test_a_cgroup_leaves_its_limit_less_what_it_cannot_drop(machine, files, limi
 
 
 def test_a_limit_on_the_address_space_counts(machine, monkeypatch):
-    limits = {resource.RLIMIT_AS: psutil.Process().memory_info().vms + GIB}
+    limits = {resource.RLIMIT_AS: psutil.Process().memory_info().vms + 4 * GIB}
     monkeypatch.setattr(
         resource, "getrlimit", lambda kind: (limits.get(kind, resource.RLIM_INFINITY),) * 2
     )
     free = CpuBackend(DEVICES["cpu"]).free_memory()
-    assert free.size == pytest.approx(GIB, rel=0.2)
+    assert 3 * GIB < free.size < 3.5 * GIB, "threads that are yet to start need addresses too"
     assert "ulimit -v" in free.remedy
+    assert CpuBackend(DEVICES["cpu"]).default_budget() == pytest.approx(2 * GIB, rel=0.05)
 
 
 def test_metal_goes_by_the_working_set_whatever_macos_calls_available(machine, monkeypatch):
