@@ -132,7 +132,7 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
 
 
 def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
-    folder, rows = locate_model(config.model.id), str(site.rows)
+    folder, rows = locate_model(config.model.id, revision=config.model.revision), str(site.rows)
     address = ["--host", "127.0.0.1", "--port", port]
     if kind in ("http", "resumable"):
         file = settings_file(config, site)
