@@ -116,7 +116,7 @@ def _explained(problem: str, schema: Any) -> str:
         where = overlapping_one_of(schema)
         problem = f"oneOf{f' at {where}' if where else ''} has branches that may overlap"
         problem += "; use anyOf, or give each branch a required property with its own const"
-    if "too large" in problem:
+    if "too large" in problem and "kept exact" not in problem:
         problem += '; the alternatives of anyOf, oneOf, "if" and dependencies multiply'
     return " ".join(problem.split())[:500]
 
