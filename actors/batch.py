@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections import Counter, deque
 from contextlib import suppress
 from functools import partial
@@ -9,12 +10,14 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 import anyio
+import structlog
 from anyio.lowlevel import checkpoint
 from anyio.streams.memory import MemoryObjectSendStream
 
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.pacing import Pacer
 from stepfuse.config.errors import GenerationError, OverloadedError
+from stepfuse.config.log import log
 from stepfuse.runtime.engine.loop import EngineLoop
 from stepfuse.runtime.engine.messages import (
     Answer,
@@ -27,6 +30,7 @@ from stepfuse.runtime.engine.messages import (
     Grant,
     Open,
     Outcome,
+    Prefill,
     Question,
     Report,
     Step,
@@ -43,6 +47,7 @@ Mail = RowMessage | Report | Exception
 
 # The rows that were just answered stay together, unless none of them is heard from for this long.
 _PATIENCE = 0.003
+_SECONDS_BETWEEN_PREFILL_LOGS = 5.0
 
 
 class RowChannel:
@@ -55,10 +60,14 @@ class RowChannel:
         inbox: MemoryObjectSendStream[Mail],
         costs: Costs,
         pacer: Pacer,
+        request_id: object,
     ) -> None:
         self.sent = 0
         """How many of the row's tokens the engine has."""
         self.caller, self.costs, self.pacer = caller, costs, pacer
+        self.began: float | None = None
+        """When the engine first worked on it."""
+        self._request_id, self._logged = request_id, (0.0, 0)
         # It never holds more outcomes than the row has granted.
         self._answers, self._received = anyio.create_memory_object_stream[list[Answer]](math.inf)
         self._id, self._inbox, self._open = row_id, inbox, True
@@ -95,6 +104,21 @@ class RowChannel:
             self._release()
         elif len(self._held) == 1:
             self.pacer.hold(self._release)
+
+    def note_progress(self, prefill: Prefill) -> None:
+        """Logs every few seconds how far a long prefill has come."""
+        now, (then, done_then) = time.monotonic(), self._logged
+        if self.began is None or prefill.done < done_then:  # or it was preempted
+            self.began, self._logged = prefill.began, (now, prefill.done)
+        elif now - then >= _SECONDS_BETWEEN_PREFILL_LOGS and prefill.done < prefill.total:
+            self._logged, speed = (now, prefill.done), (prefill.done - done_then) / (now - then)
+            log.info(
+                "prefilling",
+                request_id=self._request_id,
+                tokens=prefill.done,
+                of=prefill.total,
+                tokens_per_second=round(speed),
+            )
 
     def close(self) -> None:
         if self._open:
@@ -149,8 +173,11 @@ class BatchActor:
                 f"the queue is full: server.limits.queue is {self._capacity} choices"
             )
         rows = {next(self._ids): opening for opening in openings}
+        request_id = structlog.contextvars.get_contextvars().get("request_id", openings[0].request)
         for row_id, opening in rows.items():
-            self._rows[row_id] = RowChannel(row_id, caller, self._inbox, self._costs, self._pacer)
+            self._rows[row_id] = RowChannel(
+                row_id, caller, self._inbox, self._costs, self._pacer, request_id
+            )
             self._inbox.send_nowait((row_id, opening))
         self._rows_by_caller[caller] += len(rows)
         return [self._rows[row_id] for row_id in rows]
@@ -220,6 +247,9 @@ class BatchActor:
             self.metrics.forward(shares)
         self._pacer.rows = report.costs.rows
         self._engine_waits |= bool(report.awaited)
+        for row_id, prefill in report.prefills.items():
+            if row := self._rows.get(row_id):
+                row.note_progress(prefill)
         for row_id, answer in report.answers.items():
             if row := self._rows.get(row_id):  # it may have closed meanwhile
                 row.answer(answer, report.costs)

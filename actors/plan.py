@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from stepfuse.actors.chat.reply import Reasoning, ReplyFormat
 from stepfuse.actors.chat.tools.declarations import Tools
@@ -53,3 +54,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def room(self, context: int) -> int:
         return context - len(self.prompt) - len(self.suffix)
+
+    def differs_only_in_prompt(self, other: "Plan") -> bool:
+        """Also in what follows from the prompt's length, and in what is drawn for each prompt."""
+        own = ("prompt", "max_tokens", "seed", "nonce")
+        return replace(self, **{name: getattr(other, name) for name in own}) == other

@@ -2,19 +2,20 @@
 
 from array import array
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import zip_longest
 
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.buffer import BUFFER, ChoiceBuffer
-from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
+from stepfuse.actors.checkpoints.checkpoint import Progress
 from stepfuse.actors.denoiser import Denoiser
 from stepfuse.actors.grammar.state import Burst, GrammarState
-from stepfuse.actors.inputs.prepared import PreparedPrompt, PreparedRequest
-from stepfuse.actors.output import OutputProcessor
+from stepfuse.actors.inputs.prepared import PreparedPrompt
+from stepfuse.actors.output import Output, OutputProcessor
 from stepfuse.actors.proposers.proposal import Proposal, Proposer
-from stepfuse.actors.types import Delta, FinishReason
-from stepfuse.config.errors import GenerationError, RequestError
+from stepfuse.actors.types import FinishReason
+from stepfuse.config.errors import GenerationError
 from stepfuse.runtime.engine.messages import MAX_PROPOSED, Grant, Outcome, Step
 from stepfuse.runtime.sampling.types import Logprob
 
@@ -36,29 +37,25 @@ class RequestActor:
         self._tokens = array("i", prepared.plan.prompt)
         self._grammar = GrammarState(prepared.rules)
         self._parser, self._proposers = prepared.parser(choice), prepared.proposers()
-        self._output = OutputProcessor(
-            index, prepared.plan, prepared.rules.vocabulary, one_token_deltas
-        )
+        self._output = OutputProcessor(index, prepared.plan, one_token_deltas)
         self._left = prepared.plan.max_tokens
         self._finish: FinishReason | None = None if self._left else "length"
         self._ended = False
         self._plain_steps = 0 if prepared.expects_speculation else _PLAIN_STEPS_TO_RUN_AHEAD
 
-    def replay(self, progress: Progress) -> list[Delta]:
-        """Take up where a checkpoint left off. Returns the deltas up to there."""
+    def replay(self, progress: Progress) -> Iterator[Output]:
+        """Take up where a checkpoint left off. Yields the outputs up to there."""
         if progress.prompt_logprobs:
             self._output.score(progress.prompt_logprobs)
-        deltas = []
         for token, logprob in zip_longest(progress.tokens, progress.logprobs):
             if self._finish:
                 raise GenerationError("it has tokens after its end")
             self._commit(token, logprob, "resumed")
-            deltas += self._output.take()
+            yield from self._output.take()
         if progress.finished:
             if not self._finish:
                 self._commit(min(self._plan.eos or self._plan.stop_tokens), None, "resumed")
-            deltas += self._last()
-        return deltas
+            yield from self._last()
 
     async def run(self, row: RowChannel, buffer: ChoiceBuffer) -> None:
         while True:
@@ -78,7 +75,7 @@ class RequestActor:
         ahead = self._plain_steps > _PLAIN_STEPS_TO_RUN_AHEAD and not self._finish
         burst = self._burst(row) if ahead else None
         step = Step(
-            known=tuple(self._tokens[row.sent :]),
+            known=self._unsent(row),
             proposed=tuple(proposal.proposed),
             masks=tuple(proposal.masks) if any(proposal.masks) else (),
             score=self._output.unscored,
@@ -90,6 +87,11 @@ class RequestActor:
         self._settle(proposal, proposer, outcome)
         if burst and outcome.continues:
             await self._follow_burst(row, buffer, burst.limit, step.steps)
+
+    def _unsent(self, row: RowChannel) -> Sequence[int]:
+        """A prompt stays an array. As a tuple it would take ten times the memory."""
+        tokens = self._tokens[row.sent :]
+        return tokens if len(tokens) > _LONGEST_JUMP else tuple(tokens)
 
     def _burst(self, row: RowChannel) -> Burst | None:
         burst = self._grammar.burst()
@@ -119,7 +121,7 @@ class RequestActor:
     def _may_propose(self, row: RowChannel) -> bool:
         return any(each.may_propose(self._tokens, row.costs) for each in self._proposers)
 
-    def _last(self) -> list[Delta]:
+    def _last(self) -> list[Output]:
         assert self._finish
         ended, self._ended = self._ended, True
         if ended:
@@ -153,7 +155,8 @@ class RequestActor:
         return proposal, None
 
     def _settle(self, proposal: Proposal, proposer: Proposer | None, outcome: Outcome) -> None:
-        self._output.score(outcome.known_logprobs)
+        if outcome.known_logprobs:
+            self._output.score(outcome.known_logprobs)
         self._count(outcome)
         before = self._left
         for at, token in enumerate(outcome.tokens):
@@ -210,21 +213,3 @@ class DenoisingActor(RequestActor):
         for token, logprob, forced in finals:
             if not self._finish:
                 self._commit(token, logprob, "forced" if forced else "sampled")
-
-
-def request_actors(prepared: PreparedRequest, one_token_deltas: bool) -> list[RequestActor]:
-    """Makes an actor for each choice of each prompt."""
-    actors: list[RequestActor] = []
-    for prompt in prepared.prompts:
-        kind = DenoisingActor if prompt.plan.denoising else RequestActor
-        for choice in range(prompt.plan.n):
-            actors.append(kind(prompt, choice, len(actors), one_token_deltas))
-    return actors
-
-
-def replayed(actors: list[RequestActor], start: Checkpoint) -> list[list[Delta]]:
-    """Brings the actors up to a checkpoint, and returns each one's deltas so far."""
-    try:
-        return [actor.replay(done) for actor, done in zip(actors, start.choices, strict=True)]
-    except (GenerationError, ValueError) as error:
-        raise RequestError(f"checkpoint: can't be replayed: {error}", "checkpoint") from None

@@ -19,15 +19,15 @@ from stepfuse.actors.batch import BatchActor
 from stepfuse.actors.capabilities import capabilities
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, restored
 from stepfuse.actors.checkpoints.journal import Journal
+from stepfuse.actors.choices import Choices
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.prepared import PreparedRequest
 from stepfuse.actors.inputs.processor import InputProcessor
 from stepfuse.actors.loading import load
 from stepfuse.actors.loop_guard import LoopGuard
 from stepfuse.actors.preflight import check_before_loading
-from stepfuse.actors.request import replayed, request_actors
 from stepfuse.actors.stream import Stream
-from stepfuse.actors.types import Caller, Delta, Request, Result
+from stepfuse.actors.types import Caller, Request, Result
 from stepfuse.config.errors import UnavailableError
 from stepfuse.config.loading import Config
 from stepfuse.config.log import log
@@ -176,18 +176,17 @@ class Runtime:
     async def _admit(
         self, prepared: PreparedRequest, caller: Caller, one_token_deltas: bool, arrived: float
     ) -> Stream:
-        start, actors = prepared.start, request_actors(prepared, one_token_deltas)
-        read: list[list[Delta]] = [[] for _ in actors]
+        start, choices = prepared.start, Choices(prepared, one_token_deltas)
         if start.begun:
-            read = await self._inputs.off_loop(lambda: replayed(actors, start))
+            await self._inputs.off_loop(choices.replay)
         self._check_running()
         self._adapters.check(each.adapter for each in start.plans)
         rows = [row for prompt in prepared.prompts for row in prompt.rows]
-        choices = list(zip(actors, self.batch.open(rows, caller.max_choices), strict=True))
-        stream = Stream(start, read, choices, prepared.parse)
+        channels = self.batch.open(rows, caller.max_choices)
+        stream = Stream(choices, channels, self.batch.metrics, arrived)
         self._streams.add(stream)
         self._adapters.count((each.adapter for each in start.plans), 1)
-        self._tasks.start_soon(self._run_stream, stream, rows[0].request, arrived)
+        self._tasks.start_soon(self._run_stream, stream, rows[0].request)
         return stream
 
     def _check_running(self) -> None:
@@ -195,11 +194,11 @@ class Runtime:
             raise UnavailableError(self.stopped)
         self._loop_guard.check()
 
-    async def _run_stream(self, stream: Stream, number: int, arrived: float) -> None:
+    async def _run_stream(self, stream: Stream, number: int) -> None:
         if "request_id" not in structlog.contextvars.get_contextvars():
             structlog.contextvars.bind_contextvars(request_id=number)
         try:
-            await stream.run(self.batch.metrics, arrived)
+            await stream.run()
         finally:
             stream.end(UnavailableError("the runtime is closed"))
             self._streams.discard(stream)

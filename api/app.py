@@ -22,8 +22,9 @@ from stepfuse.api import playground, tokens
 from stepfuse.api.anthropic.messages import MessageExchange
 from stepfuse.api.http import errors
 from stepfuse.api.http.access import Keys, check_names
-from stepfuse.api.http.bodies import check_model, served_names
+from stepfuse.api.http.bodies import check_model, on_body, served_names
 from stepfuse.api.http.connection import Connection
+from stepfuse.api.http.encoding import LongJSON, json_pieces
 from stepfuse.api.http.errors import JSON
 from stepfuse.api.http.metrics import RuntimeCollector
 from stepfuse.api.http.replies import Decode, Reply, plainly
@@ -88,7 +89,8 @@ def _posted(runtime: Runtime) -> list[Route]:
 
     def generating(path: str, decode: Decode) -> Route:
         async def endpoint(request: Request) -> Response:
-            exchange = decode(request.scope["body"], request.scope["request_id"], runtime)
+            body, request_id = request.scope["body"], request.scope["request_id"]
+            exchange = await on_body(lambda raw: decode(raw, request_id, runtime), body)
             deliver = resumptions.delivery if resumable(request) else partial(plainly, runtime)
             return Reply(exchange, deliver, runtime.config.server.keep_alive_seconds)
 
@@ -96,7 +98,7 @@ def _posted(runtime: Runtime) -> list[Route]:
 
     def answering(path: str, answer: Callable[[bytes, Runtime], Awaitable[Any]]) -> Route:
         async def endpoint(request: Request) -> Response:
-            return JSON(await answer(request.scope["body"], runtime))
+            return LongJSON(json_pieces(await answer(request.scope["body"], runtime)), slow=False)
 
         return Route(path, endpoint, methods=["POST"])
 

@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import ssl
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -36,6 +37,9 @@ from stepfuse.config.settings import ServerSettings
 _GOODBYE_SECONDS = 2
 # A step of many rows makes thousands of short-lived objects. Python would collect every 700.
 _OBJECTS_BEFORE_COLLECTING = 50_000
+# The engine gives up the interpreter at each NumPy call, hundreds of times a step. While a large
+# request keeps another thread busy, Python would make it wait 5 ms to get it back each time.
+_SWITCH_SECONDS = 0.0005
 _STOPPING = "the server is shutting down"
 
 
@@ -84,7 +88,8 @@ async def opened(config: Config) -> AsyncIterator[Runtime]:
     """For a process of our own. Loading makes a million objects that last, and the collector
     would walk them again and again, then and later."""
     gc.disable()
-    thresholds = gc.get_threshold()
+    thresholds, switch = gc.get_threshold(), sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     gc.set_threshold(_OBJECTS_BEFORE_COLLECTING)
     try:
         async with Runtime.open(config) as runtime:
@@ -92,6 +97,7 @@ async def opened(config: Config) -> AsyncIterator[Runtime]:
             gc.enable()
             yield runtime
     finally:
+        sys.setswitchinterval(switch)
         gc.set_threshold(*thresholds)
         gc.enable()
 

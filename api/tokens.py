@@ -1,5 +1,6 @@
 """Routes that count, encode and decode text without generating any."""
 
+from functools import cache, partial
 from typing import Any
 
 import anyio
@@ -8,6 +9,8 @@ from msgspec.structs import replace
 
 from stepfuse.actors.checks import checked
 from stepfuse.actors.inputs.prompts import check_ids
+from stepfuse.actors.inputs.totals import check_tokens
+from stepfuse.actors.limits import max_characters
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.anthropic import decoding
@@ -15,6 +18,7 @@ from stepfuse.api.http.bodies import (
     check_generation_prompt,
     check_model,
     fields_in,
+    on_body,
     reasoning_budget,
     template_variables,
 )
@@ -25,6 +29,7 @@ from stepfuse.config.errors import RequestError
 
 # So that a chat's body can be counted as it is.
 _AFTER_THE_PROMPT = (*SAMPLING, "n", "stop", "stream", "max_tokens", "max_completion_tokens")
+_MOST_TO_DECODE = 2**19
 
 
 class _Text(Struct):
@@ -50,7 +55,8 @@ class _Tokens(Struct):
 
 
 async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
-    body = checked(fields_in(raw, {*_Text.__struct_fields__, *_AFTER_THE_PROMPT}), _Text)
+    served = {*_Text.__struct_fields__, *_AFTER_THE_PROMPT}
+    body = await on_body(lambda raw: checked(fields_in(raw, served), _Text), raw)
     check_model(body.model, runtime)
     name = "add_special" if body.add_special_tokens is None else "add_special_tokens"
     framed = getattr(body, name)
@@ -70,27 +76,32 @@ async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
         continue_final_message=body.continue_final_message,
     )
     tokens, model = await runtime.tokenize(request, framed is not False), runtime.model_info
-    spellings = (model.vocabulary.spellings[token] for token in tokens)
-    names = (
-        [each.decode(errors="backslashreplace") for each in spellings]
-        if body.return_token_strs
-        else None
-    )
+    spell = cache(lambda token: model.vocabulary.spellings[token].decode(errors="backslashreplace"))
+    names = None
+    if body.return_token_strs:
+        names = await anyio.to_thread.run_sync(lambda: [spell(token) for token in tokens])
     context = model.max_context
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
 
 
 async def detokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
-    body = checked(fields_in(raw, _Tokens.__struct_fields__), _Tokens)
+    return {"prompt": await on_body(partial(_detokenized, runtime), raw)}
+
+
+def _detokenized(runtime: Runtime, raw: bytes) -> str:
+    body, model = checked(fields_in(raw, _Tokens.__struct_fields__), _Tokens), runtime.model_info
     check_model(body.model, runtime)
-    check_ids(tuple(body.tokens), runtime.model_info, "tokens")
-    return {
-        "prompt": await anyio.to_thread.run_sync(runtime.model_info.vocabulary.text_of, body.tokens)
-    }
+    if len(body.tokens) > (most := max(_MOST_TO_DECODE, model.max_context)):
+        raise RequestError(f"tokens: a request has at most {most}", "tokens")
+    check_ids(body.tokens, model, "tokens")
+    size = sum(len(model.vocabulary.spellings[token]) for token in body.tokens)
+    if size > (most := 4 * max_characters(model.max_context)):
+        raise RequestError(f"tokens: their text has over {most} bytes", "tokens")
+    return model.vocabulary.text_of(body.tokens)
 
 
 async def count_tokens(raw: bytes, runtime: Runtime) -> dict[str, Any]:
-    request, _, _, names = decoding.decode(raw, runtime)
+    request, _, _, names = await on_body(lambda raw: decoding.decode(raw, runtime), raw)
     assert request.messages
     # Agents count histories that end in a whole reply, from which no other could go on.
     if any(map(request.messages[-1].get, ("tool_calls", "reasoning_content"))):
@@ -101,7 +112,11 @@ async def count_tokens(raw: bytes, runtime: Runtime) -> dict[str, Any]:
 
 async def render(decode: Decode, raw: bytes, runtime: Runtime) -> Any:
     """vllm-router routes a request by its prompt's tokens, which it asks a worker for."""
-    exchange = decode(raw, "", runtime)
+    exchange = await on_body(lambda raw: decode(raw, "", runtime), raw)
+    prompts, total = [], 0
     with renamed(exchange.names):
-        prompts = [{"token_ids": await runtime.tokenize(each, True)} for each in exchange.requests]
+        for request in exchange.requests:
+            tokens = await runtime.tokenize(request, True)
+            check_tokens(total := total + len(tokens), runtime.model_info.max_context, "prompt")
+            prompts.append({"token_ids": tokens})
     return prompts if exchange.kind == "text_completion" else prompts[0]

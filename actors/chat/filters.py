@@ -3,29 +3,39 @@
 import codecs
 from collections.abc import Sequence
 
-from stepfuse.actors.grammar.markers import overlap_start
+from ahocorasick import Automaton
+
+
+class Stops:
+    """A request's stop strings, with an Aho-Corasick automaton that finds them in one pass."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.may_end_in_space = any(stop[-1].isspace() for stop in stops)
+        self.automaton = Automaton()
+        for stop in stops:
+            self.automaton.add_word(stop, stop)
+        self.automaton.make_automaton()
 
 
 class StopMatcher:
     """Passes text through, holding back what may yet turn out to begin a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Stops) -> None:
         self.matched: str | None = None
         self.rest = ""
         """The text that is held back, or after a match, the text that followed it."""
-        self._stops = stops
+        self._stops = stops.automaton
 
     def feed(self, text: str) -> str:
         if not self._stops:
             return text
         text = self.rest + text
         # The stop that is complete first wins, so the result doesn't depend on how text is cut.
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            end, start, self.matched = min(found)
-            self.rest = text[end:]
-            return text[:start]
-        held = min(overlap_start(text, stop) for stop in self._stops)
+        # Of those that end together, the automaton gives the longest first.
+        for last, stop in self._stops.iter(text):
+            self.matched, self.rest = stop, text[last + 1 :]
+            return text[: last + 1 - len(stop)]
+        held = next(at for at in range(len(text) + 1) if self._stops.match(text[at:]))
         self.rest = text[held:]
         return text[:held]
 

@@ -11,6 +11,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stepfuse.actors.checks import checked
+from stepfuse.actors.json_size import MAX_OBJECTS, JsonSize, json_size
+from stepfuse.actors.limits import MAX_MESSAGES
 from stepfuse.config.errors import RequestError
 
 IMAGE = f"\U000f0000{secrets.token_hex(8)}\U000f0000"
@@ -65,10 +67,28 @@ def images_in(messages: Any) -> list[tuple[str, Any]]:
     return found
 
 
+def text_length(value: Any, most: int) -> int:
+    """About how many characters a template could make of it, without images. Stops past `most`."""
+    length, unseen = 0, [value]
+    while unseen and length <= most:
+        value = unseen.pop()
+        if isinstance(value, str):
+            length += len(value)
+        elif isinstance(value, list | tuple):
+            length += len(value)
+            unseen += value
+        elif isinstance(value, dict):
+            image = value.get("type") if value.get("type") in _IMAGE_PARTS else None
+            length += len(value)
+            unseen += (*value, *(own for key, own in value.items() if key != image))
+    return length
+
+
 def turns_of(messages: Any) -> list[Turn]:
-    parsed = checked(messages, Annotated[list[_Message], Meta(max_length=16384)], "messages")
+    parsed = checked(messages, Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)], "messages")
     if not parsed:
         raise RequestError("messages: needs at least one message", "messages")
+    _check_arguments(parsed)
     turns, called = [], {}
     for at, message in enumerate(parsed):  # some clients use the same ids in every turn
         called.update({call.id: call.function.name for call in message.tool_calls or () if call.id})
@@ -90,6 +110,17 @@ def joined_text(
         separator * (before is not None and IMAGE not in (before, text)) + (text or "")
         for before, text in pairwise([None, *texts])
     )
+
+
+def _check_arguments(messages: list[_Message]) -> None:
+    """Calls' arguments are JSON inside strings, which the limits on a body don't see."""
+    calls = (call for message in messages for call in message.tool_calls or ())
+    texts = [text for call in calls if isinstance(text := call.function.arguments, str)]
+    if sum(map(len, texts)) <= MAX_OBJECTS:
+        return
+    sizes = [json_size(text.encode(errors="replace")) for text in texts]
+    if excess := JsonSize(*map(sum, zip(*sizes, strict=True))).excess:
+        raise RequestError(f"messages: the calls' arguments have {excess}", "messages")
 
 
 def _turn(message: _Message, where: str, called: dict[str, str]) -> Turn:

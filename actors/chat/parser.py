@@ -1,6 +1,6 @@
 """Turns the pieces of a choice's reply into reasoning, content and tool calls."""
 
-from stepfuse.actors.chat.filters import StopMatcher, Trimmer, utf8_decoder
+from stepfuse.actors.chat.filters import StopMatcher, Stops, Trimmer, utf8_decoder
 from stepfuse.actors.chat.tools.reader import CallReader
 from stepfuse.actors.grammar.markers import Stage
 from stepfuse.actors.grammar.state import Piece, Rules
@@ -14,12 +14,12 @@ class ReplyParser:
     """Stop strings apply to content alone, so that they can't break a call."""
 
     def __init__(
-        self, rules: Rules, stops: tuple[str, ...], drop_space: bool, calls: CallReader | None
+        self, rules: Rules, stops: Stops, drop_space: bool, calls: CallReader | None
     ) -> None:
         self.called = False
         self._rules, self._calls, self._drop_space = rules, calls, drop_space
         self._decoder, self._stops = utf8_decoder(), StopMatcher(stops)
-        self._stops_on_space = any(stop[-1].isspace() for stop in stops)  # it can't be held back
+        self._stops_on_space = stops.may_end_in_space  # it can't be held back
         self._tokens, self._reasoned = 0, False
         self._begin(rules.stages.first)
 

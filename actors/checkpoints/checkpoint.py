@@ -4,38 +4,55 @@ These structs, with `Plan` and those in it, are a stored format. A new field nee
 any other change a new version that this one migrates to.
 """
 
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from stepfuse.actors.output import Output
 from stepfuse.actors.plan import Plan
-from stepfuse.actors.types import Delta, TokenLogprob
 from stepfuse.config.errors import RequestError, explain
-from stepfuse.runtime.sampling.types import Logprob
+from stepfuse.runtime.sampling.types import NO_LOGPROBS, Logprob, Logprobs
+
+T = TypeVar("T")
+_PIECE = 1024
 
 
 class Progress(Struct, omit_defaults=True):
     """Some or all of one choice's output."""
 
     tokens: list[int] = []
-    logprobs: list[Logprob] = []
-    prompt_logprobs: list[Logprob] = []
+    logprobs: Logprobs = NO_LOGPROBS
+    prompt_logprobs: Logprobs = NO_LOGPROBS
     finished: bool = False
-
-    @classmethod
-    def of(cls, delta: Delta) -> Self:
-        logprobs, prompt = (
-            list(map(_plain, own)) for own in (delta.logprobs, delta.prompt_logprobs)
-        )
-        return cls(list(delta.tokens), logprobs, prompt, delta.finish_reason is not None)
 
     def extend(self, more: "Progress") -> None:
         self.tokens += more.tokens
-        self.logprobs += more.logprobs
-        self.prompt_logprobs += more.prompt_logprobs
+        self.logprobs = _extended(self.logprobs, more.logprobs)
+        self.prompt_logprobs = _extended(self.prompt_logprobs, more.prompt_logprobs)
         self.finished |= more.finished
+
+    @property
+    def begun(self) -> bool:
+        return bool(self.tokens or self.logprobs or self.prompt_logprobs or self.finished)
+
+
+def progress_of(output: Output) -> Iterator[Progress]:
+    """One piece, after a few more if it has a long prompt's logprobs. Each is quick to encode."""
+    prompt = iter(output.prompt_logprobs)
+    for _ in range(len(output.prompt_logprobs) // _PIECE):
+        yield Progress(prompt_logprobs=Logprobs(islice(prompt, _PIECE)))
+    logprobs, rest = output.logprobs or NO_LOGPROBS, Logprobs(prompt) or NO_LOGPROBS
+    yield Progress(list(output.tokens), logprobs, rest, output.finish_reason is not None)
+
+
+def _extended(logprobs: Logprobs, more: Logprobs) -> Logprobs:
+    if more:
+        logprobs = logprobs or Logprobs()
+        logprobs.extend(more)
+    return logprobs
 
 
 class Checkpoint(Struct, kw_only=True):
@@ -47,10 +64,10 @@ class Checkpoint(Struct, kw_only=True):
 
     @property
     def begun(self) -> bool:
-        return any(progress != Progress() for progress in self.choices)
+        return any(progress.begun for progress in self.choices)
 
     def as_data(self) -> dict[str, Any]:
-        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        data: dict[str, Any] = msgspec.json.decode(encoded(self))
         return data
 
 
@@ -61,7 +78,7 @@ class Mismatch(RequestError):
 def restored(data: Mapping[str, Any] | str | bytes) -> Checkpoint:
     try:
         text = data if isinstance(data, str | bytes) else msgspec.json.encode(data)
-        return msgspec.json.decode(text, type=Checkpoint)
+        return decoded(text, Checkpoint)
     except msgspec.ValidationError as error:
         path, complaint = explain(error)
         hint = "; it may be from a newer stepfuse" * (path == "version")
@@ -70,8 +87,20 @@ def restored(data: Mapping[str, Any] | str | bytes) -> Checkpoint:
         raise damaged(str(error)) from None
 
 
-def _plain(logprob: TokenLogprob) -> Logprob:
-    return Logprob(logprob.token, logprob.logprob, tuple((t.token, t.logprob) for t in logprob.top))
+def encoded(value: object) -> bytes:
+    """As JSON, in which `Logprobs` are a list of `Logprob`."""
+    return msgspec.json.encode(value, enc_hook=list)
+
+
+def decoded(text: str | bytes, kind: type[T]) -> T:
+    return msgspec.json.decode(text, type=kind, dec_hook=_packed)
+
+
+def _packed(_: type, entries: Any) -> Logprobs:
+    try:
+        return Logprobs(msgspec.convert(entries, list[Logprob]))
+    except OverflowError:
+        raise ValueError("a token id is out of range") from None
 
 
 def damaged(problem: str) -> RequestError:

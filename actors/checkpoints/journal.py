@@ -4,18 +4,25 @@ import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import anyio
 import msgspec
 
-from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
+from stepfuse.actors.checkpoints.checkpoint import (
+    Checkpoint,
+    Progress,
+    decoded,
+    encoded,
+    progress_of,
+)
 from stepfuse.actors.loop_guard import LoopGuard
-from stepfuse.actors.types import Delta
+from stepfuse.actors.output import Output
 from stepfuse.config.errors import UnavailableError
 from stepfuse.config.log import log
 from stepfuse.config.paths import make_private_folder
@@ -23,6 +30,7 @@ from stepfuse.config.settings import CheckpointSettings, byte_count
 
 T = TypeVar("T")
 _VERSION = 1
+_PIECES_AT_ONCE = 32
 _FILE_NAME = "checkpoints.sqlite"
 _INSERT_REPLY = "INSERT INTO replies (key, touched, bytes, data) VALUES (?, ?, ?, ?)"
 _INSERT_PIECE = "INSERT INTO pieces VALUES (?, ?, ?)"
@@ -61,7 +69,8 @@ class JournalChunk:
 @dataclass(eq=False)
 class _Append:
     chunk: JournalChunk
-    pieces: list[bytes]
+    outputs: list[Output]
+    pieces: int = 0
     done: bool = False
     error: Exception | None = None
 
@@ -114,9 +123,9 @@ class Journal:
         finally:
             self._open.discard(chunk)
 
-    async def append(self, chunk: JournalChunk, deltas: Iterable[Delta]) -> None:
+    async def append(self, chunk: JournalChunk, outputs: list[Output]) -> None:
         """All that wait share one transaction."""
-        mine = _Append(chunk, [_sealed((delta.choice, Progress.of(delta))) for delta in deltas])
+        mine = _Append(chunk, outputs)
         self._waiting.append(mine)
         with anyio.CancelScope(shield=True):  # or a retry could read before this is written
             await anyio.lowlevel.checkpoint()  # the other replies of this forward join in
@@ -226,14 +235,15 @@ class Journal:
     def _write(self, batch: list[_Append]) -> None:
         def insert(db: sqlite3.Connection) -> None:
             for each in batch:
-                chunk, size = each.chunk, sum(map(len, each.pieces)) + 16 * len(each.pieces)
-                self._spend(db, size)
-                numbered = [
-                    (chunk.id, at, data) for at, data in enumerate(each.pieces, chunk.pieces)
-                ]
-                db.executemany(_INSERT_PIECE, numbered)
-                sql = "UPDATE replies SET touched = ?, bytes = bytes + ? WHERE id = ?"
-                db.execute(sql, (time.time(), size, chunk.id))
+                chunk, each.pieces = each.chunk, 0
+                sealed = (_sealed((o.choice, p)) for o in each.outputs for p in progress_of(o))
+                while pieces := list(islice(sealed, _PIECES_AT_ONCE)):
+                    self._spend(db, size := sum(map(len, pieces)) + 16 * len(pieces))
+                    numbered = enumerate(pieces, chunk.pieces + each.pieces)
+                    db.executemany(_INSERT_PIECE, [(chunk.id, *piece) for piece in numbered])
+                    sql = "UPDATE replies SET touched = ?, bytes = bytes + ? WHERE id = ?"
+                    db.execute(sql, (time.time(), size, chunk.id))
+                    each.pieces += len(pieces)
 
         try:
             self._transact(insert)
@@ -244,7 +254,7 @@ class Journal:
                 return
             batch[0].error = error
         for each in batch:
-            each.chunk.pieces += len(each.pieces)
+            each.chunk.pieces += each.pieces
             each.done = True
 
     def _spend(self, db: sqlite3.Connection, size: int) -> None:
@@ -277,11 +287,11 @@ class Journal:
 
 
 def _sealed(value: object) -> bytes:
-    data = msgspec.json.encode(value)
+    data = encoded(value)
     return zlib.crc32(data).to_bytes(4, "little") + data
 
 
 def _unsealed(data: object, kind: type[T]) -> T:
     if not isinstance(data, bytes) or data[:4] != zlib.crc32(data[4:]).to_bytes(4, "little"):
         raise ValueError("this reply's record is damaged")
-    return msgspec.json.decode(data[4:], type=kind)
+    return decoded(data[4:], kind)

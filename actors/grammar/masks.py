@@ -15,6 +15,11 @@ def mask_of(tokens: Iterable[int], size: int, allowed: bool = True) -> bytes:
     return np.packbits(bits, bitorder="little").tobytes()
 
 
+def only(token: int, size: int) -> bytes:
+    """It uses no NumPy, whose brief releases of the interpreter would starve the engine of it."""
+    return (bytes(token >> 3) + bytes([1 << (token & 7)])).ljust(-(-size // 8), b"\0")
+
+
 @lru_cache(maxsize=256)
 def all_but(tokens: frozenset[int], size: int) -> Mask:
     return mask_of(tokens, size, allowed=False) if tokens else None

@@ -1,7 +1,8 @@
 """Tracks which tokens a choice may take next, and which stage of its reply each belongs to."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,20 +15,31 @@ from stepfuse.actors.grammar.masks import (
     also_allowing,
     forbidding,
     mask_of,
+    only,
     only_token,
 )
 from stepfuse.actors.grammar.matcher import Matcher
+from stepfuse.actors.grammar.turns import Turns
 from stepfuse.actors.vocabulary import FIRST_MARK, Vocabulary
 
 Piece = tuple[Stage, str]
 """Symbols of the reply, without the markers. A stage begins with a piece, even an empty one."""
 
 
-class Rule(NamedTuple):
+class Rule:
     """Once a reply's content ends with `after`, `text` follows."""
 
-    after: bytes
-    text: bytes
+    def __init__(self, after: str, text: str, vocabulary: Vocabulary) -> None:
+        self.after, self.text, self._vocabulary = after.encode(), text.encode(), vocabulary
+        self._tokens: dict[int, Sequence[int]] = {}
+        self.tokens_from(0)
+
+    def tokens_from(self, start: int) -> Sequence[int]:
+        """Those of the text from a byte on, as a view, so that dropping the first is quick."""
+        if start not in self._tokens:
+            tokens = self._vocabulary.guidance.tokenize_bytes(self.text[start:])
+            self._tokens[start] = memoryview(array("i", tokens))
+        return self._tokens[start]
 
 
 class Stages(NamedTuple):
@@ -57,6 +69,7 @@ class Rules(NamedTuple):
     must_call: bool
     fills: tuple[Rule, ...]
     burst_ends: Mapping[Stage, frozenset[int]]
+    turns: Turns
 
 
 class Burst(NamedTuple):
@@ -70,7 +83,7 @@ class _Place(NamedTuple):
     stage: Stage
     held: str = ""
     """Symbols that may turn out to begin a marker."""
-    due: tuple[int, ...] = ()
+    due: Sequence[int] = ()
     """Tokens that must come next."""
     recent: bytes = b""
     """The end of the content, for fill rules."""
@@ -140,13 +153,14 @@ class GrammarState:
         return self._mask[0]
 
     async def forced(self) -> int | None:
-        return only_token(await self.mask())
+        mask, due = await self.mask(), self._place.due
+        return due[0] if due and allows(mask, due[0]) else only_token(mask)
 
     def advance(self, token: int) -> list[Piece]:
         """Take a token that the mask allows and that doesn't end the reply."""
         before = self._place
         pieces, stage, held = self._take(before.stage, before.held, token)
-        was_due = before.due[:1] == (token,)
+        was_due = bool(before.due) and before.due[0] == token
         due = before.due[1:] if was_due and stage is not Stage.CALLS else ()
         place = _Place(stage, held, due, before.recent, before.taken + 1, *before[5:])
         if Stage.REASONING in (before.stage, stage):
@@ -214,10 +228,10 @@ class GrammarState:
 
     def _filled(self, place: _Place, fresh: bytes, was_due: bool) -> _Place:
         text, due = place.recent + fresh, place.due
-        for after, follows in () if was_due else self._rules.fills:
-            at = text.rfind(after, max(len(place.recent) - len(after) + 1, 0))
-            if at >= 0 and follows.startswith(written := text[at + len(after) :]):
-                due = tuple(self._vocabulary.guidance.tokenize_bytes(follows[len(written) :]))
+        for rule in () if was_due else self._rules.fills:
+            at = text.rfind(rule.after, max(len(place.recent) - len(rule.after) + 1, 0))
+            if at >= 0 and rule.text.startswith(written := text[at + len(rule.after) :]):
+                due = rule.tokens_from(len(written))
                 break
         return place._replace(due=due, recent=text[max(len(text) - self._recent, 0) :])
 
@@ -230,6 +244,8 @@ class GrammarState:
     async def _compute_mask(self) -> Mask:
         rules, place, size = self._rules, self._place, self._vocabulary.size
         stage = place.stage
+        if self.matcher or place.due:  # such tokens may come by the hundred, with no step between
+            await rules.turns.take()
         if stage.is_opening and (rules.content or rules.stages.needs_marker):
             mask: Mask = await self._opening_mask()
         elif matcher := self._matchers.get(stage):
@@ -244,7 +260,7 @@ class GrammarState:
             ends = rules.eos | rules.stop_tokens
             mask = forbidding(mask, ends) if mask else all_but(ends, size)
         if place.due and allows(mask, place.due[0]):
-            return mask_of(place.due[:1], size)
+            return only(place.due[0], size)
         return mask
 
     async def _opening_mask(self) -> bytes:

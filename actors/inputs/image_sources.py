@@ -22,22 +22,25 @@ def opened(source: Any, limits: MediaSettings) -> Any:
         source = (
             _decoded(source, limits) if source.startswith("data:") else _fetched(source, limits)
         )
+    is_ours = not isinstance(source, Image.Image)
     try:
-        if not isinstance(source, Image.Image):
+        if is_ours:
             if not isinstance(source, bytes | bytearray | memoryview):
                 raise ValueError("expected a URL, bytes or a PIL image")
             _check_size(len(source), limits)
             source = Image.open(io.BytesIO(source), formats=_FORMATS)  # reads only the header
         if not 0 < source.width * source.height <= limits.max_pixels:
             raise Image.DecompressionBombError
-        image = ImageOps.exif_transpose(source)
+        # A decoded image takes four bytes a pixel, so it is copied only where it must be.
+        image = source if is_ours else source.copy()
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16 bits, which converting would clip
             image = image.convert("I").point(lambda value: value / 257).convert("L")
         if image.has_transparency_data:
             image = Image.alpha_composite(
                 Image.new("RGBA", image.size, "white"), image.convert("RGBA")
             )
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
     except Image.DecompressionBombError:
         raise ValueError(
             f"an image has 1 to {limits.max_pixels} pixels (media.max_pixels)"

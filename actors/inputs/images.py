@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepfuse.actors.inputs.image_sources import opened
+from stepfuse.actors.spool import Spool
 from stepfuse.config.errors import ModelError, RequestError
 from stepfuse.config.settings import MediaSettings
 from stepfuse.runtime.models.images import ImageInput
@@ -49,16 +50,16 @@ class ImageProcessor:
             raise RequestError(
                 f"{field}: a request has at most {most} images (media.max_images)", field
             )
-        prepared = []
+        prepared, spool = [], Spool()
+        convert = self._tiles if self._tiled else self._grid
         for field, source in sources:
             try:
-                image = opened(source, self._settings)
-                prepared.append(self._tiles(image) if self._tiled else self._grid(image))
+                prepared.append(convert(opened(source, self._settings), spool))
             except ValueError as error:
                 raise RequestError(f"{field}: {error}", field) from None
         return prepared
 
-    def _tiles(self, image: Any) -> PreparedImage:
+    def _tiles(self, image: Any, spool: Spool) -> PreparedImage:
         options: dict[str, Any] = {"return_row_col_info": True, "return_tensors": "np"}
         if most := self._settings.max_tiles:
             # A square of tiles, and one more for the whole image.
@@ -67,26 +68,35 @@ class ImageProcessor:
                 options["do_image_splitting"] = False
             elif edge < self._images.size["longest_edge"]:
                 options["size"] = {"longest_edge": edge}
-        out = self._images([[image]], **options)
+        # Tiles stay as bytes until each one's turn. As floats they would all be copied many times.
+        out = self._images([[image]], do_rescale=False, do_normalize=False, do_pad=False, **options)
         rows, columns = (int(np.ravel(out[name])[0]) for name in ("rows", "cols"))
         marks = ("<fake_token_around_image>", self.placeholder, "<global-img>")
         text = self._tile_text(rows, columns, self._tile_tokens, *marks)
-        return PreparedImage(
-            text, [_image_input(tile, self._tile_tokens, None) for tile in out["pixel_values"][0]]
-        )
+        tiles = map(self._normalized, out["pixel_values"][0])
+        return PreparedImage(text, [_input(own, self._tile_tokens, None, spool) for own in tiles])
 
-    def _grid(self, image: Any) -> PreparedImage:
+    def _normalized(self, tile: np.ndarray) -> Any:
+        options = {"do_resize": False, "do_image_splitting": False, "return_tensors": "np"}
+        return self._images([[tile]], **options)["pixel_values"][0][0]
+
+    def _grid(self, image: Any, spool: Spool) -> PreparedImage:
         most = min((self._settings.max_tiles or 2**20) * _TILE_PIXELS, self._images.max_pixels)
         out = self._images(images=[image], max_pixels=most)
         height, width = (
             int(side) // self._images.merge_size for side in out["image_grid_thw"][0][1:]
         )
-        image_input = _image_input(out["pixel_values"], height * width, (height, width))
+        image_input = _input(out["pixel_values"], height * width, (height, width), spool)
         return PreparedImage(self.placeholder * image_input.size, [image_input])
 
 
-def _image_input(values: Any, size: int, grid: tuple[int, int] | None) -> ImageInput:
+def _input(values: Any, size: int, grid: tuple[int, int] | None, spool: Spool) -> ImageInput:
     pixels = np.ascontiguousarray(values, np.float32)
     digest = hashlib.sha256(pixels.data)
     digest.update(str(grid).encode())
-    return ImageInput(digest.hexdigest()[:32], size, grid, pixels)
+    extent, shape = spool.write(pixels.data), pixels.shape
+
+    def read() -> np.ndarray:
+        return np.frombuffer(spool.read(extent), np.float32).reshape(shape)
+
+    return ImageInput(digest.hexdigest()[:32], size, grid, read)

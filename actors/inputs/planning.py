@@ -1,7 +1,9 @@
-"""Turns a request into a plan, or refuses it by the name of the field at fault."""
+"""Turns requests into plans, or refuses them by the name of the field at fault."""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from itertools import chain
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,7 +14,14 @@ from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, Parse, normalise
 from stepfuse.actors.inputs.images import PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
-from stepfuse.actors.inputs.prompts import check_ids, check_unicode, fitted, prompt_tokens
+from stepfuse.actors.inputs.prompts import (
+    check_ids,
+    check_unicode,
+    fitted,
+    prompt_tokens,
+)
+from stepfuse.actors.inputs.totals import Totals
+from stepfuse.actors.limits import MAX_PREDICTION
 from stepfuse.actors.plan import FillRule, Plan, Stop
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
@@ -21,6 +30,8 @@ from stepfuse.runtime.sampling.types import Sampling
 
 # A block can't be cut into chunks, so a long one holds up every row beside it.
 _LONGEST_BLOCK = 128
+# llguidance holds the interpreter while it tokenizes, so it gets a long text cut at words' ends.
+_PIECE = re.compile(r".{1,32768}\w{0,256}", re.DOTALL)
 
 
 class _Options(Struct, kw_only=True):
@@ -29,7 +40,7 @@ class _Options(Struct, kw_only=True):
     min_tokens: Annotated[int, Meta(ge=0)] = 0
     stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=256)] = ()
     n: Annotated[int, Meta(ge=1, le=128)] = 1
-    seed: int
+    seed: int | None = None
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     stop: Stop | Annotated[tuple[Stop, ...], Meta(max_length=256)] = ()
     ignore_eos: bool = False
@@ -41,16 +52,67 @@ class _Options(Struct, kw_only=True):
     denoising: dict[str, Any] = {}
 
 
-def plan(
+class _Checked(NamedTuple):
+    """All of a request but its prompt. Requests that differ in nothing else share one."""
+
+    plan: Plan
+    """Without what follows from the prompt."""
+    options: _Options
+    parse: Parse | None
+    shown_tools: list[dict[str, Any]]
+
+
+def plans(
+    requests: Sequence[Request],
+    model: ModelInfo,
+    nonces: Sequence[int],
+    adapters: Mapping[str, str],
+    images: Sequence[Sequence[PreparedImage]],
+) -> tuple[list[Plan], Parse | None]:
+    """A pure function. Each nonce is random, and is also the seed of a request that has none."""
+    planned: list[Plan] = []
+    shared: list[_Checked] = []
+    totals, last = Totals(model.max_context), None
+    for request, nonce, own in zip(requests, nonces, images, strict=True):
+        if (rest := replace(request, prompt=None)) != last:
+            shared.append(_checked(request, model, adapters, bool(own)))
+        planned.append(_with_prompt(shared[-1], request, model, nonce, own))
+        totals.add(planned[-1], "prompt" if request.messages is None else "messages")
+        last = rest
+    return planned, shared[0].parse
+
+
+def _with_prompt(
+    shared: _Checked,
     request: Request,
     model: ModelInfo,
     nonce: int,
-    adapters: Mapping[str, str],
     images: Sequence[PreparedImage],
-) -> tuple[Plan, Parse | None]:
-    """A pure function. `nonce` is random, and is also the seed of a request that has none."""
+) -> Plan:
+    plan, options = shared.plan, shared.options
+    prompt, reasoning, reply = prompt_tokens(request, shared.shown_tools, images, model)
+    prompt, suffix = fitted(prompt, options.suffix, request, model)
+    room, most = model.max_context - len(prompt) - len(suffix), options.max_tokens
+    if plan.denoising and most is None and (suffix or model.context == "whole"):
+        most = plan.denoising.block_length  # every step would carry the whole room
+    return replace(
+        plan,
+        prompt=prompt,
+        seed=nonce if options.seed is None else options.seed,
+        max_tokens=room if most is None else min(most, room),
+        reasoning=reasoning,
+        nonce=nonce,
+        pictures=tuple(tile.hash for image in images for tile in image.inputs),
+        suffix=suffix,
+        reply=reply if plan.tools else replace(reply, calls=None),
+    )
+
+
+def _checked(
+    request: Request, model: ModelInfo, adapters: Mapping[str, str], has_images: bool
+) -> _Checked:
     given = {k: v for k, v in msgspec.structs.asdict(request).items() if v is not None}
-    values = {"seed": nonce, **model.defaults, **given}
+    values = model.defaults | given
     if values.get("prompt_logprobs"):
         values.setdefault("logprobs", 0)
     options, sampling = checked(values, _Options), checked(values, Sampling)
@@ -64,43 +126,36 @@ def plan(
         raise RequestError(
             f"adapter: {options.adapter!r} is not mounted; those that are: {names}", "adapter"
         )
-    if images and options.prompt_logprobs:
+    if has_images and options.prompt_logprobs:
         raise RequestError("prompt_logprobs can't be combined with images", "prompt_logprobs")
     denoising = _denoising(request, options, model)
-    prompt, reasoning, reply = prompt_tokens(request, shown, images, model)
-    prompt, suffix = fitted(prompt, options.suffix, request, model)
-    room = model.max_context - len(prompt) - len(suffix)
-    if denoising and options.max_tokens is None and (suffix or model.context == "whole"):
-        options.max_tokens = denoising.block_length  # every step would carry the whole room
     drops_space = request.messages is not None and model.vocabulary.adds_space
     drops_space &= not (grammar or request.continue_final_message)
-    return Plan(
-        prompt=prompt,
+    plan = Plan(
+        prompt=(),
         sampling=sampling,
-        seed=options.seed,
+        seed=0,
         n=options.n,
-        max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
+        max_tokens=0,
         stops=(options.stop,) if isinstance(options.stop, str) else options.stop,
         eos=frozenset() if options.ignore_eos else model.vocabulary.eos,
         score_prompt=options.prompt_logprobs,
         grammar=grammar,
         whitespace=model.whitespace,
         drop_leading_space=drops_space,
-        reasoning=reasoning,
+        reasoning="no",
         tools=tools,
         fill=_fill(options.fill, model),
         prediction=_prediction(options.prediction, drops_space, model),
-        nonce=nonce,
+        nonce=0,
         adapter=adapters.get(options.adapter, ""),
-        pictures=tuple(tile.hash for image in images for tile in image.inputs),
         denoising=denoising,
-        suffix=suffix,
         max_reasoning_tokens=options.max_reasoning_tokens,
-        reply=reply if tools else replace(reply, calls=None),
         stop_tokens=frozenset(options.stop_token_ids),
         min_tokens=options.min_tokens,
         priority=options.priority,
-    ), parse
+    )
+    return _Checked(plan, options, parse, shown)
 
 
 def _check_together(
@@ -150,9 +205,10 @@ def _fill(rules: tuple[FillRule, ...], model: ModelInfo) -> tuple[FillRule, ...]
 
 def _prediction(text: str, add_space: bool, model: ModelInfo) -> tuple[int, ...]:
     context = model.max_context
+    if len(text) > (most := min(context * model.vocabulary.longest_token, MAX_PREDICTION)):
+        problem = f"is longer than the context, {context} tokens"
+        problem = f"is over {most} characters" if most == MAX_PREDICTION else problem
+        raise RequestError(f"prediction: {problem}", "prediction")
     check_unicode(text, "prediction")
-    if len(text) > context * model.vocabulary.longest_token:
-        raise RequestError(
-            f"prediction: is longer than the context, {context} tokens", "prediction"
-        )
-    return tuple(model.vocabulary.guidance.tokenize_str(" " * add_space + text)) if text else ()
+    pieces = _PIECE.findall(" " * add_space + text) if text else ()
+    return tuple(chain.from_iterable(map(model.vocabulary.guidance.tokenize_str, pieces)))

@@ -5,6 +5,7 @@ import string
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stepfuse.actors.chat.filters import Stops
 from stepfuse.actors.chat.parser import ReplyParser
 from stepfuse.actors.chat.tools.grammar import Signature
 from stepfuse.actors.chat.tools.reader import CallReader
@@ -18,9 +19,10 @@ from stepfuse.actors.plan import Plan
 from stepfuse.actors.proposers.acceptance import AcceptanceRate
 from stepfuse.actors.proposers.custom import CustomProposer
 from stepfuse.actors.proposers.draft_model import DraftModelProposer
-from stepfuse.actors.proposers.echo import EchoProposer, Index
+from stepfuse.actors.proposers.echo import EchoProposer
 from stepfuse.actors.proposers.grammar import GrammarProposer
-from stepfuse.actors.proposers.prediction import PredictionProposer, TokenIndex
+from stepfuse.actors.proposers.index import TokenIndex
+from stepfuse.actors.proposers.prediction import PredictionProposer
 from stepfuse.actors.proposers.proposal import Proposer
 from stepfuse.actors.types import Propose
 from stepfuse.config.presets import Composition
@@ -34,6 +36,7 @@ class PreparedPrompt:
     plan: Plan
     model: ModelInfo
     rules: Rules
+    stops: Stops
     syntax: Syntax | None
     signatures: list[Signature]
     draft_acceptance: AcceptanceRate
@@ -42,7 +45,7 @@ class PreparedPrompt:
     rows: list[Open]
     """The message that opens each choice's row."""
     prediction: TokenIndex | None = None
-    echo: Index | None = None
+    echo: TokenIndex | None = None
     outline: TokenIndex | None = None
 
     @property
@@ -65,7 +68,7 @@ class PreparedPrompt:
         calls = None
         if self.syntax and self.signatures:
             calls = CallReader(self.syntax, self.signatures, self.rules.vocabulary, name_call)
-        return ReplyParser(self.rules, self.plan.stops, self.plan.drop_leading_space, calls)
+        return ReplyParser(self.rules, self.stops, self.plan.drop_leading_space, calls)
 
     def proposers(self) -> list[Proposer]:
         """Makes one choice's proposers, with the likeliest to be right first."""

@@ -13,20 +13,21 @@ from msgspec.structs import replace
 from stepfuse.actors.chat.messages import images_in
 from stepfuse.actors.chat.tools.declarations import declared
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
-from stepfuse.actors.grammar.sources import normalise
+from stepfuse.actors.grammar.sources import Parse, normalise
 from stepfuse.actors.inputs.compiling import PromptCompiler
 from stepfuse.actors.inputs.images import PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
-from stepfuse.actors.inputs.planning import plan
-from stepfuse.actors.inputs.prepared import PreparedPrompt, PreparedRequest
+from stepfuse.actors.inputs.planning import plans
+from stepfuse.actors.inputs.prepared import PreparedRequest
 from stepfuse.actors.inputs.prompts import prompt_tokens
 from stepfuse.actors.inputs.resuming import check_checkpoint
 from stepfuse.actors.inputs.rows import open_messages
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.plan import Plan
-from stepfuse.actors.types import Caller, Propose, Request
+from stepfuse.actors.types import Caller, Request
 from stepfuse.config.errors import RequestError
 from stepfuse.config.loading import Config
+from stepfuse.runtime.engine.messages import Open
 
 T = TypeVar("T")
 ImageSources = list[tuple[str, Any]]
@@ -51,39 +52,38 @@ class InputProcessor:
     ) -> PreparedRequest:
         """The requests share one stream. `number` counts streams in their order of arrival."""
         model = self._model
-        images = [await self._images(images_in(request.messages)) for request in requests]
-        planned = await self.off_loop(
-            lambda: [
-                plan(request, model, secrets.randbits(63), self._adapters(), own)
-                for request, own in zip(requests, images, strict=True)
-            ]
-        )
-        plans = [each for each, _ in planned]
-        self._check_choices(plans, caller)
+        images = [await self._images_of(request) for request in requests]
+        nonces = [secrets.randbits(63) for _ in requests]
+
+        def plan() -> tuple[list[Plan], Parse | None, list[list[Open]]]:
+            planned, parse = plans(requests, model, nonces, self._adapters(), images)
+            return planned, parse, self._rows(planned, images, caller, number)
+
+        planned, parse, rows = await self.off_loop(plan)
         start = Checkpoint(  # a new request is a checkpoint with no progress yet
             version=1,
             model=model.fingerprint,
             kv_scheme=model.kv_scheme,
-            plans=plans,
-            choices=[Progress() for each in plans for _ in range(each.n)],
+            plans=planned,
+            choices=[Progress() for each in planned for _ in range(each.n)],
         )
-        prompts = [
-            await self._prompt(each, own, request.propose, caller, number)
-            for each, own, request in zip(plans, images, requests, strict=True)
-        ]
-        return PreparedRequest(start, prompts, parse=planned[0][1])
+        prompts = await self._compiler.compile(planned, [each.propose for each in requests], rows)
+        return PreparedRequest(start, prompts, parse)
 
     async def resume(
         self, start: Checkpoint, sources: ImageSources, caller: Caller, number: int
     ) -> PreparedRequest:
         await self.off_loop(lambda: check_checkpoint(start, self._model, self._adapters().values()))
-        grammar, images = start.plans[0].grammar, await self._images(sources)
-        self._check_choices(start.plans, caller)
-        prompts = [await self._prompt(each, images, None, caller, number) for each in start.plans]
+        grammar, images = start.plans[0].grammar, [await self._images(sources)] * len(start.plans)
+        # A checkpoint may come from a server with a longer context.
+        context = self._model.max_context
+        planned = [replace(p, max_tokens=min(p.max_tokens, p.room(context))) for p in start.plans]
+        rows = await self.off_loop(lambda: self._rows(planned, images, caller, number))
+        prompts = await self._compiler.compile(planned, [None] * len(planned), rows)
         return PreparedRequest(start, prompts, parse=normalise(grammar)[1] if grammar else None)
 
     async def tokenize(self, request: Request, framed: bool) -> tuple[int, ...]:
-        images = await self._images(images_in(request.messages))
+        images = await self._images_of(request)
         return await self.off_loop(
             lambda: prompt_tokens(request, declared(request)[0], images, self._model, framed)[0]
         )
@@ -91,19 +91,19 @@ class InputProcessor:
     async def off_loop(self, work: Callable[[], T]) -> T:
         return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._workers)
 
-    async def _prompt(
-        self,
-        plan: Plan,
-        images: list[PreparedImage],
-        propose: Propose | None,
-        caller: Caller,
-        number: int,
-    ) -> PreparedPrompt:
-        model, shared = self._model, self._config.memory.prefix_cache
-        # A checkpoint may come from a server with a longer context.
-        plan = replace(plan, max_tokens=min(plan.max_tokens, plan.room(model.max_context)))
-        rows = open_messages(plan, images, model, number, caller, shared)
-        return await self._compiler.compile(plan, propose, rows)
+    def _rows(
+        self, planned: list[Plan], images: list[list[PreparedImage]], caller: Caller, number: int
+    ) -> list[list[Open]]:
+        self._check_choices(planned, caller)
+        return [
+            open_messages(plan, own, self._model, number, caller, self._config.memory.prefix_cache)
+            for plan, own in zip(planned, images, strict=True)
+        ]
+
+    async def _images_of(self, request: Request) -> list[PreparedImage]:
+        if request.messages is None:
+            return []
+        return await self._images(await self.off_loop(lambda: images_in(request.messages)))
 
     async def _images(self, sources: ImageSources) -> list[PreparedImage]:
         if not sources:
@@ -115,10 +115,10 @@ class InputProcessor:
             processor.prepare, sources, abandon_on_cancel=True, limiter=self._image_workers
         )
 
-    def _check_choices(self, plans: list[Plan], caller: Caller) -> None:
+    def _check_choices(self, planned: list[Plan], caller: Caller) -> None:
         """Refuses a request that no queue could ever hold, since a 429 would invite retries."""
         limits = {"queue": self._config.server.limits.queue, "queue_per_caller": caller.max_choices}
         for name, limit in limits.items():
-            if limit and sum(each.n for each in plans) > limit:
+            if limit and sum(each.n for each in planned) > limit:
                 problem = f"n: a request can have {limit} choices (server.limits.{name})"
                 raise RequestError(problem, "n")

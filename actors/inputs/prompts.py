@@ -1,14 +1,17 @@
 """Turns a request's text or messages into tokens that fit the context."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
+from stepfuse.actors.chat.messages import text_length
 from stepfuse.actors.chat.reply import Reasoning, ReplyFormat
 from stepfuse.actors.checks import checked
 from stepfuse.actors.inputs.images import ImageProcessor, PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
+from stepfuse.actors.inputs.tokenizing import tokenized
+from stepfuse.actors.limits import MAX_TOKENS, max_characters
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
 
@@ -39,7 +42,7 @@ def prompt_tokens(
     model: ModelInfo,
     framed: bool = True,
 ) -> Prompt:
-    """There may be any number. `framed` lets the tokenizer add a BOS and the like to a text."""
+    """They may outnumber the context. `framed` lets the tokenizer add a BOS or such to a text."""
     options = checked(
         {name: getattr(request, name) for name in _Options.__struct_fields__}, _Options
     )
@@ -55,6 +58,8 @@ def prompt_tokens(
     variables = model.chat.effort_variables("none" if request.max_reasoning_tokens == 0 else None)
     variables |= options.chat_template_kwargs or {}
     continues = bool(options.continue_final_message)
+    given = [request.messages, tools, variables, options.documents]
+    check_length(text_length(given, max_characters(model.max_context)), "messages", model)
     text, reasoning, reply = model.chat.render(
         request.messages, tools, variables, continues, options.documents or ()
     )
@@ -70,8 +75,17 @@ def prompt_tokens(
 def encoded(text: str, field: str, model: ModelInfo, framed: bool = False) -> tuple[int, ...]:
     if len(text) > model.max_context * model.vocabulary.longest_token:
         raise _too_long(f"{len(text)} characters", field, model)
+    check_length(len(text), field, model)
     check_unicode(text, field)
-    return tuple(model.vocabulary.encode(text, framed))
+    most = max(MAX_TOKENS, model.max_context)
+    if len(tokens := tokenized(text, model.vocabulary, framed, most)) > most:
+        raise _too_long(f"over {most} tokens", field, model)
+    return tuple(tokens)
+
+
+def check_length(characters: int, field: str, model: ModelInfo) -> None:
+    if characters > (most := max_characters(model.max_context)):
+        raise _too_long(f"over {most} characters, the most that are read", field, model)
 
 
 def fitted(
@@ -102,7 +116,7 @@ def check_unicode(text: str, field: str) -> None:
         raise RequestError(f"{field}: is not valid Unicode", field) from None
 
 
-def check_ids(ids: tuple[int, ...] | Mapping[int, float], model: ModelInfo, field: str) -> None:
+def check_ids(ids: Collection[int], model: ModelInfo, field: str) -> None:
     size = model.vocabulary.size
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < size:

@@ -34,8 +34,8 @@ def check_checkpoint(checkpoint: Checkpoint, model: ModelInfo, adapters: Contain
         scored = len(done.tokens) if plan.sampling.logprobs is not None else 0
         if len(done.logprobs) != scored or len(done.tokens) > plan.max_tokens:
             raise damaged("its lengths don't agree")
-        entries = (*done.logprobs, *done.prompt_logprobs)
-        named = [token for entry in entries for token in (entry.token, *dict(entry.top))]
-        given = (*plan.prompt, *plan.suffix, *plan.prediction, *plan.sampling.logit_bias)
-        ids = (*given, *plan.eos, *plan.stop_tokens, *done.tokens, *named)
-        check_ids(ids, model, "checkpoint")
+        for ids in (
+            *(plan.prompt, plan.suffix, plan.prediction, plan.sampling.logit_bias),
+            *(plan.eos, plan.stop_tokens, done.tokens, done.logprobs.ids, done.prompt_logprobs.ids),
+        ):
+            check_ids(ids, model, "checkpoint")

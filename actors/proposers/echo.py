@@ -1,22 +1,21 @@
 """Proposes what followed the last time that the row's latest tokens occurred."""
 
+from array import array
 from collections.abc import Sequence
 
 from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_count
+from stepfuse.actors.proposers.index import TokenIndex
 from stepfuse.actors.proposers.proposal import Proposal
 from stepfuse.runtime.engine.messages import MAX_PROPOSED, Costs
 
 _MATCH = 3
 _PRIORS = (0.4, 0.65, 0.85, 0.97)
 """For a repeat that has gone on for under 2, 4 and 8 tokens past the match, and for longer."""
-
-Index = dict[tuple[int, ...], int]
-"""From some tokens to the position after their latest occurrence."""
+_OWN_SLOTS = 2**14
 
 
-def index_of(prompt: Sequence[int]) -> Index:
-    runs = zip(*(prompt[at:-1] for at in range(_MATCH)), strict=False)
-    return {run: end for end, run in enumerate(runs, _MATCH)}
+def echo_index(prompt: Sequence[int]) -> TokenIndex:
+    return TokenIndex(prompt, [_MATCH])
 
 
 class EchoProposer:
@@ -24,9 +23,10 @@ class EchoProposer:
 
     name = "echo"
 
-    def __init__(self, prompt: Index, prompt_length: int) -> None:
+    def __init__(self, prompt: TokenIndex, prompt_length: int) -> None:
         self._prompt = prompt
-        self._own: Index = {}
+        self._own = array("i", [0]) * _OWN_SLOTS
+        """By hash, where a run in the reply last ended. A later run may take an earlier's slot."""
         self._read = prompt_length - 1
         self._source: int | None = None
         self._run = 0
@@ -59,10 +59,15 @@ class EchoProposer:
             hit = tokens[self._source] == token
             self._acceptance_after(self._run).note(hit, not hit)
             self._source, self._run = (self._source + 1, self._run + 1) if hit else (None, 0)
-        latest = tuple(tokens[max(self._read - _MATCH, 0) : self._read])
+        latest = tokens[max(self._read - _MATCH, 0) : self._read]
+        slot = hash(tuple(latest)) % _OWN_SLOTS
         if self._source is None:
-            self._source = self._own.get(latest) or self._prompt.get(latest)
-        self._own[latest] = self._read
+            if (end := self._own[slot]) and tokens[max(end - _MATCH, 0) : end] == latest:
+                self._source = end
+            else:  # the prompt's own last tokens are no repeat of themselves
+                ends = reversed(self._prompt.all_ends(latest))
+                self._source = next((end for end in ends if end < self._read), None)
+        self._own[slot] = self._read
 
     def _acceptance_after(self, run: int) -> AcceptanceRate:
         return self._acceptance[min(max(run.bit_length() - 1, 0), len(_PRIORS) - 1)]

@@ -9,7 +9,7 @@ from typing import Any
 from stepfuse.actors.grammar.masks import allows, is_narrow
 from stepfuse.actors.grammar.shapes import Document, Opaque
 from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_count
-from stepfuse.actors.proposers.prediction import TokenIndex
+from stepfuse.actors.proposers.index import TokenIndex
 from stepfuse.actors.proposers.proposal import Proposal
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.runtime.engine.messages import Costs
@@ -22,7 +22,7 @@ def outline_of(schemas: Iterable[Any], compact: bool, vocabulary: Vocabulary) ->
     """An instance of each schema with every key, and a gap in place of each value."""
     text = _GAP.join(_Sketch(schema, compact).of(schema, 8) for schema in schemas)
     pieces = (vocabulary.guidance.tokenize_str(piece) for piece in text.split(_GAP))
-    return TokenIndex([token for piece in pieces for token in (*piece, _GAP_TOKEN)])
+    return TokenIndex([token for piece in pieces for token in (*piece, _GAP_TOKEN)], (1, 2))
 
 
 class _Sketch:

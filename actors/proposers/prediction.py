@@ -1,8 +1,8 @@
 """Proposes the reply that the caller expects, and finds its place again after a difference."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 
+from stepfuse.actors.proposers.index import TokenIndex
 from stepfuse.actors.proposers.proposal import Proposal
 from stepfuse.runtime.engine.messages import Costs
 
@@ -11,21 +11,8 @@ _REACH = {4: 2**31, 2: 96, 1: 8}
 _SURE = 8
 
 
-class TokenIndex:
-    """Some tokens, and where each short run of them ends. A request's choices share it."""
-
-    def __init__(self, tokens: Sequence[int]) -> None:
-        self.tokens = tokens
-        self._ends: dict[tuple[int, ...], list[int]] = {}
-        for size in _REACH:
-            for end in range(size, len(tokens) + 1):
-                self._ends.setdefault(tuple(tokens[end - size : end]), []).append(end)
-
-    def ends(self, run: Sequence[int], start: int, most: int = 1) -> list[int]:
-        """The first few from `start` on, going round to the beginning."""
-        ends = self._ends.get(tuple(run), [])
-        at = bisect_left(ends, start)
-        return (ends[at : at + most] + ends[: min(at, most)])[:most]
+def prediction_index(tokens: Sequence[int]) -> TokenIndex:
+    return TokenIndex(tokens, _REACH)
 
 
 class PredictionProposer:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from stepfuse.actors.batch import RowChannel
-from stepfuse.actors.grammar.masks import Mask, allows, only_token
+from stepfuse.actors.grammar.masks import Mask, allows
 from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.runtime.engine.messages import Costs
 
@@ -47,7 +47,7 @@ class Proposal:
 
     async def add_forced(self) -> None:
         """These are right whenever the proposals before them are."""
-        while (token := only_token(self.masks[-1])) is not None and await self.offer(token):
+        while (token := await self.grammar.forced()) is not None and await self.offer(token):
             pass
 
 

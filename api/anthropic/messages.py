@@ -5,12 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from stepfuse.actors.output import Output
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Delta, Done, Request, Result, Usage
+from stepfuse.actors.types import Done, Request, Usage
 from stepfuse.api.anthropic.decoding import decode
+from stepfuse.api.http.encoding import Event, named
 from stepfuse.api.http.errors import anthropic_error
-from stepfuse.api.http.replies import named
 from stepfuse.api.http.sections import Section, Sections
 from stepfuse.config.errors import StepfuseError
 
@@ -35,11 +36,11 @@ class MessageExchange:
     def rename(self, reply_id: str, created: int) -> None:
         self.reply_id, self.created = reply_id, created
 
-    def begin(self, stream: Stream) -> Iterator[bytes]:
+    def begin(self, stream: Stream) -> Iterator[Event]:
         usage = Usage(prompt_tokens=len(stream.plans[0].prompt))
         yield named("message_start", message=self._message(usage))
 
-    def events(self, event: Delta | Done) -> Iterator[bytes]:
+    def events(self, event: Output | Done) -> Iterator[Event]:
         if isinstance(event, Done):
             yield named("message_delta", delta=self._ending(), usage=_usage(event.usage))
             yield named("message_stop")
@@ -59,15 +60,15 @@ class MessageExchange:
                     yield named("content_block_delta", index=at, delta=signed)
                 yield named("content_block_stop", index=at)
 
-    def keep_alive(self, replayable: bool) -> bytes:
+    def keep_alive(self, replayable: bool) -> Event:
         return named("ping")
 
-    def failure(self, error: StepfuseError) -> bytes:
+    def failure(self, error: StepfuseError) -> Event:
         return named("error", error=anthropic_error(error)["error"])
 
-    def whole(self, result: Result) -> Any:
-        list(self._sections.feed(result))
-        return self._message(result.usage)
+    def whole(self, choices: Iterator[Output], usage: Usage) -> Any:
+        list(self._sections.feed(next(choices)))
+        return self._message(usage)
 
     def _message(self, usage: Usage) -> dict[str, Any]:
         head = {"id": self.reply_id, "type": "message", "role": "assistant", "model": self._model}

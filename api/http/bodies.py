@@ -1,41 +1,47 @@
 """What all protocols do with a body: bound it, parse it, and sort out its fields."""
 
-from collections.abc import Container
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
 
+import anyio
 import msgspec
-import numpy as np
 
 from stepfuse.actors.chat.reasoning import EFFORTS
 from stepfuse.actors.checks import checked
+from stepfuse.actors.json_size import MAX_DEPTH, json_size
+from stepfuse.actors.limits import MAX_MESSAGES
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.http.errors import Refused
 from stepfuse.api.http.known import IDLE, INERT, SYNONYMS
 from stepfuse.config.errors import RequestError
 from stepfuse.config.log import log
 
-MAX_DEPTH, MAX_VALUES = 128, 2**21
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+T = TypeVar("T")
+# A body of this size takes a millisecond or two to decode, which is ten hops to a thread.
+_SMALL_BYTES = 2**14
+# A reply's reasoning, text and calls are items of their own in `input`, and become one message.
+_MOST_ITEMS = {"messages": MAX_MESSAGES, "input": 4 * MAX_MESSAGES}
 _BYTES_A_VALUE = 100
 
 _BUDGETS = {"none": 0, "minimal": 256, "low": 2048, "medium": 8192}
 
 
+async def on_body(work: Callable[[bytes], T], body: bytes) -> T:
+    """Works on a large body in a thread, so that the event loop goes on."""
+    if len(body) <= _SMALL_BYTES:
+        return work(body)
+    return await anyio.to_thread.run_sync(work, body)
+
+
 def decoded_size(body: bytes) -> int:
     """About the memory that a JSON text takes as objects. Refuses one that is too deep or has too
     many values, without building them."""
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    codes = np.frombuffer(marks, np.uint8)
-    quotes = codes == ord('"')
-    codes = codes[~(np.logical_xor.accumulate(quotes) | quotes)]
-    opens, commas = (codes == ord("[")) | (codes == ord("{")), codes == ord(",")
-    if (values := int(np.count_nonzero(opens | commas))) > MAX_VALUES or len(
-        codes
-    ) > 2 * MAX_VALUES:
-        raise Refused(413, f"the body has more than {MAX_VALUES} JSON values")
-    if np.cumsum(2 * opens.astype(np.int32) + commas - 1).max(initial=0) > MAX_DEPTH:
+    size = json_size(body)
+    if size.excess:
+        raise Refused(413, f"the body has {size.excess}")
+    if size.depth > MAX_DEPTH:
         raise RequestError(f"the body's JSON is nested more than {MAX_DEPTH} deep")
-    return len(body) + _BYTES_A_VALUE * values
+    return len(body) + _BYTES_A_VALUE * size.values
 
 
 class _Typed(msgspec.Struct):
@@ -56,6 +62,9 @@ def fields_in(raw: bytes, served: Container[str]) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
     fields = {name: value for name, value in fields.items() if value is not None}
+    for name, most in _MOST_ITEMS.items():
+        if name in served and isinstance(items := fields.get(name), list) and len(items) > most:
+            raise RequestError(f"{name}: a request has at most {most}, not {len(items)}", name)
     if fields.get("seed") == -1:  # what llama.cpp's clients send for a random one
         del fields["seed"]
     others = sorted(name for name in fields if name not in served and name not in INERT)
@@ -64,8 +73,8 @@ def fields_in(raw: bytes, served: Container[str]) -> dict[str, Any]:
             kin = (other for group in SYNONYMS if name in group for other in group)
             hint = next((f"; see {other}" for other in kin if other in served), "")
             raise unsupported(name, f"is not supported on this route{hint}")
-    if unknown := [name[:40] for name in others if name not in IDLE]:
-        log.warning("ignoring unknown fields", fields=unknown[:20])
+    if unknown := [name for name in others if name not in IDLE]:
+        log.warning("ignoring unknown fields", fields=[name[:40] for name in unknown[:20]])
     return fields
 
 

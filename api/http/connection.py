@@ -1,5 +1,6 @@
 """Gives every route its caller, a bounded body and an id, and ends it when the client leaves."""
 
+import io
 import secrets
 from collections.abc import Callable
 from math import inf
@@ -10,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stepfuse.actors.types import Caller
-from stepfuse.api.http.bodies import decoded_size
+from stepfuse.api.http.bodies import decoded_size, on_body
 from stepfuse.api.http.errors import Refused, error_response
 from stepfuse.config.errors import OverloadedError, StepfuseError
 from stepfuse.config.log import log
@@ -58,16 +59,16 @@ class Connection:
 
     async def _body(self, client: "_Client") -> bytes | None:
         """None if the client left."""
-        declared, parts = Headers(scope=client.scope).get("content-length", ""), []
+        declared, parts = Headers(scope=client.scope).get("content-length", ""), io.BytesIO()
         self._check_size(int(declared) if declared.isdecimal() else 0)
         while client.sending:
             if (part := await client.read()) is None:
                 return None
             self._check_size(client.received)
             self._hold(client, len(part))
-            parts.append(part)
-        body = b"".join(parts)
-        self._hold(client, decoded_size(body))
+            parts.write(part)
+        body = parts.getvalue()
+        self._hold(client, await on_body(decoded_size, body))
         return body
 
     def _check_size(self, size: int) -> None:

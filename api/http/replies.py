@@ -1,18 +1,19 @@
 """Runs a generation for an HTTP request, and sends it whole or as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from itertools import chain
 from typing import Any, Protocol
 
-import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from stepfuse.actors.output import Output
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Delta, Done, Request, Result
-from stepfuse.api.http.errors import JSON
+from stepfuse.actors.types import Done, Request, Usage
+from stepfuse.api.http.encoding import Event, LongJSON, batches, json_pieces
 from stepfuse.api.http.renaming import renamed
 from stepfuse.config.errors import StepfuseError
 
@@ -41,30 +42,23 @@ class Exchange(Protocol):
     def rename(self, reply_id: str, created: int) -> None:
         """Become the reply that an earlier request began."""
 
-    def begin(self, stream: Stream) -> Iterable[bytes]:
+    def begin(self, stream: Stream) -> Iterable[Event]:
         """Called for whole replies too, which drop the events."""
 
-    def events(self, event: Delta | Done) -> Iterable[bytes]: ...
+    def events(self, event: Output | Done) -> Iterable[Event]: ...
 
-    def keep_alive(self, replayable: bool) -> bytes:
+    def keep_alive(self, replayable: bool) -> Event:
         """An event that says nothing, for clients whose timers ignore comments. In a stream that
         may be replayed, it must leave the later events as they would be without it."""
 
-    def failure(self, error: StepfuseError) -> bytes: ...
+    def failure(self, error: StepfuseError) -> Iterable[bytes]: ...
 
-    def whole(self, result: Result) -> Any: ...
+    def whole(self, choices: Iterator[Output], usage: Usage) -> Any:
+        """The value for `json_pieces`, from each choice's outputs as one."""
 
 
 Decode = Callable[[bytes, str, Runtime], Exchange]
 """Takes a body, and the request's id."""
-
-
-def data(payload: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(payload) + b"\n\n"
-
-
-def named(kind: str, /, **fields: Any) -> bytes:
-    return f"event: {kind}\n".encode() + data({"type": kind} | fields)
 
 
 class Delivery:
@@ -75,15 +69,11 @@ class Delivery:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
 
-    def earlier(self) -> list[Delta]:
-        """What was generated for an earlier request."""
-        return []
-
-    async def keep(self, events: list[Delta | Done]) -> None:
+    async def keep(self, outputs: list[Output]) -> None:
         """Called before they are sent."""
 
-    def framed(self, choice: int | None, events: Iterable[bytes]) -> Iterable[bytes]:
-        return events
+    def framed(self, choice: int | None, events: Iterable[Event]) -> Iterable[bytes]:
+        return chain.from_iterable(events)
 
 
 Deliver = Callable[[Exchange, Scope], AbstractAsyncContextManager[Delivery]]
@@ -127,47 +117,55 @@ class Reply(Response):
             await self._run(scope, receive, send)
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = self._exchange
-        async with self._deliver(exchange, scope) as delivery:
-            stream = delivery.stream
-            opening = b"".join(delivery.framed(None, exchange.begin(stream)))
-            if not exchange.streamed:
-                async for event in stream:
-                    await delivery.keep([event, *stream.waiting()])
-                await JSON(exchange.whole(await stream.result()))(scope, receive, send)
+        async with self._deliver(self._exchange, scope) as delivery:
+            if self._exchange.streamed:
+                await self._send_events(delivery, send)
                 return
-            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            opening += self._worded(delivery, delivery.earlier())
-            chunk, more = opening or _KEEP_ALIVE, True
-            with closing(_Alarm(self._patience, stream.queue.wake)) as alarm:
-                while more:
-                    if chunk:
-                        await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                    alarm.postpone()
-                    chunk, more = await self._next(delivery)
-            await send({"type": "http.response.body", "body": chunk})
+            stream, ended = delivery.stream, False
+            while not ended:
+                await stream.queue.wait()
+                ended, outputs = stream.queue.closed, stream.take()
+                await delivery.keep(outputs)
+                for output in outputs:
+                    stream.transcript.add(output)
+            pieces = self._whole(stream, stream.done().usage)
+            await LongJSON(pieces, slow=stream.transcript.is_long)(scope, receive, send)
 
-    async def _next(self, delivery: Delivery) -> tuple[bytes, bool]:
-        """Returns all that is ready as one write, and whether more follows."""
-        stream = delivery.stream
-        await stream.queue.wait()
-        events: list[Delta | Done] = [*stream.waiting()]
+    def _whole(self, stream: Stream, usage: Usage) -> Iterator[bytes]:
+        for _ in self._exchange.begin(stream):
+            yield b""
+        yield from json_pieces(self._exchange.whole(stream.transcript.whole_choices(), usage))
+
+    async def _send_events(self, delivery: Delivery, send: Send) -> None:
+        async def write(pieces: Iterable[bytes]) -> bool:
+            wrote = False
+            async for batch in batches(pieces):
+                await send({"type": "http.response.body", "body": batch, "more_body": True})
+                wrote = True
+            return wrote
+
+        exchange, stream = self._exchange, delivery.stream
+        await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        # A resumed reply begins with what was generated for an earlier request.
+        earlier = self._worded(delivery, stream.transcript)
+        if not await write(chain(delivery.framed(None, exchange.begin(stream)), earlier)):
+            await write([_KEEP_ALIVE])
         try:
-            if stream.queue.closed and not events:
-                events = [await anext(stream)]
-            await delivery.keep(events)
+            with closing(_Alarm(self._patience, stream.queue.wake)) as alarm:
+                while stream.queue.outputs or not stream.queue.closed:
+                    await stream.queue.wait()
+                    if outputs := stream.take():
+                        await delivery.keep(outputs)
+                        await write(self._worded(delivery, outputs))
+                    elif not stream.queue.closed:
+                        await write([_KEEP_ALIVE, *exchange.keep_alive(delivery.replayable)])
+                    alarm.postpone()
+            await write(self._worded(delivery, [stream.done()]))
         except StepfuseError as error:
             # Clients take a stream that just ends for a whole reply.
-            return self._exchange.failure(error), False
-        if not events:
-            return _KEEP_ALIVE + self._exchange.keep_alive(delivery.replayable), True
-        return self._worded(delivery, events), not isinstance(events[-1], Done)
+            await write(exchange.failure(error))
+        await send({"type": "http.response.body"})
 
-    def _worded(self, delivery: Delivery, events: Iterable[Delta | Done]) -> bytes:
-        return b"".join(
-            part
-            for event in events
-            for part in delivery.framed(
-                getattr(event, "choice", None), self._exchange.events(event)
-            )
-        )
+    def _worded(self, delivery: Delivery, events: Iterable[Output | Done]) -> Iterator[bytes]:
+        for event in events:
+            yield from delivery.framed(getattr(event, "choice", None), self._exchange.events(event))

@@ -6,18 +6,24 @@ import re
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
+from msgspec.structs import replace
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import Scope
 
 from stepfuse.actors.chat.messages import images_in
-from stepfuse.actors.checkpoints.checkpoint import Mismatch
+from stepfuse.actors.checkpoints.checkpoint import Mismatch, encoded
 from stepfuse.actors.checkpoints.journal import Entry, Journal, JournalChunk
+from stepfuse.actors.output import Output
+from stepfuse.actors.plan import Plan
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Caller, Delta, Done
+from stepfuse.actors.types import Caller
+from stepfuse.api.http.bodies import on_body
+from stepfuse.api.http.encoding import Event
 from stepfuse.api.http.errors import Refused
 from stepfuse.api.http.replies import Delivery, Exchange
 from stepfuse.config.errors import RequestError, UnavailableError
@@ -25,6 +31,7 @@ from stepfuse.config.errors import RequestError, UnavailableError
 _KEY, _LAST = "Idempotency-Key", "Last-Event-ID"
 # The time that a superseded connection gets to take its error event.
 _GRACE_SECONDS = 0.5
+_MOST_REPEATED = 2**23
 
 
 @dataclass
@@ -48,13 +55,15 @@ class Resumptions:
     @asynccontextmanager
     async def delivery(self, exchange: Exchange, scope: Scope) -> AsyncIterator[Delivery]:
         headers, caller = Headers(scope=scope), scope["caller"]
-        key, request = _key(headers, caller), _hash_of(exchange, scope["body"])
+        key = _key(headers, caller)
+        request = await on_body(partial(_hash_of, exchange), scope["body"])
         if _LAST in headers and not exchange.streamed:
             raise RequestError(f"{_LAST} needs stream to be true", _LAST)
         # A request that is refused must not disturb the one that has the key.
         if found := await self._journal.find(key):
             _check(found[0], request)
             _counts_in(headers.get(_LAST), len(found[0].checkpoint.choices))
+            del found  # it may be large, and is read again below
         if self._runtime.stopped:
             raise UnavailableError(self._runtime.stopped)
         async with self._holding(key) as holder, AsyncExitStack() as stack:
@@ -63,7 +72,7 @@ class Resumptions:
                 _check(entry, request)
                 stack.enter_context(self._journal.keeping(chunk))
                 exchange.rename(entry.reply_id, entry.created)
-                images = images_in(exchange.requests[0].messages)
+                images = await anyio.to_thread.run_sync(images_in, exchange.requests[0].messages)
                 opening = self._runtime.replay(
                     entry.checkpoint, images, one_token_deltas=True, caller=caller
                 )
@@ -76,6 +85,7 @@ class Resumptions:
                     exchange.requests, one_token_deltas=True, caller=caller
                 )
                 stream = await stack.enter_async_context(opening)
+                _check_repeats(stream.plans)
                 entry = Entry(request, exchange.reply_id, exchange.created, stream.captured())
                 chunk = await self._journal.begin(key, entry)
                 stack.enter_context(self._journal.keeping(chunk))
@@ -121,30 +131,42 @@ class _Journalled(Delivery):
     ) -> None:
         super().__init__(stream)
         self._journal, self._chunk, self._endings = journal, chunk, endings
-        self._counts = [0] * (len(stream.read) + 1)
-        self._had = _counts_in(last, len(stream.read))
+        self._counts = [0] * (len(stream.transcript) + 1)
+        self._had = _counts_in(last, len(stream.transcript))
+        self._numbers = list(map(str, self._had))
 
-    def earlier(self) -> list[Delta]:
-        return [delta for deltas in self.stream.read for delta in deltas]
+    async def keep(self, outputs: list[Output]) -> None:
+        if outputs:
+            await self._journal.append(self._chunk, outputs)
 
-    async def keep(self, events: list[Delta | Done]) -> None:
-        if deltas := [event for event in events if isinstance(event, Delta)]:
-            await self._journal.append(self._chunk, deltas)
-
-    def framed(self, choice: int | None, events: Iterable[bytes]) -> Iterator[bytes]:
+    def framed(self, choice: int | None, events: Iterable[Event]) -> Iterator[bytes]:
         counter = -1 if choice is None else choice
         for event in events:
             self._counts[counter] += 1
+            is_new, start = self._counts[counter] > self._had[counter], next(event)
+            if is_new:
+                self._numbers[counter] = str(self._counts[counter])
             # A client that had everything still gets the last event, to know that it has.
-            if self._counts[counter] > self._had[counter] or event.startswith(self._endings):
-                counts = map(max, self._counts, self._had)
-                yield f"id: {'.'.join(map(str, counts))}\n".encode() + event
+            if is_new or start.startswith(self._endings):
+                yield f"id: {'.'.join(self._numbers)}\n".encode() + start
+                yield from event
+        yield b""  # so that a long run of events that aren't sent is cut into batches too
 
 
 def _counts_in(last: str | None, choices: int) -> list[int]:
-    if last is not None and not re.fullmatch(r"[0-9]{1,10}" + r"\.[0-9]{1,10}" * choices, last):
+    if last is not None and not re.fullmatch(rf"[0-9]{{1,10}}(\.[0-9]{{1,10}}){{{choices}}}", last):
         raise RequestError(f"{_LAST} is not the id of one of this reply's events", _LAST)
     return list(map(int, last.split("."))) if last else [0] * (choices + 1)
+
+
+def _check_repeats(plans: list[Plan]) -> None:
+    """The journal stores what a request's prompts share once for each of them."""
+    if plans[1:] and len(encoded(replace(plans[0], prompt=()))) * len(plans) > _MOST_REPEATED:
+        problem = (
+            f"with an {_KEY}, the prompts times the size of all else, such as a prediction or a "
+            f"grammar, can be {_MOST_REPEATED} bytes; send fewer prompts in a request"
+        )
+        raise RequestError(f"prompt: {problem}", "prompt")
 
 
 def _key(headers: Headers, caller: Caller) -> bytes:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stepfuse.actors.types import Choice, Delta, ToolCall
+from stepfuse.actors.output import Output
+from stepfuse.actors.types import ToolCall
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -36,12 +37,10 @@ _NO_CALL = ToolCall(-1)
 class Sections:
     def __init__(self) -> None:
         self.all: list[Section] = []
-        self.last: Delta | Choice | None = None
+        self.last: Output | None = None
         """The part with the finish reason, once that has come."""
 
-    def feed(
-        self, part: Delta | Choice
-    ) -> Iterator[tuple[Literal["open", "more", "close"], Section]]:
+    def feed(self, part: Output) -> Iterator[tuple[Literal["open", "more", "close"], Section]]:
         """At `more`, the section's last part is the new one."""
         pieces: list[tuple[Kind, ToolCall, str]] = [
             ("reasoning", _NO_CALL, part.reasoning),

@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from stepfuse.actors.hints import dropped
+from stepfuse.actors.output import Output
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Choice, Delta, Done, Request, Result, ToolCall
+from stepfuse.actors.types import Done, Request, ToolCall, Usage
 from stepfuse.api.http.bodies import check_generation_prompt, reasoning_budget, template_variables
+from stepfuse.api.http.encoding import Event
 from stepfuse.api.openai.envelope import Envelope, scored
 from stepfuse.api.openai.fields import Body, decode
 from stepfuse.config.errors import RequestError
@@ -60,15 +62,15 @@ class ChatExchange(Envelope):
             )
         ]
 
-    def begin(self, stream: Stream) -> Iterator[bytes]:
+    def begin(self, stream: Stream) -> Iterator[Event]:
         for index in range(stream.plans[0].n):
             yield self._delta(index, {"role": "assistant", "content": ""})
 
-    def events(self, event: Delta | Done) -> Iterator[bytes]:
+    def events(self, event: Output | Done) -> Iterator[Event]:
         if isinstance(event, Done):
             yield from self.ending(event.usage)
             return
-        if (said := _said(event)) or event.logprobs:
+        if (said := _said(event, numbered=True)) or event.logprobs:
             sources = {"token_sources": event.sources} if self._with_sources else {}
             yield self._delta(
                 event.choice, said or {"content": ""}, logprobs=self._logprobs(event), **sources
@@ -77,39 +79,39 @@ class ChatExchange(Envelope):
             self.finished.add(event.choice)
             yield self._delta(event.choice, {}, finish_reason=event.finish_reason)
 
-    def keep_alive(self, replayable: bool) -> bytes:
+    def keep_alive(self, replayable: bool) -> Event:
         return self._delta(self.unfinished, {})
 
-    def whole(self, result: Result) -> Any:
-        choices = [
+    def whole(self, choices: Iterator[Output], usage: Usage) -> Any:
+        worded = (
             {
-                "index": index,
+                "index": choice.choice,
                 "message": {
                     "role": "assistant",
                     "content": None if choice.tool_calls else "",
                     "refusal": None,
                 }
-                | _said(choice),
+                | _said(choice, numbered=False),
                 "logprobs": self._logprobs(choice),
                 "finish_reason": choice.finish_reason,
             }
-            for index, choice in enumerate(result.choices)
-        ]
-        return self.reply(choices, result.usage)
+            for choice in choices
+        )
+        return self.reply(worded, usage)
 
-    def _delta(self, index: int, delta: dict[str, Any], **rest: Any) -> bytes:
+    def _delta(self, index: int, delta: dict[str, Any], **rest: Any) -> Event:
         return self.chunk(
             {"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | rest
         )
 
-    def _logprobs(self, part: Delta | Choice) -> dict[str, Any] | None:
+    def _logprobs(self, part: Output) -> dict[str, Any] | None:
         if not self._with_logprobs:
             return None
-        return {"content": list(map(scored, part.logprobs)), "refusal": None}
+        return {"content": scored(part.logprobs, self.vocabulary), "refusal": None}
 
 
-def _said(part: Delta | Choice) -> dict[str, Any]:
-    calls = [_call(call, numbered=isinstance(part, Delta)) for call in part.tool_calls]
+def _said(part: Output, numbered: bool) -> dict[str, Any]:
+    calls = [_call(call, numbered) for call in part.tool_calls]
     said = {"reasoning_content": part.reasoning, "content": part.text, "tool_calls": calls}
     return {key: value for key, value in said.items() if value}
 

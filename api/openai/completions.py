@@ -1,12 +1,17 @@
 """`/v1/completions`."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from stepfuse.actors.chat.filters import utf8_decoder
+from stepfuse.actors.output import Output
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Choice, Delta, Done, Request, Result, TokenLogprob
+from stepfuse.actors.types import Done, Request, TokenLogprob, Usage
+from stepfuse.actors.vocabulary import Vocabulary
+from stepfuse.api.http.encoding import Event
 from stepfuse.api.openai.envelope import Envelope
 from stepfuse.api.openai.fields import Body, decode
 from stepfuse.config.errors import RequestError
@@ -43,21 +48,18 @@ class CompletionExchange(Envelope):
             )
             for prompt in prompts
         ]
-        self._body, self._vocabulary = body, runtime.model_info.vocabulary
+        self._body = body
         self._writers: list[_Writer] = []
 
-    def begin(self, stream: Stream) -> Iterator[bytes]:
+    def begin(self, stream: Stream) -> Iterator[Event]:
         for request, plan in zip(self.requests, stream.plans, strict=True):
-            given = request.prompt
-            text = given if isinstance(given, str) else self._vocabulary.decode(plan.prompt)
-            first = self._vocabulary.describe(plan.prompt[0], 0.0)
-            for _ in range(plan.n):
-                self._writers.append(_Writer(len(self._writers), text, first, self._body))
+            prompt = _Prompt(request.prompt, plan.prompt, self.vocabulary)
+            self._writers += (_Writer(prompt, self.vocabulary, self._body) for _ in range(plan.n))
         if len(self._writers) > 1:  # clients expect choices to first appear in order
             for index in range(len(self._writers)):
                 yield self._empty(index)
 
-    def events(self, event: Delta | Done) -> Iterator[bytes]:
+    def events(self, event: Output | Done) -> Iterator[Event]:
         if isinstance(event, Done):
             yield from self.ending(event.usage)
             return
@@ -67,59 +69,76 @@ class CompletionExchange(Envelope):
         if choice["text"] or choice["logprobs"] or event.finish_reason:
             yield self.chunk(choice)
 
-    def keep_alive(self, replayable: bool) -> bytes:
+    def keep_alive(self, replayable: bool) -> Event:
         return self._empty(self.unfinished)
 
-    def _empty(self, index: int) -> bytes:
+    def _empty(self, index: int) -> Event:
         return self.chunk({"index": index, "text": "", "logprobs": None, "finish_reason": None})
 
-    def whole(self, result: Result) -> Any:
-        pairs = zip(self._writers, result.choices, strict=True)
-        return self.reply([writer.write(choice) for writer, choice in pairs], result.usage)
+    def whole(self, choices: Iterator[Output], usage: Usage) -> Any:
+        return self.reply((self._writers[own.choice].write(own) for own in choices), usage)
+
+
+class _Prompt:
+    """One prompt, for all of its choices."""
+
+    def __init__(self, given: object, tokens: tuple[int, ...], vocabulary: Vocabulary) -> None:
+        self.tokens, self._given, self._vocabulary = tokens, given, vocabulary
+
+    def text(self) -> str:
+        return self._given if isinstance(self._given, str) else self._vocabulary.decode(self.tokens)
+
+    @cached_property
+    def length(self) -> int:
+        return len(self.text())
+
+    def offsets(self) -> Iterator[int]:
+        """A tokenizer may add a BOS or a space that the prompt lacks, and those take no room."""
+        prompt, decoder, at = self.text(), utf8_decoder(), 0
+        for token in self.tokens:
+            yield at
+            entry = self._vocabulary.describe(token, 0.0)
+            text = decoder.decode(entry.bytes) if entry.bytes else entry.text
+            if not prompt.startswith(text, at):
+                text = text.removeprefix(" ") if entry.bytes else ""
+            at = min(at + len(text), len(prompt))
 
 
 class _Writer:
     """Words one choice, at once or piece by piece. Offsets count from the start of the prompt."""
 
-    def __init__(self, index: int, prompt: str, first: TokenLogprob, body: _CompletionBody) -> None:
-        self._index, self._prompt, self._first = index, prompt, first
+    def __init__(self, prompt: _Prompt, vocabulary: Vocabulary, body: _CompletionBody) -> None:
+        self._prompt, self._vocabulary = prompt, vocabulary
         self._echo, self._with_logprobs = body.echo, body.logprobs is not None
-        self._offset = len(prompt)
+        self._written = 0
         self._decoder = utf8_decoder()
 
-    def write(self, part: Delta | Choice) -> dict[str, Any]:
+    def write(self, part: Output) -> dict[str, Any]:
         echo, self._echo = self._echo, False
         return {
-            "index": self._index,
-            "text": self._prompt * echo + part.text,
+            "index": part.choice,
+            "text": self._prompt.text() + part.text if echo else part.text,
             "logprobs": self._logprobs(part, echo) if self._with_logprobs else None,
             "finish_reason": part.finish_reason,
         }
 
-    def _logprobs(self, part: Delta | Choice, echo: bool) -> dict[str, Any]:
-        echoed = [self._first, *part.prompt_logprobs] * echo
-        offsets = self._prompt_offsets(echoed)
-        for entry in part.logprobs:
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(entry.bytes))
-        entries = [*echoed, *part.logprobs]
-        scored = entries[echo:]  # nothing comes before a prompt's first token
+    def _logprobs(self, part: Output, echo: bool) -> dict[str, Any]:
+        """Each list is made only as it is written, since a long prompt's are very large."""
+        describe, offsets = self._vocabulary.describe, []
+        for token in part.logprobs.tokens():
+            offsets.append(self._prompt.length + self._written)
+            self._written += len(self._decoder.decode(self._vocabulary.bytes[token]))
+        tokens = chain(self._prompt.tokens if echo else (), part.logprobs.tokens())
+        unscored = [None] * echo  # nothing comes before a prompt's first token
+        values = chain(unscored, part.prompt_logprobs.values(), part.logprobs.values())
+        tops = (_top(describe(*each)) for each in chain(part.prompt_logprobs, part.logprobs))
         return {
-            "tokens": [entry.text for entry in entries],
-            "token_logprobs": [None] * echo + [entry.logprob for entry in scored],
-            "top_logprobs": [None] * echo
-            + [{other.text: other.logprob for other in (*entry.top, entry)} for entry in scored],
-            "text_offset": offsets,
+            "tokens": (describe(token, 0.0).text for token in tokens),
+            "token_logprobs": values,
+            "top_logprobs": chain(unscored, tops),
+            "text_offset": chain(self._prompt.offsets() if echo else (), offsets),
         }
 
-    def _prompt_offsets(self, entries: list[TokenLogprob]) -> list[int]:
-        """A tokenizer may add a BOS or a space that the prompt lacks, and those take no room."""
-        decoder = utf8_decoder()
-        offsets, at = [], 0
-        for entry in entries:
-            offsets.append(at)
-            text = decoder.decode(entry.bytes) if entry.bytes else entry.text
-            if not self._prompt.startswith(text, at):
-                text = text.removeprefix(" ") if entry.bytes else ""
-            at = min(at + len(text), len(self._prompt))
-        return offsets
+
+def _top(entry: TokenLogprob) -> dict[str, float]:
+    return {other.text: other.logprob for other in (*entry.top, entry)}

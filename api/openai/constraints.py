@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, choice_grammar, json_grammar, lark_grammar
+from stepfuse.actors.json_size import json_size
 from stepfuse.api.http.bodies import unsupported
 from stepfuse.config.errors import RequestError
 
@@ -51,6 +52,8 @@ def _openai(value: Any) -> Grammar | None:
 def _vllm(kind: str, value: Any, field: str) -> Grammar:
     match kind:
         case "json":
+            if isinstance(value, str) and (excess := json_size(value.encode()).excess):
+                raise RequestError(f"{field}: the schema has {excess}", field, "grammar_limit")
             try:
                 schema = json.loads(value) if isinstance(value, str) else value
             except (ValueError, RecursionError) as error:

@@ -1,15 +1,17 @@
 """The parts of a reply that chat and text completions share."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
+from stepfuse.actors.output import Logprobs
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import TokenLogprob, Usage
+from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.api.http.bodies import check_model
+from stepfuse.api.http.encoding import Event, data
 from stepfuse.api.http.errors import openai_error
-from stepfuse.api.http.replies import data
 from stepfuse.api.openai.fields import Body
 from stepfuse.config.errors import StepfuseError
 
@@ -19,7 +21,7 @@ class Envelope:
 
     def __init__(self, body: Body, reply_id: str, runtime: Runtime, kinds: tuple[str, str]) -> None:
         """`kinds` has the `object` of a whole reply and that of a chunk."""
-        self.streamed = body.stream
+        self.streamed, self.vocabulary = body.stream, runtime.model_info.vocabulary
         self.names: dict[str, str] = {}
         self.finished: set[int] = set()
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -41,20 +43,20 @@ class Envelope:
         """The first choice that hasn't ended."""
         return next(index for index in count() if index not in self.finished)
 
-    def chunk(self, choice: dict[str, Any]) -> bytes:
+    def chunk(self, choice: dict[str, Any]) -> Event:
         return data(
             self._head | {"choices": [choice]} | ({"usage": None} if self._with_usage else {})
         )
 
-    def ending(self, usage: Usage) -> Iterator[bytes]:
+    def ending(self, usage: Usage) -> Iterator[Event]:
         if self._with_usage:
             yield data(self.reply([], usage))
-        yield b"data: [DONE]\n\n"
+        yield iter([b"data: [DONE]\n\n"])
 
-    def failure(self, error: StepfuseError) -> bytes:
+    def failure(self, error: StepfuseError) -> Event:
         return data(openai_error(error))
 
-    def reply(self, choices: list[dict[str, Any]], usage: Usage) -> dict[str, Any]:
+    def reply(self, choices: Iterable[dict[str, Any]], usage: Usage) -> dict[str, Any]:
         counts = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -75,8 +77,12 @@ def execution(usage: Usage) -> dict[str, int]:
     return {name: getattr(usage, name) for name in names}
 
 
-def scored(logprob: TokenLogprob) -> dict[str, Any]:
+def scored(logprobs: Logprobs, vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
+    """Words each entry only as it is written."""
+
     def entry(own: TokenLogprob) -> dict[str, Any]:
         return {"token": own.text, "logprob": own.logprob, "bytes": list(own.bytes)}
 
-    return entry(logprob) | {"top_logprobs": list(map(entry, logprob.top))}
+    for logprob in logprobs:
+        described = vocabulary.describe(*logprob)
+        yield entry(described) | {"top_logprobs": list(map(entry, described.top))}

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
 
+from stepfuse.actors.output import Logprobs, Output
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Choice, Delta, Done, Request, Result, ToolCall, Usage
+from stepfuse.actors.types import Done, Request, ToolCall, Usage
+from stepfuse.api.http.encoding import Event, named
 from stepfuse.api.http.errors import openai_error
-from stepfuse.api.http.replies import named
 from stepfuse.api.http.sections import Section, Sections
 from stepfuse.api.openai.envelope import execution, scored
 from stepfuse.api.openai.items import decode
@@ -36,22 +38,23 @@ class ResponseExchange:
         self.requests: Sequence[Request] = [request]
         self._sections, self._number = Sections(), -1
         self._inputs: dict[int, InputReader] = {}
-        self._logprobs: list[dict[str, Any]] = []
-        self._logprobs_sent = 0
+        self._vocabulary = runtime.model_info.vocabulary
+        self._logprobs, self._unsent_logprobs = Logprobs(), Logprobs()
         self.rename(f"resp_{request_id}", int(time.time()))
 
     def rename(self, reply_id: str, created: int) -> None:
         self.reply_id, self.created = reply_id, created
 
-    def begin(self, stream: Stream) -> Iterator[bytes]:
+    def begin(self, stream: Stream) -> Iterator[Event]:
         for name in ("created", "in_progress"):
             yield self._event(name, response=self._response(None))
 
-    def events(self, event: Delta | Done) -> Iterator[bytes]:
+    def events(self, event: Output | Done) -> Iterator[Event]:
         if isinstance(event, Done):
             response = self._response(event.usage)
             yield self._event(response["status"], response=response)
             return
+        self._unsent_logprobs.extend(event.logprobs)
         for change, section in self._fed(event):
             _, stem, key = self._words(section)
             in_parts = section.kind != "call"
@@ -62,13 +65,16 @@ class ResponseExchange:
                 item |= {"content": []} if in_parts else {}
                 yield self._event("output_item.added", output_index=section.index, item=item)
                 if in_parts:
-                    yield self._event("content_part.added", **place, part=self._part(section, []))
+                    yield self._event(
+                        "content_part.added", **place, part=self._part(section, Logprobs())
+                    )
             elif change == "more" and stem:
-                fresh = self._scores(section, self._logprobs_sent)
-                self._logprobs_sent += len(fresh.get("logprobs", ()))
+                fresh = self._scores(section, self._unsent_logprobs)
+                if fresh and self._unsent_logprobs:
+                    self._unsent_logprobs = Logprobs()
                 yield self._event(f"{stem}.delta", **place, delta=section.parts[-1], **fresh)
             elif change == "close":
-                extras = self._scores(section, 0) if in_parts else self._name(section)
+                extras = self._scores(section, self._logprobs) if in_parts else self._name(section)
                 if stem:
                     yield self._event(f"{stem}.done", **place, **{key: section.text}, **extras)
                 if in_parts:
@@ -77,25 +83,26 @@ class ResponseExchange:
                 item = self._item(section, self._status(section))
                 yield self._event("output_item.done", output_index=section.index, item=item)
 
-    def keep_alive(self, replayable: bool) -> bytes:
+    def keep_alive(self, replayable: bool) -> Event:
         self._number -= replayable  # it repeats the last event's number
         return self._event("in_progress", response=self._response(None) | {"output": []})
 
-    def failure(self, error: StepfuseError) -> bytes:
+    def failure(self, error: StepfuseError) -> Iterator[bytes]:
         """Some clients look for a failed response, and the official ones for an `error` key."""
         body = openai_error(error)
         problem = {"code": "server_error", "message": body["error"]["message"]}
         response = self._response(None) | {"status": "failed", "error": problem}
-        return self._event("failed", response=response) + named(
-            "error", sequence_number=self._number + 1, param=None, **problem, **body
+        return chain(
+            self._event("failed", response=response),
+            named("error", sequence_number=self._number + 1, param=None, **problem, **body),
         )
 
-    def whole(self, result: Result) -> Any:
-        list(self._fed(result))
-        return self._response(result.usage)
+    def whole(self, choices: Iterator[Output], usage: Usage) -> Any:
+        list(self._fed(next(choices)))
+        return self._response(usage)
 
-    def _fed(self, part: Delta | Choice) -> Iterator[tuple[str, Section]]:
-        self._logprobs += map(scored, part.logprobs)
+    def _fed(self, part: Output) -> Iterator[tuple[str, Section]]:
+        self._logprobs.extend(part.logprobs)
         calls = tuple(map(self._with_plain_input, part.tool_calls))
         return self._sections.feed(replace(part, tool_calls=calls) if calls else part)
 
@@ -112,7 +119,7 @@ class ResponseExchange:
         tool = self._tools[section.call.name]
         return {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
 
-    def _event(self, name: str, /, **fields: Any) -> bytes:
+    def _event(self, name: str, /, **fields: Any) -> Event:
         self._number += 1
         return named(f"response.{name}", sequence_number=self._number, **fields)
 
@@ -156,12 +163,16 @@ class ResponseExchange:
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
 
-    def _part(self, section: Section, logprobs: list[dict[str, Any]]) -> dict[str, Any]:
+    def _part(self, section: Section, logprobs: Logprobs) -> dict[str, Any]:
         part: dict[str, Any] = {"type": _WORDS[section.kind][1], "text": section.text}
-        return part | ({"annotations": [], "logprobs": logprobs} if section.kind == "text" else {})
+        if section.kind == "text":
+            part["annotations"] = []
+        return part | self._scores(section, logprobs)
 
-    def _scores(self, section: Section, start: int) -> dict[str, Any]:
-        return {"logprobs": self._logprobs[start:]} if section.kind == "text" else {}
+    def _scores(self, section: Section, logprobs: Logprobs) -> dict[str, Any]:
+        if section.kind != "text":
+            return {}
+        return {"logprobs": scored(logprobs, self._vocabulary) if logprobs else []}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -20,6 +20,8 @@ class Device(NamedTuple):
     """A shorter cached prefix costs more to copy than to compute."""
     token_cost: float
     """The time that a token usually adds to a small forward, as a share of its fixed time."""
+    encoder_patches: int = 4096
+    """The most that go through a layer of a vision encoder at once."""
     longest_padded: float = math.inf
     """Past this many keys, padding a row's attention costs more than another call does."""
     fused_queries: float = math.inf
@@ -40,6 +42,7 @@ DEVICES = {
         short=256,
         min_hit=1,
         token_cost=0.12,
+        encoder_patches=256,
         longest_padded=512,
         builds_per_shape=False,
     ),
@@ -50,6 +53,7 @@ DEVICES = {
         short=4096,
         min_hit=32,
         token_cost=0.005,
+        encoder_patches=16384,
         fused_queries=2,
         quantised_attention=False,
     ),

@@ -76,7 +76,7 @@ def _assemble(
     model, vocabulary = models[0], models[0].vocabulary
     composition, layers = _composition(models, settings, backend)
     with reading.watching_files(reading.read_encoder):
-        encoder = VisionEncoder(folder, model.dtype) if sighted else None
+        encoder = VisionEncoder(folder, model.dtype, device.encoder_patches) if sighted else None
     loaded: list[placement.Loaded] = []
     for each, own in zip(models, layers, strict=True):
         if own:

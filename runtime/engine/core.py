@@ -13,6 +13,7 @@ from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.cache.staged import StagedStore
 from stepfuse.runtime.engine.drafting import SCOPE, DraftState
+from stepfuse.runtime.engine.encoding import ImageQueue
 from stepfuse.runtime.engine.messages import (
     Answer,
     Close,
@@ -47,6 +48,7 @@ class Engine:
         self.target, self.memory = workers[0], memory
         self._workers, self._drafter = workers, workers[1] if workers[1:] else None
         self._composition, self._backend, self._encoder = composition, backend, encoder
+        self._images = encoder and ImageQueue(encoder, self.target.scheduler)
         self._drafts: dict[int, DraftState] = {}
         self._drafts_in_turn, self._last_rows = 0, 1
         self._last = self.target
@@ -62,19 +64,22 @@ class Engine:
         for row_id, message in messages:
             if (at_once := self._receive(row_id, message)) is not None:
                 self._answers[row_id] = at_once
+        for row, reason in self._images.advance() if self._images else ():
+            self.target.scheduler.set_step(row, None)
+            self._answers[row.id] = Failure(f"an image couldn't be encoded: {reason}")
         self._last = worker = self._next_worker()
         stalled = False
         try:
             if not worker.run_round(self._answer if worker is self.target else self._answer_draft):
                 worker.set_aside_paused()
-                if not (stalled := worker.scheduler.loading):
+                if not ((stalled := worker.scheduler.loading) or worker.scheduler.encoding):
                     self._give_up(worker, worker.involved[:1], "it doesn't fit in memory.kv_budget")
         except Exception as error:
             self._recover(error, worker)
-        forwards = self.target.forwards
+        forwards, prefills = self.target.forwards, self.target.prefills
         self._last_rows = len(forwards[-1]) if forwards else self._last_rows
         for each in self._workers:
-            each.forwards = []
+            each.forwards, each.prefills = [], {}
         answers, awaited, self._answers, self._awaited = self._answers, self._awaited, {}, []
         return Report(
             answers=answers,
@@ -83,6 +88,7 @@ class Engine:
             stats=self.stats(),
             costs=self._costs(),
             forwards=forwards,
+            prefills=prefills,
         )
 
     def launch(self) -> None:
@@ -97,7 +103,7 @@ class Engine:
         scheduler = self.target.scheduler
         return EngineStats(
             rows=len(self.target.rows),
-            queued_rows=min(scheduler.queued, len(scheduler.runnable)),
+            queued_rows=min(scheduler.queued, len(scheduler.runnable)) + len(scheduler.unasked),
             kv_bytes=self.memory.budget.used,
             cached_prefixes=len(self.memory.prefixes),
             preemptions=scheduler.preemptions,

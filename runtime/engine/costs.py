@@ -44,6 +44,10 @@ class ChunkSizer:
 
     def __init__(self, most: int, decode: CostModel) -> None:
         self.most, self._decode = most, decode
+        self.most_logits = max(most // 2, 1)
+        """For scored tokens, and for proposals. Each has logits as wide as the vocabulary."""
+        self.most_in_steps = max(most, 1024)
+        """For proposals, jumps and masked spans, none of which can be cut into chunks."""
         self._token_seconds: deque[float] = deque(maxlen=2)
 
     def clear(self) -> None:
@@ -55,9 +59,12 @@ class ChunkSizer:
 
     def size(self, most: int, beside_decode: bool) -> int:
         """One slow chunk changes nothing, since it may have been compiling."""
-        if len(self._token_seconds) < 2:
-            return most
+        fixed, slope = self._decode.line() or (0, 0)
+        known = list(self._token_seconds)
+        if len(known) < 2:
+            if not (beside_decode and slope):
+                return most
+            known.append(slope)  # until chunks have been timed, decode steps give a guess
         seconds, multiple = self._BESIDE_DECODE if beside_decode else self._ALONE
-        fixed, _ = self._decode.line() or (0, 0)
-        tokens = max(seconds, multiple * fixed) / max(min(self._token_seconds), 1e-9)
+        tokens = max(seconds, multiple * fixed) / max(min(known), 1e-9)
         return min(max(int(tokens) // self._STEP, 1) * self._STEP, most)

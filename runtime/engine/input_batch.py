@@ -47,7 +47,9 @@ class _Slot:
     index: int
     open: Open
     noise_name: bytes
-    penalties: Penalties | None
+    has_penalties: bool
+    penalties: Penalties | None = None
+    """Made for its first draw, when its prompt has come."""
     version: tuple[int, int] = (-1, -1)
     """Of the sequence and of the pools, when its block tables were copied."""
 
@@ -72,9 +74,8 @@ class InputBatch:
             self._add_slots()
         index, sampling = self._free.pop(), opening.sampling
         self._dials[index] = dials_of(sampling)
-        penalties = Penalties(sampling, opening.prompt_length) if has_penalties(sampling) else None
         name = noise_name(opening.seed, opening.choice)
-        self._slots[sequence] = _Slot(index, opening, name, penalties)
+        self._slots[sequence] = _Slot(index, opening, name, has_penalties(sampling))
 
     def remove(self, sequence: Sequence) -> None:
         if slot := self._slots.pop(sequence, None):
@@ -173,9 +174,12 @@ def _adjustments(draws: list[Draw], slots: list[_Slot]) -> dict[int, Adjustments
     found = {}
     last: tuple[Sequence, Penalties] | None = None
     for at, (draw, slot) in enumerate(zip(draws, slots, strict=True)):
-        if not (penalties := slot.penalties):
+        if not slot.has_penalties:
             continue
-        sequence, tokens = draw.sequence, draw.sequence.tokens
+        sequence, tokens, length = draw.sequence, draw.sequence.tokens, slot.open.prompt_length
+        penalties = slot.penalties = slot.penalties or Penalties(
+            slot.open.sampling, length, tokens[: min(length, sequence.settled)]
+        )
         penalties.extend(tokens[penalties.length : sequence.settled])
         if last and last[0] is sequence:
             penalties = last[1]  # a row's draws come in order, so each goes on from the last

@@ -1,13 +1,14 @@
 """The messages between request actors and the engine. They hold plain values only."""
 
 import sys
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.models.files import Context
 from stepfuse.runtime.models.images import ImageInput
-from stepfuse.runtime.sampling.types import Logprob, Sampling
+from stepfuse.runtime.sampling.types import Logprob, Logprobs, Sampling
 
 MAX_PROPOSED = 64
 
@@ -57,7 +58,7 @@ class MaskedSpan(Struct, frozen=True, kw_only=True):
 
 
 class Step(Message, frozen=True, kw_only=True):
-    known: tuple[int, ...]
+    known: Sequence[int]
     """Tokens that aren't in the KV yet. They are never verified."""
     proposed: tuple[int, ...] = ()
     """Tokens that are kept as far as they equal the model's own samples."""
@@ -107,7 +108,7 @@ class Outcome(Message, frozen=True, kw_only=True):
     tokens: tuple[int, ...]
     """The accepted proposals and one more token, which is not in the KV yet."""
     logprobs: tuple[Logprob, ...]
-    known_logprobs: tuple[Logprob, ...]
+    known_logprobs: Logprobs
     rejected: bool
     rejected_at: int
     """The number of proposals that were accepted."""
@@ -168,6 +169,15 @@ class Share(Struct, frozen=True, gc=False, array_like=True):
     prefilling: bool
 
 
+class Prefill(Struct, frozen=True, gc=False):
+    """How far a row has come with the tokens that it must compute before it samples."""
+
+    began: float
+    """When the engine first worked on the row, by `time.monotonic`."""
+    done: int
+    total: int
+
+
 class Report(Struct, frozen=True, kw_only=True):
     """What one round of the engine did."""
 
@@ -179,6 +189,7 @@ class Report(Struct, frozen=True, kw_only=True):
     stats: EngineStats
     costs: Costs
     forwards: list[list[Share]]
+    prefills: dict[int, Prefill]
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

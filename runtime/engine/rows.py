@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from stepfuse.runtime.cache.manager import Sequence
 from stepfuse.runtime.engine.messages import MaskedSpan, Open, Share, Step
-from stepfuse.runtime.sampling.types import Logprob
+from stepfuse.runtime.sampling.types import Logprobs
 
 # A row this close to caught up, past its prompt, counts as decoding.
 _DECODE_SPAN = 64
@@ -36,8 +36,12 @@ class Row:
     logits: Logits | None = None
     """They wait to be sampled. Without a step, they are those that follow `guess`."""
     guess: int = 0
-    scored: list[Logprob] = field(default_factory=list)
+    scored: Logprobs = field(default_factory=Logprobs)
     cached: int | None = None
+    began: float | None = None
+    """When the engine first worked on it."""
+    passed_over: int = 0
+    """For how many forwards in a row its step of several tokens found no room."""
     answered: bool = False
     retry_alone: bool = False
     """It was in a forward that failed, and runs alone until it is answered."""
@@ -102,6 +106,17 @@ class Work(Struct, frozen=True, gc=False):
     """Its one token is the sample that the row is still waiting for."""
 
     @property
+    def size(self) -> int:
+        return self.known + (len(self.row.uncommitted) if self.completes and not self.ahead else 0)
+
+    @property
+    def wanted(self) -> int:
+        """How many of its positions need logits. It holds until its forward is built."""
+        row = self.row
+        if row.masked_span and self.completes:
+            return len(row.masked_span.masked)
+        return min(max(row.sequence.length + self.size - row.first_wanted, 0), self.size)
+
+    @property
     def share(self) -> Share:
-        uncommitted = len(self.row.uncommitted) if self.completes and not self.ahead else 0
-        return Share(self.row.id, self.known, uncommitted, self.prefilling)
+        return Share(self.row.id, self.known, self.size - self.known, self.prefilling)

@@ -14,7 +14,7 @@ from stepfuse.runtime.engine.revealing import revealed
 from stepfuse.runtime.engine.rows import Logits, Row
 from stepfuse.runtime.sampling.arrays import OnDevice
 from stepfuse.runtime.sampling.sampler import Sampler
-from stepfuse.runtime.sampling.types import Logprob
+from stepfuse.runtime.sampling.types import NO_LOGPROBS, Logprob
 
 
 class Sampled(Struct, frozen=True, gc=False):
@@ -52,7 +52,8 @@ class Samples:
             self._parts.append((row, part.size, len(own)))
             draws += own
             if (top := row.open.sampling.logprobs) is not None:
-                known = row.sequence.tokens[row.first_wanted + 1 :][: part.size - len(own)]
+                start = row.first_wanted + 1
+                known = row.sequence.tokens[start : start + part.size - len(own)]
                 scored.update(enumerate(known, first))
                 logged += range(first, first + part.size)
                 tops += [top] * part.size
@@ -68,18 +69,23 @@ class Samples:
         # A NaN anywhere in a row's last hidden state reaches every one of its logits.
         self._is_nan = xp.isnan(logits[:, 0])
         arrays.start(self.tokens, self._is_nan)
-        self._logprobs: Callable[[], list[Logprob]] = list
+        self._logprobs: list[Callable[[], list[Logprob]]] = []
         if logged:
             tokens = self.tokens
             if scored:
                 tokens = arrays.ints([scored.get(at, 0) for at in range(first)])
                 if sampled:
                     tokens[arrays.ints(sampled)] = self.tokens
-            self._logprobs = sampler.logprobs(pick(logits, logged), pick(tokens, logged), tops)
+            size = max(arrays.slice_elements // logits.shape[1], 1)
+            for at in range(0, len(logged), size):
+                some, own_tops = logged[at : at + size], tops[at : at + size]
+                started = sampler.logprobs(pick(logits, some), pick(tokens, some), own_tops)
+                self._logprobs.append(started)
 
     def collect(self) -> Iterator[Sampled]:
         """Waits for the device."""
-        is_nan, tokens, logprobs = self._is_nan.tolist(), self.tokens.tolist(), self._logprobs()
+        is_nan, tokens = self._is_nan.tolist(), self.tokens.tolist()
+        logprobs = [logprob for finish in self._logprobs for logprob in finish()]
         at = sampled = logged = 0
         for row, count, draws in self._parts:
             own = 0 if row.open.sampling.logprobs is None else count
@@ -111,7 +117,7 @@ def verify(row: Row, samples: list[int], logprobs: list[Logprob], continues: boo
         tokens=tuple(samples),
         logprobs=tuple(logprobs),
         revealed=tuple(places),
-        known_logprobs=tuple(row.scored),
+        known_logprobs=row.scored or NO_LOGPROBS,
         rejected=accepted < len(proposed),
         rejected_at=accepted,
         draft_catchup_token=proposed[-1] if 0 < accepted == len(proposed) else None,

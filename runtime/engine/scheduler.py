@@ -1,7 +1,7 @@
 """Decides which rows share the next forward, and how many tokens each brings. No MLX here."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Container
 from itertools import islice
 
 from stepfuse.config.presets import Composition
@@ -10,6 +10,7 @@ from stepfuse.runtime.engine.costs import ChunkSizer
 from stepfuse.runtime.engine.messages import Step
 from stepfuse.runtime.engine.queue import FairQueue
 from stepfuse.runtime.engine.rows import Row, Work
+from stepfuse.runtime.models.images import ImageInput, overlaps
 
 
 class _MustPreempt(Exception):
@@ -34,12 +35,18 @@ class Scheduler:
         """How many rows had a step and no part in the last forward."""
         self.loading = False
         """Whether a row was left out of the last plan because it waits for the disk cache."""
+        self.encoding: list[Row] = []
+        """The rows that were left out of it because they wait for the vision encoder."""
         self.runnable: set[Row] = set()
         """The rows that have a step."""
+        self.unasked: set[Row] = set()
+        """The rows that have yet to get their first step."""
         self.started: dict[Row, None] = {}
         """The rows that hold KV."""
         self.rivals: Scheduler | None = None
         """Another model's rows, which are the first to give up their memory."""
+        self.is_encoded: Callable[[ImageInput], bool] = lambda _: True
+        """A row waits until this holds for the images in its next chunk."""
         self._composition, self._memory, self._row_chunk = composition, memory, row_chunk
         self._queue = FairQueue()
         self._placed: list[Row] | None = None
@@ -48,6 +55,7 @@ class Scheduler:
 
     def add(self, row: Row) -> None:
         self._queue.add(row)
+        self.unasked.add(row)
 
     def remove(self, row: Row) -> None:
         self.set_step(row, None)
@@ -56,6 +64,7 @@ class Scheduler:
 
     def set_step(self, row: Row, step: Step | None) -> None:
         row.step, self._placed = step, None
+        self.unasked.discard(row)
         if step:
             self.runnable.add(row)
         else:
@@ -93,13 +102,21 @@ class Scheduler:
         ahead = (stop - sequence.length for stop in (self.border, *sequence.snapshot_lengths))
         return min([count, *(gap for gap in ahead if gap > 0)])
 
+    def next_images(self, row: Row) -> list[ImageInput]:
+        """Returns the images that a row which holds KV may bring to its next forward."""
+        start, most = (
+            row.sequence.length,
+            max(self.chunks.most, self._composition.mixed_token_budget),
+        )
+        return [image for image, _, _ in overlaps(row.open.images, start, start + most)]
+
     def _plan(self, ahead: Container[Row] | None) -> list[Work]:
         placed, memory = self.placed(), self._memory
         if starting := [row.sequence for row in placed if not row.sequence.entries]:
             memory.expect(starting)
         decode: list[Work] = []
         prompts: list[Row] = []
-        full = self.loading = False
+        full, self.loading, self.encoding = False, False, []
         sampled = 0
         for at, row in enumerate(placed):
             sequence = row.sequence
@@ -116,16 +133,18 @@ class Scheduler:
             end = len(sequence.tokens) + len(row.uncommitted)
             if not self._reserve(row, end, placed, at, may_preempt=ahead is None):
                 full = True
+            elif row.open.images and not all(map(self.is_encoded, self.next_images(row))):
+                self.encoding.append(row)
             elif row.prefilling:
                 prompts.append(row)
             else:
                 decode.append(self._work(row, sequence.behind, prefilling=False))
-        if work := self._with_prompts(decode, prompts):
+        if work := self._with_prompts(self._within_budget(decode), prompts):
             self.queued = len(self.runnable) - len(work) - sampled
         return work
 
     def _should_wait(self, row: Row, decode: list[Work], prompts: list[Row]) -> bool:
-        busy = [*(work.row for work in decode if not work.ahead), *prompts]
+        busy = [*(work.row for work in decode if not work.ahead), *prompts, *self.encoding]
         if self._memory.should_wait(row.sequence, row.reusable, [each.sequence for each in busy]):
             return True
         loading = self._memory.is_loading(row.sequence, row.reusable)
@@ -156,6 +175,21 @@ class Scheduler:
         rows = [*later, *(row for row in self.started if row not in have_places)]
         return next(((self, row) for row in reversed(rows) if row.sequence.entries), None)
 
+    def _within_budget(self, decode: list[Work]) -> list[Work]:
+        """Steps of several tokens take time and logits, so too many take turns. One always goes."""
+        if not (wide := [work for work in decode if work.size > 1]):
+            return decode
+        tokens = self.chunks.size(self.chunks.most_in_steps, beside_decode=True)
+        logits, left_out = self.chunks.most_logits, set()
+        for at, work in enumerate(sorted(wide, key=lambda work: -work.row.passed_over)):
+            more_tokens, more_logits = work.size - 1, max(work.wanted - 1, 0)
+            if at and (more_tokens > tokens or more_logits > logits):
+                work.row.passed_over += 1
+                left_out.add(work.row)
+            else:
+                work.row.passed_over, tokens, logits = 0, tokens - more_tokens, logits - more_logits
+        return [work for work in decode if work.row not in left_out]
+
     def _with_prompts(self, decode: list[Work], prompts: list[Row]) -> list[Work]:
         composition, beside_decode = self._composition, bool(decode)
         if decode and prompts and not composition.mixed_prefill:
@@ -181,11 +215,14 @@ class Scheduler:
         urgent.sort(key=lambda row: row.sequence.behind)
         in_turn = list(firsts.values())[self._turn % len(firsts)]
         shares: Counter[Row] = Counter()
+        logits = self.chunks.most_logits
         for row, most in [(in_turn, budget // 2), *((row, budget) for row in urgent + prompts)]:
             wanted = row.sequence.behind - self._composition.prefill_tail_split
-            if (more := min(min(wanted, self._row_chunk) - shares[row], most, budget)) > 0:
+            unscored = max(row.first_wanted - row.sequence.length - shares[row], 0)
+            most = min(most, budget, unscored + logits if row.step and row.step.score else most)
+            if (more := min(min(wanted, self._row_chunk) - shares[row], most)) > 0:
                 shares[row] += more
-                budget -= more
+                budget, logits = budget - more, max(logits - max(more - unscored, 0), 0)
         return shares
 
     def _work(self, row: Row, known: int, prefilling: bool) -> Work:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.engine.costs import CostModel
 from stepfuse.runtime.engine.input_batch import Span
-from stepfuse.runtime.engine.messages import Failure, Outcome, Share, Step
+from stepfuse.runtime.engine.messages import Failure, Outcome, Prefill, Share, Step
 from stepfuse.runtime.engine.rows import Logits, Row, Work
 from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.engine.samples import Sampled, Samples, verify
@@ -19,6 +19,7 @@ from stepfuse.runtime.engine.scheduler import Scheduler
 from stepfuse.runtime.models.images import stamp
 from stepfuse.runtime.sampling.arrays import OnDevice
 from stepfuse.runtime.sampling.sampler import Sampler
+from stepfuse.runtime.sampling.types import Logprobs
 
 OnAnswer = Callable[[Row, Outcome | Failure], None]
 _FEW_ROWS = 16
@@ -54,6 +55,8 @@ class ModelWorker:
         self.totals: Counter[str] = Counter()
         self.forwards: list[list[Share]] = []
         """Each forward that was built since the engine last took this list."""
+        self.prefills: dict[int, Prefill] = {}
+        """Likewise, the progress of rows that have begun or are prefilling."""
         self.involved: list[Row] = []
         """The rows that may be at fault if a call raises."""
         self._memory, self._sampler, self._arrays = memory, sampler, arrays
@@ -197,6 +200,8 @@ class ModelWorker:
         for item, span in zip(work, spans, strict=True):
             if not item.ahead:
                 span.sequence.length += item.known
+            if item.prefilling or not item.row.answered:
+                self._note_progress(item.row)
             if span.wanted:
                 logits[item.row] = Logits(batch, at, span.wanted, item.completes)
                 at += span.wanted
@@ -210,6 +215,10 @@ class ModelWorker:
         )
         arrays = [output.early, output.effects, batch]
         return _Launch(arrays, logits, len(indices), any(item.prefilling for item in work))
+
+    def _note_progress(self, row: Row) -> None:
+        row.began = row.began or time.monotonic()
+        self.prefills[row.id] = Prefill(row.began, row.sequence.length, len(row.sequence.tokens))
 
     def _tokens(self, samples: Samples | None, known: list[int], indices: list[int]) -> mx.array:
         if not samples or len(known) == len(indices):
@@ -249,13 +258,15 @@ class ModelWorker:
         step, sequence = row.step, row.sequence
         assert step
         if scored := len(logprobs) and len(logprobs) - len(tokens):
-            row.scored += logprobs[:scored]
+            row.scored.extend(Logprobs(logprobs[:scored]))
         if not tokens:
             return
         row.given += 1
         continues = row.given < row.granted and tokens[0] not in step.until
         outcome = verify(row, tokens, logprobs[scored:], continues)
-        row.logits, row.guess, row.scored, row.retry_alone = following, tokens[0], [], False
+        row.logits, row.guess, row.retry_alone = following, tokens[0], False
+        if outcome.known_logprobs:
+            row.scored = Logprobs()
         if continues:
             sequence.tokens.append(tokens[0])
             sequence.length += following is not None
@@ -301,7 +312,5 @@ def _span_of(work: Work) -> tuple[Span, list[int]]:
     if tokens and min(tokens) < 0:  # an image's, which have no embedding
         tokens = [max(token, 0) for token in tokens]
     tokens += row.uncommitted if work.completes else ()
-    if row.masked_span and work.completes:
-        return Span(sequence, len(tokens), len(row.masked_span.masked), row.masked_span), tokens
-    wanted = min(max(sequence.length + len(tokens) - row.first_wanted, 0), len(tokens))
-    return Span(sequence, len(tokens), wanted), tokens
+    masked_span = row.masked_span if work.completes else None
+    return Span(sequence, len(tokens), work.wanted, masked_span), tokens

@@ -1,7 +1,7 @@
 """Where images lie among a row's tokens, and what that does to its positions. No MLX here."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import shake_128
 from typing import NamedTuple
 
@@ -17,7 +17,8 @@ class ImageInput(NamedTuple):
     size: int
     grid: tuple[int, int] | None
     """Its height and width in tokens, if those give their positions."""
-    pixels: np.ndarray
+    pixels: Callable[[], np.ndarray]
+    """Reads them back. A request's images can take far more memory than their tokens."""
 
 
 Placed = Sequence[tuple[int, ImageInput]]

@@ -1,7 +1,9 @@
 """Loads a vision model's text part as one of mlx-lm's, and its vision encoder from mlx-vlm."""
 
 import re
+import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +15,7 @@ from stepfuse.config.errors import ModelError
 from stepfuse.runtime.backends.cpu.linear import pack_layers
 from stepfuse.runtime.models.files import read_json
 from stepfuse.runtime.models.images import ImageInput
+from stepfuse.runtime.models.slicing import Slicer, Slices
 
 TEXT_MODELS = {
     "idefics3": "llama",
@@ -84,9 +87,10 @@ def why_no_images(folder: Path) -> str | None:
 
 
 class VisionEncoder:
-    """Encodes images, and remembers the most recent."""
+    """Encodes images a slice at a time, and remembers the most recent."""
 
-    def __init__(self, folder: Path, dtype: mx.Dtype) -> None:
+    def __init__(self, folder: Path, dtype: mx.Dtype, patches: int) -> None:
+        """`patches` is how many the device takes through a layer in a few milliseconds."""
         from mlx_vlm.utils import load_model
 
         try:
@@ -96,23 +100,42 @@ class VisionEncoder:
         del model["language_model"]  # never read
         pack_layers(model, dtype)
         model.set_dtype(dtype)
-        self.encoded = 0
-        self._model, self._dtype = model, dtype
+        self.encoded = self._cached_bytes = 0
+        self._model, self._dtype, self._slicer = model, dtype, Slicer(model, patches)
+        self._begun: dict[str, Slices] = {}
         self._cache: OrderedDict[str, mx.array] = OrderedDict()
 
     def features(self, image: ImageInput) -> mx.array:
         """`[tokens, 1 + extra, hidden]`: embeddings, and what some add after the first layers."""
-        if image.hash not in self._cache:
-            self._cache[image.hash] = self._encode(image).astype(self._dtype)
-            mx.eval(self._cache[image.hash])
-            self.encoded += 1
         self._cache.move_to_end(image.hash)
-        while len(self._cache) > 1 and sum(a.nbytes for a in self._cache.values()) > _CACHED_BYTES:
-            self._cache.popitem(last=False)
         return self._cache[image.hash]
 
+    def has(self, image: ImageInput) -> bool:
+        return image.hash in self._cache
+
+    def keep(self, wanted: Sequence[ImageInput]) -> None:
+        """Drops all work on other images, and the oldest of their features that don't fit."""
+        hashes = {image.hash for image in wanted}
+        self._begun = {key: own for key, own in self._begun.items() if key in hashes}
+        for key in list(self._cache)[:-1] if self._cached_bytes > _CACHED_BYTES else ():
+            if self._cached_bytes > _CACHED_BYTES and key not in hashes:
+                self._cached_bytes -= self._cache.pop(key).nbytes
+
+    def advance(self, image: ImageInput, deadline: float) -> None:
+        """Computes a slice of it, and more until `time.monotonic` reaches the deadline."""
+        slices = self._begun.pop(image.hash, None)
+        slices = slices or self._slicer.build(lambda: self._encode(image).astype(self._dtype))
+        while slices:
+            mx.eval(arrays := slices.popleft())
+            if slices and time.monotonic() >= deadline:
+                self._begun[image.hash] = slices
+                return
+        self._cache[image.hash] = arrays[0]
+        self._cached_bytes += arrays[0].nbytes
+        self.encoded += 1
+
     def _encode(self, image: ImageInput) -> mx.array:
-        model, pixels = self._model, mx.array(image.pixels).astype(self._dtype)
+        model, pixels = self._model, mx.array(image.pixels()).astype(self._dtype)
         if not image.grid:
             side = pixels.shape[1] // model.config.vision_config.patch_size
             everywhere = mx.ones((1, side, side), mx.bool_)

@@ -16,6 +16,8 @@ _CACHED_ELEMENTS = 2**14
 
 class OnDevice:
     xp: Any = mx
+    slice_elements = 2**25
+    """How many logits to rank at once. That takes about 30 bytes for each."""
 
     def view(self, array: mx.array) -> Any:
         return array
@@ -40,6 +42,7 @@ class OnDevice:
 
 class OnHost(OnDevice):
     xp: Any = np
+    slice_elements = 2**19
 
     def view(self, array: mx.array) -> Any:
         wide = array.astype(mx.float32)

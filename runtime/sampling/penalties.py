@@ -1,6 +1,6 @@
 """Keeps a row's penalties and logit bias up to date, one token at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -25,21 +25,27 @@ def has_penalties(sampling: Sampling) -> bool:
 class Penalties:
     """Repetition counts the prompt and the output. Presence and frequency count the output."""
 
-    def __init__(self, sampling: Sampling, prompt_length: int) -> None:
-        self.length = 0
+    def __init__(self, sampling: Sampling, prompt_length: int, prompt: Sequence[int]) -> None:
+        """`prompt` is as much of it as is settled."""
+        self.length = len(prompt)
         """How many of the row's tokens it has seen."""
-        self._sampling, self._prompt_length = sampling, prompt_length
+        self._sampling, self._prompt_length, bias = sampling, prompt_length, sampling.logit_bias
+        repeated = np.asarray(prompt if sampling.repetition_penalty != 1 else (), np.int32)
+        repeated = repeated[repeated >= 0]  # negative ids stand for an image
+        biased = np.fromiter(bias, np.int32, len(bias))
+        self._first_ids = np.flatnonzero(np.bincount(np.concatenate([repeated, biased])))
+        """The prompt's and the bias's, in order. There may be many, so they are in no dict."""
+        self._ids, self._size = self._first_ids.astype(np.int32), len(self._first_ids)
+        self._changes = np.tile(np.array([1, 0], np.float32), (self._size, 1))
+        self._changes[np.isin(self._ids, repeated), 0] = sampling.repetition_penalty
+        self._changes[self._ids.searchsorted(biased), 1] = list(bias.values())
         self._places: dict[int, int] = {}
         self._counts: dict[int, int] = {}
-        self._ids, self._changes = np.zeros(0, np.int32), np.zeros((0, 2), np.float32)
-        for token, bias in sampling.logit_bias.items():
-            at = self._place(token)
-            self._changes[at, 1] = bias
 
     @property
     def adjustments(self) -> Adjustments:
         """Views, which the next `extend` changes."""
-        return Adjustments(self._ids[: len(self._places)], self._changes[: len(self._places)])
+        return Adjustments(self._ids[: self._size], self._changes[: self._size])
 
     def extend(self, tokens: Iterable[int]) -> None:
         sampling = self._sampling
@@ -47,7 +53,7 @@ class Penalties:
             self.length += 1
             is_output = self.length > self._prompt_length
             if token < 0 or not (is_output or sampling.repetition_penalty != 1):
-                continue  # negative ids stand for an image
+                continue
             at = self._place(token)
             self._changes[at, 0] = sampling.repetition_penalty
             if is_output:
@@ -64,10 +70,14 @@ class Penalties:
         return other
 
     def _place(self, token: int) -> int:
-        if (at := self._places.get(token)) is None:
-            self._places[token] = at = len(self._places)
+        if (at := self._places.get(token)) is not None:
+            return at
+        at = int(self._first_ids.searchsorted(token))
+        if at == len(self._first_ids) or self._first_ids[at] != token:
+            at, self._size = self._size, self._size + 1
             if at == len(self._ids):
-                self._ids = np.resize(self._ids, 2 * at + 64)
+                self._ids = np.resize(self._ids, at + at // 4 + 64)
                 self._changes = np.resize(self._changes, (len(self._ids), 2))
             self._ids[at], self._changes[at] = token, (1, 0)
+        self._places[token] = at
         return at

@@ -20,7 +20,7 @@ async def test_the_first_token_and_the_end_never_wait(tiny, monkeypatch, grammar
         runtime.batch._pacer._release()
         async with runtime.stream(request) as stream:
             groups = []
-            while not stream.queue.closed or stream.queue.deltas:
+            while not stream.queue.closed or stream.queue.outputs:
                 await stream.queue.wait()
                 groups.append([token for delta in stream.waiting() for token in delta.tokens])
     assert [len(group) for group in groups if group] == [1, 19]

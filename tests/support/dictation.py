@@ -12,7 +12,7 @@ from stepfuse.actors.chat.template import Template
 from stepfuse.actors.grammar.masks import allows
 from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.actors.inputs.compiling import PromptCompiler
-from stepfuse.actors.inputs.planning import plan
+from stepfuse.actors.inputs.planning import plans
 from stepfuse.actors.output import joined_calls
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.presets import resolve
@@ -55,7 +55,8 @@ class Dictation:
             self.model_info, grammars, anyio.CapacityLimiter(1), None
         )
         request = Request(**{"messages": ASK} | fields)
-        return await self._compiler.compile(plan(request, self.model_info, 0, {}, [])[0], None, [])
+        planned, _ = plans([request], self.model_info, [0], {}, [[]])
+        return (await self._compiler.compile(planned, [None], [[]]))[0]
 
     async def read(self, *texts, **fields):
         """The reply's reasoning, content and calls. No token spans two of the texts."""

@@ -15,6 +15,7 @@ from stepfuse.runtime.sampling.arrays import OnHost
 
 class CpuBackend(Backend):
     arrays = OnHost()
+    spare_bytes = 2**25
     tolerance = 1e-3
 
     def default_dtype(self, stored_as_float16: bool) -> mx.Dtype:

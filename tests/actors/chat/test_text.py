@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepfuse import ConfigError, Request, RequestError
-from stepfuse.actors.chat.filters import StopMatcher
+from stepfuse.actors.chat.filters import StopMatcher, Stops
 from stepfuse.actors.chat.parser import ReplyParser
 from stepfuse.actors.grammar.markers import Stage
 from stepfuse.actors.grammar.state import GrammarState, Rules, Stages
+from stepfuse.actors.grammar.turns import Turns
 from stepfuse.actors.vocabulary import Vocabulary
 from support.models import CONTROLS, EOS, VOCABULARY, byte_level, sentencepiece
 from support.serving import opened
@@ -24,8 +25,9 @@ def test_every_byte_has_its_token(make):
 
 def content(vocabulary, tokens):
     stages = Stages(Stage.CONTENT, {}, False, (), ())
-    rules = Rules(vocabulary, stages, frozenset(), frozenset(), 0, None, None, None, False, (), {})
-    state, parser = GrammarState(rules), ReplyParser(rules, (), vocabulary.adds_space, None)
+    none = frozenset()
+    rules = Rules(vocabulary, stages, none, none, 0, None, None, None, False, (), {}, Turns())
+    state, parser = GrammarState(rules), ReplyParser(rules, Stops(()), vocabulary.adds_space, None)
     return "".join(parser.feed(state.advance(token))[1] for token in tokens) + parser.flush([])[1]
 
 
@@ -53,7 +55,7 @@ def test_a_stop_cuts_the_same_wherever_the_pieces_fall(pieces, stops):
     for end in range(len(whole), 0, -1):
         if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
             want = whole[: end - max(map(len, ending))]
-    reply, got = StopMatcher(stops), ""
+    reply, got = StopMatcher(Stops(stops)), ""
     for piece in pieces:
         got += "" if reply.matched else reply.feed(piece)
     assert got + reply.flush() == want

@@ -10,9 +10,14 @@ from msgspec.structs import replace
 from PIL import Image, ImageDraw
 
 from stepfuse import Request, RequestError
+from stepfuse.actors import spool
 from stepfuse.actors.inputs import image_sources
 from stepfuse.config.settings import MediaSettings
+from stepfuse.runtime.backends import startup
+from stepfuse.runtime.engine import encoding
+from stepfuse.runtime.models import slicing, vision
 from stepfuse.runtime.models.files import locate
+from stepfuse.runtime.models.vision import VisionEncoder
 from support.serving import assert_same, opened, serving
 from support.sight import QWEN, asking, data_url, encoded, noise, reference, write_qwen
 
@@ -47,6 +52,63 @@ async def test_qwen_vl_equals_mlx_vlm_in_chunks_beside_other_rows(qwen, kind):
         length, tokens, logprobs = reference(qwen[kind], messages, images, 10)
         assert (result.usage.prompt_tokens, result.tokens) == (length, tokens)
         assert [entry.logprob for entry in result.logprobs] == pytest.approx(logprobs, abs=2e-3)
+
+
+@pytest.mark.parametrize("kind", list(QWEN))
+async def test_a_stream_goes_on_between_the_slices_of_an_image(qwen, kind, monkeypatch):
+    device = startup.start()._replace(encoder_patches=1)
+    monkeypatch.setattr(startup, "start", lambda: device)
+    monkeypatch.setattr(encoding, "SECONDS_A_ROUND", 0)
+    monkeypatch.setattr(slicing, "_WORK_A_PATCH", 2**16)
+    monkeypatch.setattr(slicing, "_SCORES_A_PATCH", 2**8)
+    forwards, advance = [], VisionEncoder.advance
+    async with opened(qwen[kind]) as runtime:
+
+        def noted(*arguments):
+            forwards.append(runtime.batch._engine.target.totals["forwards"])
+            advance(*arguments)
+
+        monkeypatch.setattr(VisionEncoder, "advance", noted)
+        endless = Request(prompt="The river", ignore_eos=True)
+        async with runtime.stream(endless) as beside:
+            reading = asyncio.ensure_future(beside.result())
+            result = await runtime.generate(Request(messages=asking(WIDE, "What?"), **GREEDY))
+            reading.cancel()
+    assert len(set(forwards)) > 10
+    _, tokens, logprobs = reference(qwen[kind], asking(WIDE, "What?"), [WIDE], 10)
+    assert result.tokens == tokens
+    assert [entry.logprob for entry in result.logprobs] == pytest.approx(logprobs, abs=2e-3)
+
+
+async def test_an_image_that_fails_in_the_encoder_fails_only_its_request(qwen, monkeypatch):
+    encode = VisionEncoder._encode
+    monkeypatch.setattr(
+        VisionEncoder,
+        "_encode",
+        lambda own, image: encode(own, image) if image.size > 10 else 1 / 0,
+    )
+    async with opened(qwen["qwen2_vl"]) as runtime:
+        tall, wide = await asyncio.gather(
+            *(
+                runtime.generate(Request(messages=asking(own), n=2, **GREEDY))
+                for own in (TALL, WIDE)
+            ),
+            return_exceptions=True,
+        )
+    assert "an image couldn't be encoded" in str(tall)
+    assert wide.tokens == reference(qwen["qwen2_vl"], asking(WIDE), [WIDE], 10)[1]
+
+
+async def test_images_are_right_when_neither_pixels_nor_features_fit_in_memory(qwen, monkeypatch):
+    monkeypatch.setattr(spool, "_MEMORY_BYTES", 1)
+    monkeypatch.setattr(vision, "_CACHED_BYTES", 1)
+    orders = [(WIDE, TALL), (TALL, noise(2, 84, 84), WIDE)]
+    async with opened(qwen["qwen2_vl"]) as runtime:
+        got = await asyncio.gather(
+            *(runtime.generate(Request(messages=asking(*own), **GREEDY)) for own in orders)
+        )
+    for result, own in zip(got, orders, strict=True):
+        assert result.tokens == reference(qwen["qwen2_vl"], asking(*own), list(own), 10)[1]
 
 
 async def test_smolvlm_describes_a_picture_as_mlx_vlm_does():

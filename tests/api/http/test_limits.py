@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepfuse import RequestError
+from stepfuse.actors.json_size import MAX_DEPTH
 from stepfuse.api.http import bodies
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.worker import ModelWorker
@@ -54,6 +55,8 @@ def is_held(server, client):
         ({"metadata": json.loads("[" * 128 + "]" * 128)}, 400, "nested"),
         ({"metadata": [0] * 2**21}, 413, "JSON values"),
         ({"messages": HELLO * 16385}, 400, "messages"),
+        ({"metadata": [[]] * 2**19}, 413, "JSON objects, arrays and strings"),
+        ({"messages": [{"role": "user", "content": "a" * 2**22}]}, 400, "4194304 characters"),
         ({"n": 129}, 400, "n"),
         ({"n": 17}, 400, "server.limits.queue"),
         ({"stop": ["a"] * 257}, 400, "stop"),
@@ -86,7 +89,7 @@ def test_depth_is_measured_outside_strings(value):
         inner = own.values() if isinstance(own, dict) else own
         return 0 if isinstance(own, str) else 1 + max(map(depth, inner), default=0)
 
-    spare, text = bodies.MAX_DEPTH - depth(value), json.dumps(value).encode()
+    spare, text = MAX_DEPTH - depth(value), json.dumps(value).encode()
     assert bodies.decoded_size(b"[" * spare + text + b"]" * spare) > len(text)
     with pytest.raises(RequestError, match="nested"):
         bodies.decoded_size(b"[" * (spare + 1) + text + b"]" * (spare + 1))

@@ -38,7 +38,7 @@ def test_a_hit_stops_before_the_first_scored_token(tiny, layout):
         cold = driver.ask(driver.open(60, logprobs=0), prompt, score=59)
         warm = driver.ask(driver.open(60, logprobs=0), prompt, score=10)
         assert warm.cached == 49
-        want = [entry.logprob for entry in cold.known_logprobs[-10:]]
+        want = [entry.logprob for entry in cold.known_logprobs][-10:]
         assert [entry.logprob for entry in warm.known_logprobs] == pytest.approx(want, abs=1e-4)
 
 

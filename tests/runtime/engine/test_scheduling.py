@@ -175,3 +175,33 @@ def test_a_late_row_holds_up_no_other(tiny):
         assert driver.tick().keys() == {late, free}
         assert driver.report.awaited == [late]
         assert [driver.tick().keys() for _ in range(9)] == [{free}] * 9
+
+
+def test_rows_with_many_proposals_take_turns_and_a_plain_row_never_waits(tiny):
+    with driving(tiny(), {"composition.max_rows": 64}) as driver:
+        plain, *wide = rows = [driver.start([5, 6]) for _ in range(49)]
+        driver.settle()
+        most, answered = driver.engine.target.scheduler.chunks.most_logits, Counter()
+        waiting = rows
+        for _ in range(48):
+            for row in waiting:
+                driver.send(row, [7], proposed=() if row == plain else (8,) * 64)
+            waiting = list(driver.tick())
+            answered.update(waiting)
+            (forward,) = driver.report.forwards
+            assert 64 <= sum(share.uncommitted for share in forward) <= most
+    assert answered[plain] == 48
+    assert max(answered[row] for row in wide) - min(answered[row] for row in wide) <= 1
+
+
+def test_a_forward_scores_only_so_many_of_its_prompts_tokens(tiny):
+    with driving(tiny()) as driver:
+        most = driver.engine.target.scheduler.chunks.most_logits
+        for seed in range(2):
+            row = driver.open(3 * most, logprobs=0)
+            driver.send(row, tokens_for(seed, 3 * most), score=3 * most - 1)
+        answers = {}
+        while len(answers) < 2:
+            answers |= driver.tick()
+            assert all(sum(s.known for s in own) <= most for own in driver.report.forwards)
+    assert [len(each.known_logprobs) for each in answers.values()] == [3 * most - 1] * 2

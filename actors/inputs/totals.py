@@ -1,0 +1,41 @@
+"""Adds up what a request's prompts and choices would hold, and refuses one that is too large."""
+
+from collections import Counter
+
+from stepfuse.actors.limits import MAX_BIASES, MAX_CHOICE_TOKENS, MAX_PROMPT_LOGPROBS, MAX_TOKENS
+from stepfuse.actors.plan import Plan
+from stepfuse.config.errors import RequestError
+
+_REMEDY = "send fewer prompts or choices in a request"
+
+
+class Totals:
+    """One prompt that fits the context is never too many tokens."""
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._sums: Counter[str] = Counter()
+
+    def add(self, plan: Plan, field: str) -> None:
+        tokens, sums = len(plan.prompt) + len(plan.suffix), self._sums
+        scored = tokens * (1 + (plan.sampling.logprobs or 0)) if plan.score_prompt else 0
+        sums.update(
+            tokens=tokens,
+            choice_tokens=tokens * plan.n,
+            logprobs=scored * plan.n,
+            biases=len(plan.sampling.logit_bias) * plan.n,
+        )
+        check_tokens(sums["tokens"], self._context, field)
+        if sums["choice_tokens"] > (most := max(MAX_CHOICE_TOKENS, self._context)):
+            raise RequestError(f"n: the prompts' tokens times n can be {most}; {_REMEDY}", "n")
+        if sums["logprobs"] > MAX_PROMPT_LOGPROBS:
+            problem = f"a request can have {MAX_PROMPT_LOGPROBS} of its prompts, with alternatives"
+            raise RequestError(f"logprobs: {problem}; ask for fewer, or {_REMEDY}", "logprobs")
+        if sums["biases"] > MAX_BIASES:
+            problem = f"its entries times the choices can be {MAX_BIASES}; {_REMEDY}"
+            raise RequestError(f"logit_bias: {problem}", "logit_bias")
+
+
+def check_tokens(total: int, context: int, field: str) -> None:
+    if total > (most := max(MAX_TOKENS, context)):
+        raise RequestError(f"{field}: a request's prompts can have {most} tokens in all", field)

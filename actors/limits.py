@@ -1,0 +1,18 @@
+"""The fixed limits on a request's size. They bound its time on the event loop, and its memory."""
+
+MAX_MESSAGES = 2**14
+MAX_TOKENS = 2**21
+"""In all of a request's prompts. They are Python objects, of about 40 bytes each."""
+MAX_CHOICE_TOKENS = 2**23
+"""The same, with a prompt counted once for each choice, which has its own copies in arrays."""
+MAX_PROMPT_LOGPROBS = 2**22
+"""With their alternatives, over all choices. They are held until a prompt's last is known."""
+MAX_PREDICTION = 2**19
+"""In characters."""
+MAX_BIASES = 2**20
+"""Entries of `logit_bias`, counted once for each choice."""
+
+
+def max_characters(context: int) -> int:
+    """For one prompt's text. A token of prose or code has about four."""
+    return max(2**22, 8 * context)
