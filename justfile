@@ -50,6 +50,10 @@ cluster *arguments:
 soak seconds="600":
     cd tests && python -m support.soak {{ seconds }}
 
+# Each route's largest inputs beside a live stream: its longest gap, and the server's growth.
+heavy *words:
+    cd tests && python -m support.heavy {{ words }}
+
 # For a new kind of machine, such as a Mac: parity with mlx-lm, the matrix, and then the benchmark.
 verify:
     pytest tests/runtime/models/test_parity.py tests/runtime/backends/test_attention.py tests/runtime/sampling/test_sampler.py \

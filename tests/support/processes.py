@@ -12,11 +12,11 @@ STEPFUSE = [sys.executable, "-m", "stepfuse"]
 
 
 @contextmanager
-def served(model, *settings, program=STEPFUSE):
+def served(model, *settings, program=STEPFUSE, **options):
     """The process, and a client for it."""
     settings = ("server.keep_alive_seconds=600", *settings)  # as in `serving`
     command = [*program, "serve", model, "--port", "0", *(f"--set={each}" for each in settings)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             urls = (re.search(r"http://[\d.:]+", line) for line in process.stderr)
             url = next(filter(None, urls))[0]
