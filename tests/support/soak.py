@@ -8,6 +8,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -20,10 +22,12 @@ startup.import_mlx_lm()
 from support.adapters import write_adapter  # noqa: E402
 from support.families import tool  # noqa: E402
 from support.models import tokens_for, write_model  # noqa: E402
-from support.processes import served  # noqa: E402
+from support.probed import probed  # noqa: E402
 from support.serving import metrics_of, wait_until  # noqa: E402
 
 LONGEST_REQUEST = 240
+# Worker threads and SQLite's cursors come and go, by about a third of this.
+MOST_BYTES_KEPT = 40_000
 FEATURES = [
     {},
     {"n": 3},
@@ -138,8 +142,34 @@ async def storm(port, clients, seconds, seed, timeout):
     return tally
 
 
-def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4), idle=IDLE_SECONDS):
-    """The first share of the time fills the caches. Memory must not grow much after it."""
+def check_nothing_is_kept(port, call, settle, timeout, count):
+    """Sends the same requests twice. The second time must leave no more memory in use than
+    the first. This finds a leak far too small to show in the process's size."""
+
+    async def repeat():
+        async def client(first):
+            for seed in range(first, count, 4):
+                manner = ("whole", "streamed", "streamed", "bad body")[seed // 4 % 4]
+                await visit(port, random.Random(seed), manner, timeout)
+
+        await asyncio.gather(*map(client, range(4)))
+
+    sizes = [call("live_bytes")]
+    for _ in range(2):
+        asyncio.run(repeat())
+        settle()
+        sizes.append(call("live_bytes"))
+    kept = sizes[2] - sizes[1]
+    print(f"{count} more requests left {kept} bytes behind.")
+    assert kept < MOST_BYTES_KEPT, f"a leak: {count} requests left {kept} bytes behind"
+
+
+@contextmanager
+def soaked(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4), idle=IDLE_SECONDS):
+    """The first share of the time fills the caches. Memory must not grow much after it.
+
+    Then yields the tally, a function that checks for small leaks, and `probed`'s function.
+    """
     for name in ("model", "drafter"):
         (folder / name).mkdir()
     model, drafter = (
@@ -157,11 +187,8 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4), idle=I
         *(f"server.timeout_seconds={timeout}", 'server.api_keys=["key0", "key1", "key2"]'),
         *("server.limits.body_bytes=200000", "server.limits.queue=256"),
     ]
-    start = (
-        f"import runpy, stepfuse.runtime.engine.loop as loop; loop.IDLE_SECONDS = {idle}; "
-        "runpy.run_module('stepfuse', run_name='__main__')"
-    )
-    with served(model, *settings, program=[sys.executable, "-c", start]) as (process, http):
+    with probed(model, *settings) as (process, http, call):
+        call("set_idle_seconds", idle)
         http.headers.update({"x-api-key": "key0", "connection": "close"})
         server = psutil.Process(process.pid)
 
@@ -169,6 +196,9 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4), idle=I
             sockets, metrics = len(server.net_connections()), metrics_of(http)
             counts = {name: metrics[name,] for name in ("rows", "queued_rows", "tasks")}
             return counts | {"sockets": sockets}
+
+        def settle():
+            wait_until(lambda: time.sleep(0.2) or held() == began)
 
         def resting_size():
             time.sleep(idle + 1)  # an idle server gives its spare buffers back
@@ -185,7 +215,7 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4), idle=I
                 storm(http.base_url.port, clients, seconds * share, len(sizes), timeout)
             )
             try:
-                wait_until(lambda: time.sleep(0.2) or held() == began)
+                settle()
             finally:
                 sizes.append(resting_size())
                 print(
@@ -201,9 +231,12 @@ def soak(folder, seconds, clients=256, timeout=5, shares=(0.2, 0.4, 0.4), idle=I
         print(f"It began with {began} and {sizes[0]} MiB.")
         assert http.get("/health").status_code == 200
         assert sizes[-1] < 1.1 * sizes[1] + 32, f"memory grew: {sizes} MiB"
-        return tally
+        yield tally, partial(check_nothing_is_kept, http.base_url.port, call, settle, timeout), call
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        soak(Path(scratch), float(sys.argv[1]))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        soaked(Path(scratch), float(sys.argv[1])) as (_, check_for_leaks, _),
+    ):
+        check_for_leaks(1024)
