@@ -22,6 +22,8 @@ class Device(NamedTuple):
     """The time that a token usually adds to a small forward, as a share of its fixed time."""
     encoder_patches: int = 4096
     """The most that go through a layer of a vision encoder at once."""
+    copy_bytes: int = 2**30
+    """It copies this much KV in under a tenth of a second."""
     longest_padded: float = math.inf
     """Past this many keys, padding a row's attention costs more than another call does."""
     fused_queries: float = math.inf
@@ -43,6 +45,7 @@ DEVICES = {
         min_hit=1,
         token_cost=0.12,
         encoder_patches=256,
+        copy_bytes=2**26,
         longest_padded=512,
         builds_per_shape=False,
     ),
@@ -54,6 +57,7 @@ DEVICES = {
         min_hit=32,
         token_cost=0.005,
         encoder_patches=16384,
+        copy_bytes=2**33,
         fused_queries=2,
         quantised_attention=False,
     ),

@@ -1,5 +1,6 @@
 """Accounts for KV memory. A pool is a set of equal blocks: the slots of a slab, or pages."""
 
+import math
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -57,10 +58,14 @@ class Growth(Enum):
 @dataclass
 class Budget:
     limit: int
+    most_copied: float = math.inf
+    """Once a round has copied this many bytes of prefixes, it starts on no more of them."""
     used: int = 0
     growth: Growth = Growth.AMPLE
     resizes: int = 0
     """How often any pool has been resized, which renumbers its blocks."""
+    copied: int = 0
+    """The bytes of all prefixes that were saved or restored by copying. Pages are shared."""
 
     @property
     def free(self) -> int:

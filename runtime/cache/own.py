@@ -133,6 +133,7 @@ class OwnCaches:
 
     def restore(self, saved: Snapshot, length: int, end: int) -> None:
         self.reserve(0, max(end, saved.length))
+        self._store.budget.copied += self._store.bytes_for(saved.length)  # at its first write
         self.alone, self.length = deepcopy(saved.caches), saved.length
         self.rewind(length)
 

@@ -131,6 +131,7 @@ class Slot:
             raise NoRoom
         copy = SavedSlot(self.extract(length), self.floor, size, budget)
         budget.used += size
+        budget.copied += size
         return copy
 
     def restore(self, saved: SavedSlot, length: int, end: int) -> None:
@@ -145,6 +146,7 @@ class Slot:
         self.reserve(0, max(end, self._reach))
         kept = self.pool.width if copy.reach else length
         self.pool.storage.write(self.blocks, copy.tensors, kept)
+        self._store.budget.copied += kept * self._store.storage_spec.token_bytes
 
     def release(self) -> None:
         if self.blocks:

@@ -17,11 +17,15 @@ class PoolTensors:
         self.spec, self.paged = spec, paged
         self._layout = spec.layout * layers
 
+    @staticmethod
+    def zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+        return mx.zeros(shape, dtype)
+
     def resize(self, keep: Sequence[int], blocks: int, width: int) -> None:
         old, self.arrays = self.arrays[::-1], []
         index = mx.array(list(keep), mx.int32)
         for dim, dtype in self._layout if blocks else ():
-            array = mx.zeros((blocks, self.spec.kv_heads, width, dim), dtype)
+            array = self.zeros((blocks, self.spec.kv_heads, width, dim), dtype)
             if keep:
                 kept = old.pop()[:, :, :width]
                 kept = kept[: len(keep)] if keep[-1] == len(keep) - 1 else kept[index]

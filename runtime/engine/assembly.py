@@ -98,7 +98,8 @@ def _assemble(
     mx.clear_cache()
 
     limit = settings.memory.kv_budget
-    budget = Budget(backend.default_budget() if limit is None else byte_count(limit))
+    size = backend.default_budget() if limit is None else byte_count(limit)
+    budget = Budget(size, device.copy_bytes)
     runners = [each.runner(budget, vocabulary) for each in loaded]
     stores = [runner.stores for runner in runners]
     disk = _disk(settings.memory, model, layers[0], composition.kv)

@@ -3,6 +3,7 @@
 Only the device thread calls it.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -54,6 +55,8 @@ class Engine:
         self._last = self.target
         self._answers: dict[int, Answer] = {}
         self._awaited: list[int] = []
+        self._copied: Counter[int] = Counter()
+        """By request, the bytes that this round's closed rows have copied to the prefix cache."""
 
     @property
     def busy(self) -> bool:
@@ -61,6 +64,7 @@ class Engine:
 
     def run_round(self, messages: Iterable[tuple[int, Question]]) -> Report:
         """Takes in messages, and runs one round of one model. `launch` must follow."""
+        self._copied.clear()
         for row_id, message in messages:
             if (at_once := self._receive(row_id, message)) is not None:
                 self._answers[row_id] = at_once
@@ -138,6 +142,7 @@ class Engine:
     def close(self) -> None:
         """Ends every row, and lets the prefix cache write what it holds."""
         for row_id in list(self.target.rows):
+            self._copied.clear()  # no stream is left to hold up
             self._close(row_id)
         self.memory.close()
 
@@ -178,10 +183,15 @@ class Engine:
     def _close(self, row_id: int) -> None:
         self._drafts.pop(row_id, None)
         rows = [row for worker in self._workers if (row := worker.remove(row_id))]
+        # When many of a request's long rows end at once, only the first few are cached.
+        budget, request = self.memory.budget, rows[0].open.request
+        before, is_cached = budget.copied, self._copied[request] < budget.most_copied
         try:
             for row in reversed(rows):  # the target's prefix is the last to be evicted
-                self.memory.publish(row.sequence)
+                if is_cached:
+                    self.memory.publish(row.sequence)
                 self.memory.release(row.sequence)
+            self._copied[request] += budget.copied - before
             self.memory.relax()
         except Exception as error:
             log.error("a row's KV couldn't be cached", exc_info=error)

@@ -117,7 +117,7 @@ class Scheduler:
         decode: list[Work] = []
         prompts: list[Row] = []
         full, self.loading, self.encoding = False, False, []
-        sampled = 0
+        sampled, enough_copied = 0, memory.budget.copied + memory.budget.most_copied
         for at, row in enumerate(placed):
             sequence = row.sequence
             if row.logits:
@@ -128,7 +128,11 @@ class Scheduler:
                     sampled += 1
                 continue
             # Nothing starts ahead of a row that waits for memory, so that it can't starve.
-            if not sequence.entries and (full or self._should_wait(row, decode, prompts)):
+            if not sequence.entries and (
+                full
+                or memory.budget.copied >= enough_copied
+                or self._should_wait(row, decode, prompts)
+            ):
                 continue
             end = len(sequence.tokens) + len(row.uncommitted)
             if not self._reserve(row, end, placed, at, may_preempt=ahead is None):

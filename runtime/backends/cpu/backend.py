@@ -6,9 +6,12 @@ from typing import Any
 
 import mlx.core as mx
 
+from stepfuse.runtime.backends.attention import AttentionBackend
 from stepfuse.runtime.backends.cpu import rows
 from stepfuse.runtime.backends.cpu.linear import Panels, can_pack, pack_layers, panel_bytes
+from stepfuse.runtime.backends.cpu.tensors import LazyPoolTensors
 from stepfuse.runtime.backends.memory import FreeMemory, host_memory
+from stepfuse.runtime.backends.portable.attention import PortableAttentionBackend
 from stepfuse.runtime.backends.portable.backend import Backend, Product
 from stepfuse.runtime.sampling.arrays import OnHost
 
@@ -35,6 +38,9 @@ class CpuBackend(Backend):
 
     def softmax(self, scores: mx.array) -> mx.array:
         return rows.softmax(scores) if rows.fits(scores, 16) else super().softmax(scores)
+
+    def attention(self) -> AttentionBackend:
+        return PortableAttentionBackend(self.device, self.softmax, LazyPoolTensors)
 
     def free_memory(self) -> FreeMemory:
         return host_memory(for_loading=True)

@@ -7,7 +7,8 @@
 //   - anything else: OpenBLAS, a slice for each thread.
 //
 // A packed header with no weights asks for a function of A's rows instead: their softmax, or if it
-// is gated, silu of their first halves times their second.
+// is gated, silu of their first halves times their second. Another header asks for zeros that take
+// no memory until they are written.
 
 #include <pthread.h>
 #include <sched.h>
@@ -15,7 +16,9 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 #if defined(__AVX512F__)
 enum { LANES = 16, ROWS = 8 };
@@ -120,7 +123,7 @@ static void run(Product *p, int shares_per_thread) {
 typedef struct {
   uint64_t signature[2];
   int32_t bits;   // 32, 16 (bfloat16), or 8, 4, 2 (affine). A word holds its lane of 32 / bits vectors.
-                  // 0 for no weights
+                  // 0 for no weights, and -1 to ask for zeros
   int32_t group;  // if affine, the k that share scales and biases, which precede their codes
   int32_t gated;  // the vectors are gate and up columns, and the result is silu(gate) * up
   int32_t columns;  // a gated product that asks for twice as many gets the gate and up themselves
@@ -357,6 +360,16 @@ static void blas_columns(const Product *p, int from, int to) {
        p->beta, p->c + from, p->ldc);
 }
 
+// Whole pages go back to the kernel, which gives zeroed ones when they are first touched.
+static void clear_lazily(char *memory, size_t size) {
+  size_t page = sysconf(_SC_PAGESIZE), head = MIN(-(uintptr_t)memory % page, size);
+  size_t pages = (size - head) / page * page;
+  if (pages >= 4 << 20) madvise(memory + head, pages, MADV_HUGEPAGE);  // far fewer faults
+  if (madvise(memory + head, pages, MADV_DONTNEED)) pages = 0;
+  memset(memory, 0, head);
+  memset(memory + head + pages, 0, size - head - pages);
+}
+
 void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float alpha,
                  const float *a, int lda, const float *b, int ldb, float beta, float *c, int ldc) {
   Product p = {order, a_form, b_form, m, n, k, alpha, beta, a, b, c, lda, ldb, ldc, blas_columns};
@@ -367,6 +380,10 @@ void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float a
   } else if (linear && (long)n * k >= 4 && !memcmp(b, signature, sizeof signature)) {
     p.columns = packed_columns;
     const Header *header = (const Header *)b;
+    if (header->bits < 0) {
+      clear_lazily((char *)c, sizeof(float) * m * n);
+      return;
+    }
     if (!header->bits) p.columns = header->gated ? gated_rows : softmax_rows, p.n = m, p.m = 16;
     else if (n > header->columns) p.n = header->columns, p.halves = 1;
     run(&p, m > ROWS ? 8 : 4);

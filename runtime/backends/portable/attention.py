@@ -67,10 +67,11 @@ class _Run(NamedTuple):
 
 class PortableAttentionBackend:
     in_place = False
-    tensors = PoolTensors
 
-    def __init__(self, device: Device, softmax: Softmax) -> None:
-        self.device, self.softmax = device, softmax
+    def __init__(
+        self, device: Device, softmax: Softmax, tensors: type[PoolTensors] = PoolTensors
+    ) -> None:
+        self.device, self.softmax, self.tensors = device, softmax, tensors
 
     def plan(
         self, pools: list[PoolRows], reach: np.ndarray | None, inputs: Inputs

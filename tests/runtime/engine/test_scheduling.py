@@ -205,3 +205,17 @@ def test_a_forward_scores_only_so_many_of_its_prompts_tokens(tiny):
             answers |= driver.tick()
             assert all(sum(s.known for s in own) <= most for own in driver.report.forwards)
     assert [len(each.known_logprobs) for each in answers.values()] == [3 * most - 1] * 2
+
+
+@pytest.mark.parametrize(("requests", "cached"), [([0] * 4, 1), (range(4), 4)])
+def test_one_round_copies_only_so_much_of_a_requests_kv(tiny, requests, cached):
+    with driving(tiny(), {"composition.prefill_tail_split": False}) as driver:
+        driver.engine.memory.budget.most_copied = 1
+        prompt = tokens_for(0, 100)
+        rows = [driver.start([*prompt, 5 + at], request=own) for at, own in enumerate(requests)]
+        answered = [driver.tick() for _ in rows]
+        assert [list(own) for own in answered] == [[row] for row in rows]
+        assert [own[row].cached for row, own in zip(rows, answered, strict=True)] == [0, *[100] * 3]
+        driver.close(*rows)
+        driver.tick()
+        assert driver.stats.cached_prefixes == cached

@@ -7,10 +7,12 @@ import sys
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+import psutil
 import pytest
 
 from stepfuse.runtime.backends.cpu import blas
 from stepfuse.runtime.backends.cpu.linear import Panels
+from stepfuse.runtime.backends.cpu.tensors import LazyPoolTensors
 from stepfuse.runtime.backends.selection import current_backend
 from support.engines import ON_CUDA
 
@@ -131,3 +133,23 @@ def test_the_gated_activation(shape):
     np.testing.assert_allclose(
         wide(current_backend().activated(both)), gate / (1 + np.exp(-gate)) * up, 1e-5, 1e-25
     )
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.uint32], ids=str)
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_a_pools_zeros_are_zero_in_memory_that_was_used_before(dtype, blocks):
+    shape = (blocks, 3, 1001, 66)
+    for _ in range(3):
+        mx.eval(mx.ones(shape, dtype))
+        zeros = LazyPoolTensors.zeros(shape, dtype)
+        assert (zeros.shape, zeros.dtype) == (shape, dtype)
+        assert not zeros.any()
+
+
+def test_a_pool_takes_memory_only_where_it_is_written():
+    process = psutil.Process()
+    before, pool = process.memory_info().rss, LazyPoolTensors.zeros((64, 4, 2**14, 64), mx.float32)
+    mx.eval(pool)
+    pool[5, :, :10] = 1
+    assert pool[5, 0].sum() == 640
+    assert process.memory_info().rss - before < pool.nbytes / 10

@@ -1,0 +1,34 @@
+"""KV pools whose memory is taken only as it is written.
+
+`mx.zeros` writes every page, about a second's work for each gigabyte, and all rows wait for it.
+"""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from stepfuse.runtime.backends.cpu import blas
+from stepfuse.runtime.backends.portable.backend import trim_heap
+from stepfuse.runtime.cache.tensors import PoolTensors
+
+_LEAST_BYTES = 2**18
+_ZEROS = -1
+
+
+class LazyPoolTensors(PoolTensors):
+    def resize(self, keep: Sequence[int], blocks: int, width: int) -> None:
+        trim_heap()  # prefixes may have been evicted to make room, and a pool can't reuse theirs
+        super().resize(keep, blocks, width)
+
+    @staticmethod
+    def zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+        """MLX has no array that it leaves unwritten, except for the result of a BLAS call."""
+        rows, row_bytes = shape[0], math.prod(shape[1:]) * dtype.size
+        if blas.library is None or rows * row_bytes < _LEAST_BYTES or row_bytes % 4:
+            return mx.zeros(shape, dtype)
+        header = np.zeros(16, np.float32)
+        blas.library.stepfuse_pack(0, 0, _ZEROS, 0, 0, None, header.ctypes.data)
+        operand = mx.as_strided(mx.array(header), (4, row_bytes // 4), (1, 4))
+        return (mx.zeros((rows, 4)) @ operand).view(dtype).reshape(shape)
