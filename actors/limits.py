@@ -9,6 +9,8 @@ MAX_PROMPT_LOGPROBS = 2**22
 """With their alternatives, over all choices. They are held until a prompt's last is known."""
 MAX_PREDICTION = 2**19
 """In characters."""
+MAX_FILL = 2**18
+"""Characters in the texts of all fill rules."""
 MAX_BIASES = 2**20
 """Entries of `logit_bias`, counted once for each choice."""
 

@@ -68,6 +68,9 @@ class ImageProcessor:
                 options["do_image_splitting"] = False
             elif edge < self._images.size["longest_edge"]:
                 options["size"] = {"longest_edge": edge}
+        if self._images.do_resize:
+            edge = options.get("size", self._images.size)["longest_edge"]
+            image = _shrunk(image, edge, self._images.resample)
         # Tiles stay as bytes until each one's turn. As floats they would all be copied many times.
         out = self._images([[image]], do_rescale=False, do_normalize=False, do_pad=False, **options)
         rows, columns = (int(np.ravel(out[name])[0]) for name in ("rows", "cols"))
@@ -88,6 +91,16 @@ class ImageProcessor:
         )
         image_input = _input(out["pixel_values"], height * width, (height, width), spool)
         return PreparedImage(self.placeholder * image_input.size, [image_input])
+
+
+def _shrunk(image: Any, edge: int, resample: int) -> Any:
+    """Does the first step of the tiling processor, which would copy a large image three times."""
+    (width, height), ratio = image.size, image.width / image.height
+    if max(width, height) <= edge:
+        return image
+    short = int(edge / ratio if width >= height else edge * ratio)
+    short = max(short + short % 2, 1)
+    return image.resize((edge, short) if width >= height else (short, edge), resample)
 
 
 def _input(values: Any, size: int, grid: tuple[int, int] | None, spool: Spool) -> ImageInput:

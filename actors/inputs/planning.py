@@ -21,7 +21,7 @@ from stepfuse.actors.inputs.prompts import (
     prompt_tokens,
 )
 from stepfuse.actors.inputs.totals import Totals
-from stepfuse.actors.limits import MAX_PREDICTION
+from stepfuse.actors.limits import MAX_FILL, MAX_PREDICTION
 from stepfuse.actors.plan import FillRule, Plan, Stop
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
@@ -194,6 +194,8 @@ def _denoising(request: Request, options: _Options, model: ModelInfo) -> Denoisi
 def _fill(rules: tuple[FillRule, ...], model: ModelInfo) -> tuple[FillRule, ...]:
     if rules and not model.composition.fill:
         raise RequestError("fill needs the setting composition.fill", "fill")
+    if sum(len(rule.text) for rule in rules) > MAX_FILL:
+        raise RequestError(f"fill: the rules' texts can have {MAX_FILL} characters in all", "fill")
     vocabulary = model.vocabulary
     for at, rule in enumerate(rules):
         check_unicode(rule.after + rule.text, f"fill[{at}]")

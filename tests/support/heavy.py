@@ -17,12 +17,12 @@ from stepfuse.runtime.backends import startup
 
 startup.import_mlx_lm()
 
-from support.heavy_requests import CASES, CHAT, CONTEXT, HELLO, IMAGE_CASES  # noqa: E402
+from support.heavy_requests import CASES, CHAT, CONTEXT, HELLO, IMAGE_CASES, KV_CASES  # noqa: E402
 from support.models import SMOL, write_model  # noqa: E402
 from support.processes import served  # noqa: E402
 from support.serving import metrics_of, wait_until  # noqa: E402
 
-SETTINGS = ("composition.preset=auto", "composition.fill=true", "memory.kv_budget=1GiB")
+SETTINGS = ("composition.preset=auto", "composition.fill=true", "memory.kv_budget=4GiB")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _LIVE_ROWS, _FORWARDS_BEFORE_LEAVING = 8, 12
 
@@ -31,7 +31,9 @@ class Effect(NamedTuple):
     longest_gap: float
     """In seconds, between two of the live stream's events."""
     growth: int
-    """The server's peak in MiB over what it held before, without its KV."""
+    """The server's peak in MiB over what it held before."""
+    kv_growth: int
+    """Likewise for its KV, which is a part of that once it is written."""
 
 
 def write_small_model(folder, **changes):
@@ -85,7 +87,7 @@ def beside_a_stream(case, process, http):
         heard = len(times)
         wait_until(lambda: len(times) > heard + 1)
     gaps = (later - earlier for earlier, later in zip(times[first:], times[first + 1 :]))  # noqa: B905
-    return Effect(max(gaps), int(max(sizes) - before - (kv[-1] - kv_before)) >> 20)
+    return Effect(max(gaps), (max(sizes) - before) >> 20, int(kv[-1] - kv_before) >> 20)
 
 
 def _send(case, body, http):
@@ -119,17 +121,13 @@ def main(words):
     """Each case has a new server, which has no freed memory to use again."""
     with tempfile.TemporaryDirectory() as scratch:
         small = os.environ.get("STEPFUSE_MODEL") or _with_a_real_tokenizer(Path(scratch))
-        for name, case in (CASES | IMAGE_CASES).items():
-            if not words or any(each in name for each in words):
-                with served(SMOLVLM if name in IMAGE_CASES else small, *SETTINGS) as (
-                    process,
-                    http,
-                ):
-                    try:
-                        gap, growth = beside_a_stream(case, process, http)
-                        print(f"{name:44} {gap:6.2f} s {growth:5} MiB", flush=True)
-                    except AssertionError as error:
-                        print(f"{name:44} {str(error)[:200]}", flush=True)
+        print(f"{'':44} {'gap, s':>6} {'MiB':>5} {'KV, MiB':>8}")
+        for model, cases in ((small, CASES), (SMOL, KV_CASES), (SMOLVLM, IMAGE_CASES)):
+            for name, case in cases.items():
+                if not words or any(each in name for each in words):
+                    with served(model, *SETTINGS) as (process, http):
+                        gap, growth, kv = beside_a_stream(case, process, http)
+                    print(f"{name:44} {gap:6.2f} {growth:5} {kv:8}", flush=True)
 
 
 if __name__ == "__main__":

@@ -72,6 +72,11 @@ def alike_stops():
     return {"messages": HELLO, "stop": stops} | forced("ab" * 600)
 
 
+def filled(count, characters):
+    rules = [{"after": chr(48 + at), "text": prose(characters)} for at in range(count)]
+    return {"messages": HELLO, "fill": rules, "n": 128}
+
+
 def long_prompts(count, tokens):
     return {"prompt": [tokens_for(at, tokens) for at in range(count)]}
 
@@ -83,10 +88,16 @@ def photos(count, width, height):
 
 
 IMAGE_CASES = {
-    "an image": Case(CHAT, lambda: photos(1, 640, 480)),
+    "an image": Case(CHAT, lambda: photos(1, 640, 480), leaves=True),
     "a phone's photo": Case(CHAT, lambda: photos(1, 4032, 3024), leaves=True),
     "most images": Case(f"{CHAT}/render", lambda: photos(16, 1024, 1024)),
+    "a photo of 24 megapixels": Case(CHAT, lambda: photos(1, 5712, 4284), leaves=True),
     "most pixels": Case(CHAT, lambda: photos(1, 8160, 6120), leaves=True),
+}
+# For a model whose KV is large enough to take time.
+KV_CASES = {
+    "KV for many long prompts": Case(TEXT, lambda: long_prompts(16, 4000), leaves=True),
+    "KV for many choices": Case(TEXT, lambda: long_prompts(1, 1500) | {"n": 32, "max_tokens": 4}),
 }
 TOO_LONG = "context length"
 CASES = {
@@ -195,16 +206,9 @@ CASES = {
         leaves=True,
         slow=True,
     ),
-    "most fill rules": Case(
-        CHAT,
-        lambda: {
-            "messages": HELLO,
-            "fill": [{"after": chr(48 + at), "text": prose(65536)} for at in range(64)],
-            "n": 128,
-        },
-        leaves=True,
-        slow=True,
-    ),
+    "most fill rules": Case(CHAT, lambda: filled(64, 4096), leaves=True, slow=True),
+    "longest fill rules": Case(CHAT, lambda: filled(4, 65536), leaves=True, slow=True),
+    "too much to fill": Case(CHAT, lambda: filled(64, 65536), "characters in all"),
     # Long replies
     "64 choices with logprobs": Case(
         CHAT, lambda: {"messages": HELLO, "n": 64, "max_tokens": 50} | SCORED

@@ -121,6 +121,11 @@ async def test_smolvlm_describes_a_picture_as_mlx_vlm_does():
         for most, tiles in ((None, 13), (5, 5), (9, 5), (10, 10)):
             image_processor._settings = MediaSettings(max_tiles=most)
             assert len(image_processor.prepare([("", image)])[0].inputs) == tiles
+        image_processor._settings = MediaSettings()
+        for size in ((2049, 700), (777, 2500), (2051, 2051), (4100, 1)):
+            (large,) = image_processor.prepare([("", photo := noise(0, *size))])
+            whole = image_processor._images([[photo]], return_tensors="np")["pixel_values"][0]
+            assert np.array_equal([tile.pixels() for tile in large.inputs], whole)
     length, tokens, _ = reference(
         locate(model), messages, [image], len(result.tokens), do_image_splitting=False
     )
