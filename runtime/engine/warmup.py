@@ -39,6 +39,8 @@ class _Run(NamedTuple):
     sampling: Sampling
     steps: int
     masked: bool = False
+    scored: bool = False
+    """The first row has its prompt scored, and the others ask for no logprobs."""
 
 
 def warm_up(engine: Engine, info: EngineInfo, device: Device) -> None:
@@ -71,6 +73,7 @@ def _runs(device: Device, most_rows: int) -> Iterator[_Run]:
         for lengths in ([100], [40, 300, 300], [100] * 12):
             for masked in (False, True):
                 yield _Run(lengths, sampling, 2, masked)
+    yield _Run([100, 40], _EVERYTHING, 2, scored=True)
 
 
 class _Traffic:
@@ -78,7 +81,9 @@ class _Traffic:
         self._engine, self._info, self._ids = engine, info, count(-(2**40))
         self._advance = advance
 
-    def run(self, lengths: list[int], sampling: Sampling, steps: int, masked: bool) -> None:
+    def run(
+        self, lengths: list[int], sampling: Sampling, steps: int, masked: bool, scored: bool
+    ) -> None:
         """Advances the progress by 1 in all, and reports after each round."""
         info = self._info
         steps = min(steps, info.max_context - 1)
@@ -108,6 +113,9 @@ class _Traffic:
             )
             prompt = (length % info.vocab_size,) * size
             first = Step(known=prompt, masks=masks, ahead=steps > 1, masked_span=masked_span)
+            if scored and not masked_span:
+                first = first if messages else replace(first, score=size - 1)
+                sampling = replace(sampling, logprobs=None)
             messages += [(row, opening), (row, first)]
         while messages or any(left.values()):
             answers, messages = self._engine.run_round(messages).answers, []

@@ -167,9 +167,8 @@ async def test_image_rows_take_grammars_speculation_and_checkpoints(qwen, tiny):
     )
     async with opened(qwen["qwen3_vl"]) as runtime:
         want = await runtime.generate(request)
-    async with opened(
-        qwen["qwen3_vl"], {"composition": {"preset": "auto", "draft": {"model": tiny()}}}
-    ) as runtime:
+    composition = {"preset": "auto", "grammar_jump": True, "draft": {"model": tiny()}}
+    async with opened(qwen["qwen3_vl"], {"composition": composition}) as runtime:
         async with runtime.stream(request) as events:
             await anext(events), await anext(events)
             checkpoint = events.checkpoint()
