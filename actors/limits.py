@@ -1,10 +1,8 @@
 """The fixed limits on a request's size. They bound its time on the event loop, and its memory."""
 
 MAX_MESSAGES = 2**14
-MAX_TOKENS = 2**21
-"""In all of a request's prompts. They are Python objects, of about 40 bytes each."""
 MAX_CHOICE_TOKENS = 2**23
-"""The same, with a prompt counted once for each choice, which has its own copies in arrays."""
+"""Prompts' tokens, counted once for each choice, which has its own copies in arrays."""
 MAX_PROMPT_LOGPROBS = 2**22
 """With their alternatives, over all choices. They are held until a prompt's last is known."""
 MAX_PREDICTION = 2**19
@@ -13,6 +11,11 @@ MAX_FILL = 2**18
 """Characters in the texts of all fill rules."""
 MAX_BIASES = 2**20
 """Entries of `logit_bias`, counted once for each choice."""
+
+
+def max_prompt_tokens(context: int) -> int:
+    """In all of a request's prompts. They are Python objects, of about 40 bytes each."""
+    return max(2**21, context)
 
 
 def max_characters(context: int) -> int:

@@ -11,7 +11,7 @@ from stepfuse.actors.checks import checked
 from stepfuse.actors.inputs.images import ImageProcessor, PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.tokenizing import tokenized
-from stepfuse.actors.limits import MAX_TOKENS, max_characters
+from stepfuse.actors.limits import max_characters, max_prompt_tokens
 from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
 
@@ -77,7 +77,7 @@ def encoded(text: str, field: str, model: ModelInfo, framed: bool = False) -> tu
         raise _too_long(f"{len(text)} characters", field, model)
     check_length(len(text), field, model)
     check_unicode(text, field)
-    most = max(MAX_TOKENS, model.max_context)
+    most = max_prompt_tokens(model.max_context)
     if len(tokens := tokenized(text, model.vocabulary, framed, most)) > most:
         raise _too_long(f"over {most} tokens", field, model)
     return tuple(tokens)

@@ -2,7 +2,12 @@
 
 from collections import Counter
 
-from stepfuse.actors.limits import MAX_BIASES, MAX_CHOICE_TOKENS, MAX_PROMPT_LOGPROBS, MAX_TOKENS
+from stepfuse.actors.limits import (
+    MAX_BIASES,
+    MAX_CHOICE_TOKENS,
+    MAX_PROMPT_LOGPROBS,
+    max_prompt_tokens,
+)
 from stepfuse.actors.plan import Plan
 from stepfuse.config.errors import RequestError
 
@@ -37,5 +42,5 @@ class Totals:
 
 
 def check_tokens(total: int, context: int, field: str) -> None:
-    if total > (most := max(MAX_TOKENS, context)):
+    if total > (most := max_prompt_tokens(context)):
         raise RequestError(f"{field}: a request's prompts can have {most} tokens in all", field)

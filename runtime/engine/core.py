@@ -185,10 +185,10 @@ class Engine:
         rows = [row for worker in self._workers if (row := worker.remove(row_id))]
         # When many of a request's long rows end at once, only the first few are cached.
         budget, request = self.memory.budget, rows[0].open.request
-        before, is_cached = budget.copied, self._copied[request] < budget.most_copied
+        before, may_publish = budget.copied, self._copied[request] < budget.most_copied
         try:
             for row in reversed(rows):  # the target's prefix is the last to be evicted
-                if is_cached:
+                if may_publish:
                     self.memory.publish(row.sequence)
                 self.memory.release(row.sequence)
             self._copied[request] += budget.copied - before

@@ -12,8 +12,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 _SOURCE = Path(__file__).with_name("sgemm.c")
@@ -53,6 +55,15 @@ def install() -> None:
     shim.stepfuse_packed_bytes.restype = ctypes.c_long
     shim.stepfuse_pack.argtypes = [*shape, ctypes.c_void_p, ctypes.c_void_p]
     library = shim
+
+
+@cache
+def header(bits: int, gated: bool) -> np.ndarray:
+    """A packed operand with no weights, which asks sgemm.c for something other than a product."""
+    assert library is not None
+    packed = np.zeros(16, np.float32)
+    library.stepfuse_pack(0, 0, bits, 0, gated, None, packed.ctypes.data)
+    return packed
 
 
 def _threads() -> int:

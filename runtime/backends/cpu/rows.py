@@ -1,9 +1,6 @@
 """Softmax and the gated activation through the vector kernels in sgemm.c. MLX's are scalar."""
 
-from functools import cache
-
 import mlx.core as mx
-import numpy as np
 
 from stepfuse.runtime.backends.cpu import blas
 
@@ -25,13 +22,5 @@ def fits(x: mx.array, multiple: int) -> bool:
 def _through_sgemm(x: mx.array, gated: bool) -> mx.array:
     # As with packed weights, MLX only hands this view's address to cblas_sgemm.
     size = x.shape[-1]
-    operand = mx.as_strided(mx.array(_header(gated)), (size, size // (1 + gated)), (1, size))
+    operand = mx.as_strided(mx.array(blas.header(0, gated)), (size, size // (1 + gated)), (1, size))
     return (mx.contiguous(x).reshape(-1, size) @ operand).reshape(*x.shape[:-1], -1)
-
-
-@cache
-def _header(gated: bool) -> np.ndarray:
-    assert blas.library is not None
-    header = np.zeros(16, np.float32)
-    blas.library.stepfuse_pack(0, 0, 0, 0, gated, None, header.ctypes.data)
-    return header

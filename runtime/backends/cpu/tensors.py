@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 
 import mlx.core as mx
-import numpy as np
 
 from stepfuse.runtime.backends.cpu import blas
 from stepfuse.runtime.backends.portable.backend import trim_heap
@@ -28,7 +27,5 @@ class LazyPoolTensors(PoolTensors):
         rows, row_bytes = shape[0], math.prod(shape[1:]) * dtype.size
         if blas.library is None or rows * row_bytes < _LEAST_BYTES or row_bytes % 4:
             return mx.zeros(shape, dtype)
-        header = np.zeros(16, np.float32)
-        blas.library.stepfuse_pack(0, 0, _ZEROS, 0, 0, None, header.ctypes.data)
-        operand = mx.as_strided(mx.array(header), (4, row_bytes // 4), (1, 4))
+        operand = mx.as_strided(mx.array(blas.header(_ZEROS, False)), (4, row_bytes // 4), (1, 4))
         return (mx.zeros((rows, 4)) @ operand).view(dtype).reshape(shape)
