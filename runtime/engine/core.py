@@ -30,7 +30,7 @@ from stepfuse.runtime.engine.messages import (
     Report,
 )
 from stepfuse.runtime.engine.rows import Row
-from stepfuse.runtime.engine.validation import step_fault
+from stepfuse.runtime.engine.validation import step_fault, unknown_token
 from stepfuse.runtime.engine.worker import ModelWorker
 from stepfuse.runtime.models.lora import Lora
 from stepfuse.runtime.models.vision import VisionEncoder
@@ -160,6 +160,8 @@ class Engine:
             return Failure("a step came before the last one was answered")
         elif not (message.known or getattr(message, "masked_span", None)):
             return Failure("a step needs a known token")
+        elif (token := unknown_token(message, target.runner.vocabulary)) is not None:
+            return Failure(f"a step has the token {token}, which the model lacks")
         elif isinstance(message, Draft):
             return self._begin_draft(row, message)
         elif fault := step_fault(row, message, target.scheduler.border):

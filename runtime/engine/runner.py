@@ -30,7 +30,7 @@ class ModelRunner:
         self.batch = InputBatch(len(stores) * self.packed, budget)
         self.rings = [at for at, store in enumerate(stores) if self.packed and store.forgets]
         """The groups of layers that have sliding windows."""
-        self._head, (self._own, self._vocabulary) = head, vocabularies
+        self._head, (self._own, self.vocabulary) = head, vocabularies
 
     def sequence(self, opening: Open) -> Sequence:
         snapshot_lengths: tuple[int, ...] = ()
@@ -52,13 +52,13 @@ class ModelRunner:
         for group in self.rings:
             for span in spans:
                 span.sequence.block_tables[group].wrote(span.sequence.length + span.size)
-        if self._own < self._vocabulary:
+        if self._own < self.vocabulary:
             tokens = mx.minimum(tokens, self._own - 1)
         batch = self.batch.forward_batch(spans)._replace(chosen_layers=chosen_layers)
         return self.forward.build(batch, tokens)
 
     def logits(self, hidden: mx.array) -> mx.array:
         logits = self._head(hidden)
-        if (missing := self._vocabulary - self._own) > 0:
+        if (missing := self.vocabulary - self._own) > 0:
             return mx.pad(logits, [(0, 0), (0, missing)], constant_values=-1e4)
-        return logits[:, : self._vocabulary] if missing else logits
+        return logits[:, : self.vocabulary] if missing else logits

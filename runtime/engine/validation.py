@@ -1,7 +1,19 @@
 """Refuses steps that make no sense. No MLX here."""
 
-from stepfuse.runtime.engine.messages import MAX_PROPOSED, MaskedSpan, Step
+from stepfuse.runtime.engine.messages import MAX_PROPOSED, Draft, MaskedSpan, Step
 from stepfuse.runtime.engine.rows import Row
+
+
+def unknown_token(message: Step | Draft, vocabulary: int) -> int | None:
+    """Returns an id that has no embedding, if there is one. MLX would read past the table."""
+    parts = [message.known]
+    if isinstance(message, Step):
+        parts += [message.proposed, message.masked_span.tokens if message.masked_span else ()]
+    for tokens in filter(None, parts):
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < vocabulary:
+                return token
+    return None
 
 
 def step_fault(row: Row, step: Step, border: int) -> str | None:

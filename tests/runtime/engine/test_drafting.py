@@ -6,7 +6,7 @@ from stepfuse.runtime.backends import startup
 from stepfuse.runtime.engine.costs import CostModel
 from stepfuse.runtime.engine.messages import Drafted, Failure
 from support.engines import LAYOUTS, driving
-from support.models import tokens_for
+from support.models import VOCABULARY, tokens_for
 
 PROMPT = tokens_for(0, 40)
 
@@ -33,7 +33,7 @@ def test_rejection_at_each_position_and_full_acceptance(tiny, kind, layout):
             # The drafter is the target itself, and shares its noise.
             assert proposed == want[len(got) : len(got) + 4]
             if accepted < 4:
-                proposed[accepted] += 1
+                proposed[accepted] = (proposed[accepted] + 1) % VOCABULARY
             outcome = driver.ask(row, got[-1:], proposed=tuple(proposed))
             got += outcome.tokens
             assert (outcome.rejected, outcome.rejected_at) == (accepted < 4, accepted)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepfuse.runtime.engine.messages import Failure
+from stepfuse.runtime.engine.messages import Failure, MaskedSpan
 from support.engines import LAYOUTS, driving
 from support.models import VOCABULARY, stock_greedy, tokens_for
 
@@ -118,3 +118,18 @@ def test_many_choices_do_not_keep_a_later_request_waiting(tiny):
 def test_a_malformed_step_is_refused(tiny, known, step):
     with driving(tiny()) as driver:
         assert isinstance(driver.ask(driver.open(1), known, **step), Failure)
+
+
+def test_a_token_without_an_embedding_is_refused_and_the_row_goes_on(tiny):
+    with driving(tiny(), {"composition.draft.model": tiny()}) as driver:
+        row = driver.open(1, logprobs=0)
+        for token in (-1, VOCABULARY):
+            refusal = Failure(f"a step has the token {token}, which the model lacks")
+            span = MaskedSpan(tokens=(0, token), masked=(0,), least=1, threshold=1, in_order=False)
+            assert driver.ask(row, [5, token, 6]) == refusal
+            assert driver.ask(row, [5], proposed=(token,)) == refusal
+            assert driver.ask(row, [5], masked_span=span) == refusal
+            driver.draft(row, [token], 2)
+            assert driver.settle()[row] == refusal
+        prompt = [0, VOCABULARY - 1]
+        assert list(driver.ask(row, prompt).tokens) == stock_greedy(tiny(), prompt, 1)

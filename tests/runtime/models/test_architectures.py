@@ -7,7 +7,7 @@ from stepfuse.runtime.cache import own
 from stepfuse.runtime.models import fused
 from support import architectures
 from support.engines import driving
-from support.models import stock_greedy, tokens_for
+from support.models import VOCABULARY, stock_greedy, tokens_for
 
 PROMPT = tokens_for(0, 40)
 
@@ -48,7 +48,7 @@ def test_rejection_at_each_position_with_a_drafter_of_the_same_kind(tiny, kind):
             driver.draft(row, got[-1:], 3)
             proposed = list(driver.settle()[row].tokens)
             assert proposed == want[len(got) : len(got) + 3]
-            proposed[accepted:] = [token + 1 for token in proposed[accepted:]]
+            proposed[accepted:] = [(token + 1) % VOCABULARY for token in proposed[accepted:]]
             outcome = driver.ask(row, got[-1:], proposed=tuple(proposed))
             got += outcome.tokens
             assert (outcome.rejected_at, outcome.target_length) == (accepted, 39 + len(got))
