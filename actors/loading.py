@@ -58,6 +58,11 @@ def load(settings: Settings) -> Iterator[tuple["Engine", ModelInfo]]:
             vocabulary = early.result()
         else:  # a few architectures pad their heads, or name the size otherwise
             vocabulary = _vocabulary(tokenizing.result(), info.vocab_size, sources)
+        if lacking := vocabulary.unembedded:
+            log.warning(
+                f"the model has no embedding for {len(lacking)} of its tokenizer's tokens, "
+                f"such as {lacking[0]!r}, so their text is spelt with other tokens"
+            )
         # A model that was made for images may have its template only among its processor's files.
         if (sighted or not tokenizer.has_chat_template) and (
             own := read_json(folder / "chat_template.json").get("chat_template")

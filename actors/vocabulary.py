@@ -27,6 +27,25 @@ def spelt(text: str) -> str:
     return text.encode().decode("latin-1")
 
 
+def _merged_names(merge: str | list[str]) -> tuple[str, ...]:
+    """The two tokens that a BPE merge uses, and the one that it makes."""
+    pair = merge.split(" ") if isinstance(merge, str) else merge
+    return (*pair, "".join(pair))
+
+
+def _without_tokens_from(size: int, definition: str) -> str:
+    """Removes the tokens whose id is `size` or more, so that other tokens spell their text."""
+    spec = json.loads(definition)
+    spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < size]
+    model = spec["model"]
+    if not isinstance(model["vocab"], dict):
+        del model["vocab"][size:]
+    elif gone := {name for name, id in model["vocab"].items() if id >= size}:
+        model["vocab"] = {name: id for name, id in model["vocab"].items() if id < size}
+        model["merges"] = [m for m in model.get("merges", ()) if gone.isdisjoint(_merged_names(m))]
+    return json.dumps(spec)
+
+
 def _without_marks(definition: str) -> str:
     """llguidance encodes a grammar's forced text, and then can't take a special token as text.
 
@@ -39,8 +58,7 @@ def _without_marks(definition: str) -> str:
             names[token["content"]] = f"<{secret}{token['id']}>"
     model = spec["model"]
     for merge in model.get("merges", ()):  # what a merge uses or makes is an ordinary token too
-        pair = merge.split(" ") if isinstance(merge, str) else merge
-        for name in (*pair, "".join(pair)):
+        for name in _merged_names(merge):
             names.pop(name, None)
     for token in spec["added_tokens"]:
         token["content"] = names.get(token["content"], token["content"])
@@ -65,7 +83,12 @@ class Vocabulary:
     ) -> None:
         """`own_encode` is the model's code for what `tokenizer` would cut into other tokens."""
         self._own_encode = own_encode
-        self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        self.unembedded = sorted(name for name, id in tokenizer.get_vocab().items() if id >= size)
+        """The tokenizer's tokens that the model lacks, such as Gemma 3 1B's image token."""
+        definition = tokenizer.to_str()
+        self._tokenizer = Tokenizer.from_str(
+            _without_tokens_from(size, definition) if self.unembedded else definition
+        )
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.size = size
@@ -75,7 +98,7 @@ class Vocabulary:
         try:
             self.guidance = llguidance.LLTokenizer(
                 _without_marks(self._tokenizer.to_str()),
-                n_vocab=max(size, max(self._tokenizer.get_vocab().values()) + 1),
+                n_vocab=size,
                 eos_token=sorted(self.eos) or None,
             )
         except ValueError as error:
@@ -97,7 +120,7 @@ class Vocabulary:
         """Each token as one character for each byte. A token that no text can match, such as
         `</think>`, is one character of its own, so it differs from its name spelt out."""
         self._mark_bytes = {}
-        for token in filter(range(size).__contains__, self._marks.values()):
+        for token in self._marks.values():
             self._mark_bytes[FIRST_MARK + token] = self.symbols[token]
             self.symbols[token] = chr(FIRST_MARK + token)
         self._control_names = _any_of(self._controls.values())
@@ -114,10 +137,13 @@ class Vocabulary:
         if self._own_encode is None:
             return self._encode(text, add_special_tokens)
         # The model's code would take a typed control token for the real one, so it isn't given
-        # the stretch between two real ones that has one.
+        # the stretch between two real ones that has one. It may also give an unembedded token.
         ids = []
         for part in self._control_names.split(text) if self._has_wedge(text) else [text]:
-            ids += self._encode(part) if self._has_wedge(part) else self._own_encode(part)
+            own = None if self._has_wedge(part) else self._own_encode(part)
+            ids += (
+                own if own is not None and max(own, default=0) < self.size else self._encode(part)
+            )
         return [*self._opening, *ids, *self.closing] if add_special_tokens else ids
 
     def pieces(self, text: str) -> list[str | int]:

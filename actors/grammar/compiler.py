@@ -112,11 +112,13 @@ def schema_problem(text: str) -> str:
 
 def _explained(problem: str, schema: Any) -> str:
     problem = re.sub(r"(?m)^ *\d+ \| .*$|^ *\^$|<non-verbose/>", "", problem)  # quoted source
+    # llguidance would list the special tokens under the secret names that it was given.
+    problem = problem.partition("; following special tokens")[0]
     if "coerce_one_of" in problem:
         where = overlapping_one_of(schema)
         problem = f"oneOf{f' at {where}' if where else ''} has branches that may overlap"
         problem += "; use anyOf, or give each branch a required property with its own const"
-    if "too large" in problem and "kept exact" not in problem:
+    if schema is not None and "too large" in problem and "kept exact" not in problem:
         problem += '; the alternatives of anyOf, oneOf, "if" and dependencies multiply'
     return " ".join(problem.split())[:500]
 
