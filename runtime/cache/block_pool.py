@@ -109,6 +109,11 @@ class BlockPool:
     def bytes(self) -> int:
         return self.bytes_of(self._blocks)
 
+    @property
+    def taken_bytes(self) -> int:
+        """What a resize would copy."""
+        return len(self) * self.width * self._token_bytes
+
     def bytes_of(self, blocks: Sized) -> int:
         return len(blocks) * self.width * self._token_bytes
 

@@ -168,7 +168,9 @@ class KVCacheManager:
         held = (
             store.bytes_for(row.length) for row in (*self._live, sequence) for store in row.stores
         )
-        if _shortage(keep) and not (sum(held) <= self.budget.limit and self._with_room(keep)):
+        if _shortage(keep) and not (
+            sum(held) <= self.budget.limit and self._with_room_for_prefix(keep)
+        ):
             lent = Prefix[Saved](sequence.scope, tokens, [*sequence.entries])
             if self._disk and sequence.may_persist:
                 self._disk.put(lent, wait=False)
@@ -319,6 +321,17 @@ class KVCacheManager:
             prefix.release()
             raise
         return prefix
+
+    def _with_room_for_prefix(self, keep: Callable[[], None]) -> bool:
+        """As `_with_room`, but evicts first if moving memory between pools would take long."""
+        pools = list(self._pools())
+        if sum(pool.taken_bytes for pool in pools) <= self.budget.most_copied:
+            return self._with_room(keep)
+        while _shortage(keep):
+            self._was_short = True
+            if not (any(pool.give_up_unused() for pool in pools) or self._evict()):
+                return self._with_room(keep)
+        return True
 
     def _with_room(self, attempt: Callable[[], None]) -> bool:
         """Frees memory until the attempt succeeds. Returns False if that isn't enough.

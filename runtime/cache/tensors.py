@@ -29,7 +29,10 @@ class PoolTensors:
             if keep:
                 kept = old.pop()[:, :, :width]
                 kept = kept[: len(keep)] if keep[-1] == len(keep) - 1 else kept[index]
-                array[: len(keep), :, : kept.shape[2]] = kept
+                if kept.shape == array.shape:
+                    array = kept * 1  # assigning would give the slice, which keeps the old array
+                else:
+                    array[: len(keep), :, : kept.shape[2]] = kept
                 del kept
                 mx.eval(array)  # one at a time, so that two whole pools never exist at once
             self.arrays.append(array)

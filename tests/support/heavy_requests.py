@@ -98,6 +98,9 @@ IMAGE_CASES = {
 KV_CASES = {
     "KV for many long prompts": Case(TEXT, lambda: long_prompts(16, 4000), leaves=True),
     "KV for many choices": Case(TEXT, lambda: long_prompts(1, 1500) | {"n": 32, "max_tokens": 4}),
+    "KV that fills the budget": Case(
+        TEXT, lambda: long_prompts(1, 1500) | {"n": 64, "max_tokens": 8}
+    ),
 }
 TOO_LONG = "context length"
 CASES = {

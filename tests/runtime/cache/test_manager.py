@@ -8,6 +8,7 @@ from array import array
 from collections import Counter
 from functools import partial
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -80,9 +81,11 @@ class Machine(RuleBasedStateMachine):
         limit=st.sampled_from([40, 90, 10_000]),
         border=st.sampled_from([0, 0, 6, 11]),
         with_disk=st.booleans(),
+        most_copied=st.sampled_from([0, 10_000]),
     )
-    def build(self, paged, windows, limit, border, with_disk):
-        self.budget, kind, self.border = Budget(limit), StorageSpec(1, ListStorage), border
+    def build(self, paged, windows, limit, border, with_disk, most_copied):
+        self.budget, self.border = Budget(limit, most_copied), border
+        kind = StorageSpec(1, ListStorage)
         makers = [partial(PageStore if paged else SlabStore, kind, self.budget, 4)]
         makers += [partial(SlabStore, kind, self.budget, 4, WINDOW, SLACK)] * windows
         self.stores = [StagedStore(make(), make(), border) if border else make() for make in makers]
@@ -187,6 +190,27 @@ class Machine(RuleBasedStateMachine):
 
 TestMemory = Machine.TestCase
 TestMemory.settings = settings(max_examples=500, stateful_step_count=30)
+
+
+@pytest.mark.parametrize(
+    ("spare", "most_copied", "resizes", "cached"),
+    [(8, 32, 0, 1), (8, 1000, 2, 3), (0, 32, 1, 1)],
+    ids=["long rows", "short rows", "nothing to evict"],
+)
+def test_a_prefix_evicts_others_before_long_rows_are_copied(spare, most_copied, resizes, cached):
+    budget = Budget(12 * 8 + spare, most_copied)
+    stores = [SlabStore(StorageSpec(1, ListStorage), budget, 8)]
+    memory = KVCacheManager(budget, stores, True, 1)
+    rows = [Sequence(stores, "", array("i", [token] * 8)) for token in range(10)]
+    for row in rows:
+        assert memory.reserve(row, 8)
+        row.length = 8
+    assert budget.free == spare
+    before = budget.resizes
+    for row in rows[:3]:
+        memory.publish(row)
+    assert (budget.resizes - before, len(memory.prefixes)) == (resizes, cached)
+    assert memory.prefixes.find("", rows[2].tokens)[1] == 8
 
 
 class Floor:
