@@ -111,9 +111,10 @@ async def test_a_fault_made_on_purpose_is_noticed(matrix, monkeypatch, fault):
     model, requests, break_it = FAULTS[fault]
     off = dict.fromkeys(FACTORS) | {"model": model}
     cases = [off | {name: name for name in own} for own in requests]
-    await matrix.check(cases)
+    # Requests that arrive together may each compute their own KV, which would hide a wrong key.
+    await matrix.check(cases, in_turn=True)
     with pytest.raises((AssertionError, GenerationError)):
-        await matrix.check(cases, before=lambda: break_it(monkeypatch))
+        await matrix.check(cases, before=lambda: break_it(monkeypatch), in_turn=True)
 
 
 async def refusal(matrix, model, feature):

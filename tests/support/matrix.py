@@ -131,7 +131,7 @@ class Matrix:
             found.append((request, want))
         return found
 
-    async def together(self, cases, expected):
+    async def together(self, cases, expected, in_turn=False):
         """Returns the results and the runtime, which is closed."""
         model, on = cases[0]["model"], features({name: cases[0][name] for name in SETTINGS})
         async with opened(self.model(model), self.settings(model, on)) as runtime:
@@ -142,13 +142,14 @@ class Matrix:
                 _resumed(runtime, request) if case["resume"] else runtime.generate(request)
                 for case, (request, _) in zip(cases, expected, strict=True)
             )
-            return await asyncio.gather(*runs), runtime
+            results = [await run for run in runs] if in_turn else await asyncio.gather(*runs)
+            return results, runtime
 
-    async def check(self, cases, before=lambda: None):
+    async def check(self, cases, before=lambda: None, in_turn=False):
         async with self.solo(cases[0]) as solo:
             expected = await self.expected(solo, cases)
             before()
-            results, runtime = await self.together(cases, expected)
+            results, runtime = await self.together(cases, expected, in_turn)
             for got, (request, want) in zip(results, expected, strict=True):
                 if cases[0]["kv"] and await _parted_on_a_tie(solo, request, got, want):
                     continue
