@@ -137,13 +137,10 @@ class Vocabulary:
         if self._own_encode is None:
             return self._encode(text, add_special_tokens)
         # The model's code would take a typed control token for the real one, so it isn't given
-        # the stretch between two real ones that has one. It may also give an unembedded token.
+        # the stretch between two real ones that has one.
         ids = []
         for part in self._control_names.split(text) if self._has_wedge(text) else [text]:
-            own = None if self._has_wedge(part) else self._own_encode(part)
-            ids += (
-                own if own is not None and max(own, default=0) < self.size else self._encode(part)
-            )
+            ids += self._encode(part) if self._has_wedge(part) else self._encode_by_model(part)
         return [*self._opening, *ids, *self.closing] if add_special_tokens else ids
 
     def pieces(self, text: str) -> list[str | int]:
@@ -212,6 +209,12 @@ class Vocabulary:
         encode = tokenizer.encode_batch_fast  # unlike `encode`, this releases the GIL
         ids: list[int] = encode([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def _encode_by_model(self, text: str) -> list[int]:
+        """Uses the model's code, unless that gives a token that has no embedding."""
+        assert self._own_encode
+        ids = self._own_encode(text)
+        return ids if max(ids, default=0) < self.size else self._encode(text)
 
     def _matching(self, pattern: str, in_symbols: bool) -> frozenset[int]:
         """Returns the tokens in whose symbols, or else in whose bytes, the pattern is found."""

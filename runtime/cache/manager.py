@@ -168,9 +168,10 @@ class KVCacheManager:
         held = (
             store.bytes_for(row.length) for row in (*self._live, sequence) for store in row.stores
         )
-        if _shortage(keep) and not (
-            sum(held) <= self.budget.limit and self._with_room_for_prefix(keep)
-        ):
+        if not _shortage(keep):
+            return
+        slow_to_move = sum(pool.taken_bytes for pool in self._pools()) > self.budget.most_copied
+        if not (sum(held) <= self.budget.limit and self._with_room(keep, evict_first=slow_to_move)):
             lent = Prefix[Saved](sequence.scope, tokens, [*sequence.entries])
             if self._disk and sequence.may_persist:
                 self._disk.put(lent, wait=False)
@@ -322,30 +323,20 @@ class KVCacheManager:
             raise
         return prefix
 
-    def _with_room_for_prefix(self, keep: Callable[[], None]) -> bool:
-        """As `_with_room`, but evicts first if moving memory between pools would take long."""
-        pools = list(self._pools())
-        if sum(pool.taken_bytes for pool in pools) <= self.budget.most_copied:
-            return self._with_room(keep)
-        while _shortage(keep):
-            self._was_short = True
-            if not (any(pool.give_up_unused() for pool in pools) or self._evict()):
-                return self._with_room(keep)
-        return True
-
-    def _with_room(self, attempt: Callable[[], None]) -> bool:
+    def _with_room(self, attempt: Callable[[], None], evict_first: bool = False) -> bool:
         """Frees memory until the attempt succeeds. Returns False if that isn't enough.
 
         Moving memory between pools copies them. That is tried before eviction only a few times
         while memory stays short, and after that only once half of the cached prefixes are gone.
+        With `evict_first`, it is tried only once all of them are.
         """
-        spared = len(self.prefixes) // 2
+        spared = 0 if evict_first else len(self.prefixes) // 2
         while short := _shortage(attempt):
             self._was_short = True
             others = [pool for pool in self._pools() if pool is not short.pool]
             if sum(pool.give_up_unused() for pool in others):
                 continue
-            if self._moves_left > 0 or len(self.prefixes) <= spared:
+            if (self._moves_left > 0 and not evict_first) or len(self.prefixes) <= spared:
                 resizes = self.budget.resizes
                 succeeded = self._after_moving_memory(attempt, others)
                 self._moves_left -= self.budget.resizes > resizes

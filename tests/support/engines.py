@@ -25,6 +25,11 @@ LAYOUTS = [
 ]
 
 
+def active_memory():
+    mx.synchronize()
+    return mx.get_active_memory()
+
+
 def config_for(folder, settings=None):
     return Config.from_dict({"model": {"id": folder, "dtype": "float32"}}, settings)
 

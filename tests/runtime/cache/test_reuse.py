@@ -5,7 +5,7 @@ import pytest
 
 from stepfuse import ConfigError
 from stepfuse.runtime.cache.tensors import PoolTensors
-from support.engines import LAYOUTS, ON_CUDA, PAGED, driving
+from support.engines import LAYOUTS, ON_CUDA, PAGED, active_memory, driving
 from support.models import stock_greedy, tokens_for
 
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 4  # layers, keys and values, heads, dimensions, float32
@@ -138,21 +138,17 @@ def test_a_paused_row_gives_up_its_memory(tiny, layout):
 
 @by_layout
 def test_memory_is_taken_as_needed_counted_truly_and_given_back(tiny, layout):
-    def active():
-        mx.synchronize()
-        return mx.get_active_memory()
-
     with driving(tiny(), layout | {"memory.prefix_cache": False}) as driver:
         assert driver.stats.kv_bytes == 0
-        before = active()
+        before = active_memory()
         rows = [driver.start(tokens_for(seed, 600)) for seed in range(4)]
         driver.settle()
         assert 4 * 600 * TOKEN_BYTES <= driver.stats.kv_bytes <= 3 * 4 * 608 * TOKEN_BYTES
-        assert active() - before == pytest.approx(driver.stats.kv_bytes, rel=0.05)
+        assert active_memory() - before == pytest.approx(driver.stats.kv_bytes, rel=0.05)
         driver.close(*rows)
         driver.tick()
         assert driver.stats.kv_bytes == 0
-        assert active() - before < 100_000
+        assert active_memory() - before < 100_000
 
 
 @pytest.mark.skipif(ON_CUDA, reason="CUDA's kernels for this take long to compile")

@@ -7,13 +7,9 @@ from stepfuse.runtime.backends.cpu import tensors
 from stepfuse.runtime.cache.block_pool import Block
 from stepfuse.runtime.cache.spec import CacheSpec
 from stepfuse.runtime.cache.tensors import PoolTensors
+from support.engines import active_memory
 
 SPEC = CacheSpec(2, 2, 64, 64, mx.float32, None)
-
-
-def active():
-    mx.synchronize()
-    return mx.get_active_memory()
 
 
 @pytest.mark.parametrize(
@@ -25,9 +21,9 @@ def test_a_pool_that_shrinks_frees_its_old_arrays(keep, blocks, width):
     pool.resize([], 4, 512)
     for index in range(4):
         pool.write([Block(index, 0)], [mx.full((1, 2, 512, 64), index + 1.0)] * 2, 512)
-    before, size = active(), sum(array.nbytes for array in pool.arrays)
+    before, size = active_memory(), sum(array.nbytes for array in pool.arrays)
     pool.resize(keep, blocks, width)
-    assert before - active() > 0.9 * (size - sum(array.nbytes for array in pool.arrays))
+    assert before - active_memory() > 0.9 * (size - sum(array.nbytes for array in pool.arrays))
     want = [index + 1 for index in keep] + [0] * (blocks - len(keep))
     for array in pool.arrays:
         assert array.shape == (blocks, 2, width, 64)
