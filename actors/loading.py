@@ -36,7 +36,7 @@ def load(settings: Settings) -> Iterator[tuple["Engine", ModelInfo]]:
     log.info("loading", model=chosen.id, **commit)
     startup.import_mlx_lm()
     from stepfuse.runtime.engine.assembly import open_engine
-    from stepfuse.runtime.models.vision import TEXT_MODELS, rope_axes, why_no_images
+    from stepfuse.runtime.models.vision import TEXT_MODELS
 
     config = read_json(folder / "config.json")
     generation = read_json(folder / "generation_config.json")
@@ -75,12 +75,25 @@ def load(settings: Settings) -> Iterator[tuple["Engine", ModelInfo]]:
             chat=ChatFormat(Template(tokenizer, settings.model.chat_template, sighted), vocabulary),
             defaults=defaults,
             whitespace=settings.grammar.whitespace,
-            image_processor=why_no_images(folder)
-            or ImageProcessor(folder, rope_axes(config) is None, settings.media),
+            image_processor=info.why_no_images or _image_processor(folder, config, settings),
             mask_token=_mask_token(config, tokenizer, info) if denoises else None,
             denoising=settings.denoising,
         )
         yield engine, model
+
+
+def _image_processor(
+    folder: Path, config: dict[str, Any], settings: Settings
+) -> ImageProcessor | str:
+    """Or why there is none. A conversion for text may have kept the encoder without its files."""
+    from stepfuse.runtime.models.vision import IMAGE_STYLES, image_attention
+
+    try:
+        style = IMAGE_STYLES[config["model_type"]]
+        return ImageProcessor(folder, style, image_attention(config), settings.media)
+    except ModelError as error:
+        log.warning(f"serving text only: {error}")
+        return str(error)
 
 
 def locate_model(name: str, with_code: bool = False, revision: str | None = None) -> Path:

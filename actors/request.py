@@ -16,7 +16,7 @@ from stepfuse.actors.output import Output, OutputProcessor
 from stepfuse.actors.proposers.proposal import Proposal, Proposer
 from stepfuse.actors.types import FinishReason
 from stepfuse.config.errors import GenerationError
-from stepfuse.runtime.engine.messages import MAX_PROPOSED, Grant, Outcome, Step
+from stepfuse.runtime.engine.messages import Grant, Outcome, Step
 from stepfuse.runtime.sampling.types import Logprob
 
 _LONGEST_JUMP = 256
@@ -142,7 +142,7 @@ class RequestActor:
     async def _propose(self, row: RowChannel) -> tuple[Proposal, Proposer | None]:
         """The first proposer that has anything to offer makes this step's proposals."""
         mask = None if self._finish else await self._grammar.mask()
-        room = 0 if self._finish else min(self._left - 1, MAX_PROPOSED)
+        room = 0 if self._finish else min(self._left - 1, self._prepared.model.most_proposed)
         if (plain := self._composition.kv.quantized_kv_start - len(self._tokens)) >= 0:
             room = min(room, plain)  # one forward can't read a row both plain and encoded
         proposal = Proposal(row, self._grammar, self._tokens, mask, room)

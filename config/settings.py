@@ -1,10 +1,10 @@
 """Every setting, with its type and its default."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
-from msgspec.structs import fields
+from msgspec.structs import asdict, fields
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
@@ -14,6 +14,8 @@ TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Repetition = Annotated[float, Meta(ge=0.01, le=100)]
 Whitespace = Literal["spaced", "compact", "flexible"]
+Positive = Annotated[float, Meta(gt=0, le=4096)]
+RopeType = Literal["default", "linear", "yarn"]
 KEY_PATTERN = r"^[!-~]+\Z"
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -33,12 +35,40 @@ class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
+class RopeScaling(Table, frozen=True, kw_only=True):
+    """As a config.json has it. Older ones say `type` for `rope_type`."""
+
+    rope_type: RopeType | None = None
+    type: RopeType | None = None
+    factor: Annotated[float, Meta(ge=1, le=4096)] | None = None
+    original_max_position_embeddings: Count | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: Positive | None = None
+    mscale_all_dim: Positive | None = None
+
+    def __post_init__(self) -> None:
+        kinds = {self.rope_type, self.type} - {None}
+        if len(kinds) != 1:
+            raise ValueError('it needs one rope_type: "yarn", "linear" or "default"')
+        (kind,), given = kinds, self.as_config().keys() - {"rope_type", "type"}
+        if kind != "default" and self.factor is None:
+            raise ValueError(f"{kind} needs a factor")
+        if kind != "yarn" and (unused := given - ({"factor"} if kind == "linear" else set())):
+            raise ValueError(f"{min(unused)} means nothing with the rope_type {kind}")
+
+    def as_config(self) -> dict[str, Any]:
+        values = {key: value for key, value in asdict(self).items() if value is not None}
+        return values | dict.fromkeys(("rope_type", "type"), self.rope_type or self.type)
+
+
 class ModelSettings(Table, frozen=True, kw_only=True):
     id: str = ""
     revision: str | None = None
     aliases: tuple[str, ...] = ()
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     max_context: Annotated[int, Meta(ge=2)] | None = None
+    rope_scaling: RopeScaling | None = None
     chat_template: str | None = None
     trust_remote_code: bool = False
 

@@ -36,7 +36,7 @@ def tiny(tmp_path_factory):
     def folder(kind="llama", **changes):
         key = repr((kind, changes))
         if key not in folders:
-            folders[key] = write_model(tmp_path_factory.mktemp(kind), kind, **changes)
+            folders[key] = write_model(tmp_path_factory.mktemp(kind.split()[0]), kind, **changes)
         return folders[key]
 
     return folder

@@ -11,7 +11,7 @@ from stepfuse import ConfigError, GenerationError, RequestError
 from stepfuse.actors.grammar.matcher import Matcher
 from stepfuse.actors.inputs import processor
 from stepfuse.config.settings import CompositionSettings, DraftSettings, KVSettings
-from stepfuse.runtime.cache.own import OwnCaches
+from stepfuse.runtime.cache.states import StateSlot
 from stepfuse.runtime.engine import samples, worker
 from support import pairs
 from support.matrix import Matrix
@@ -66,6 +66,17 @@ def keep_rejected_kv(patch):
     patch.setattr(worker, "verify", broken)
 
 
+def commit_proposals(patch):
+    advance = StateSlot.advance
+
+    def broken(slot, start, end, settled):
+        slot.floor = min(slot.floor, start)
+        return advance(slot, start, end, end)
+
+    patch.setattr(StateSlot, "advance", broken)
+    patch.setattr(StateSlot, "rewind", lambda _, length: length)
+
+
 def use_the_first_mask_throughout(patch):
     draws = samples._draws
     patch.setattr(
@@ -85,7 +96,7 @@ FAULTS = {
     "a recurrent state's rollback": (
         "hybrid",
         [["propose"]],
-        lambda patch: patch.setattr(OwnCaches, "rewind", lambda _, to: to),
+        commit_proposals,
     ),
     "the grammar's rollback": (
         "full attention",

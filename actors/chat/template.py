@@ -21,7 +21,7 @@ QUESTION, THOUGHT = {"role": "user", "content": "probe question"}, "probe though
 class Template:
     def __init__(self, tokenizer: Any, override: str | None, in_parts: bool) -> None:
         """`tokenizer` is mlx-lm's wrapper. `override` is a Jinja template, or a file with one.
-        With `in_parts`, the template takes content as a list of texts and images."""
+        With `in_parts`, the template takes content as a list, even where it has no image."""
         self.tokenizer, self._in_parts = tokenizer, in_parts
         self.overridden = override is not None
         self.present: bool = tokenizer.has_chat_template or self.overridden
@@ -53,8 +53,12 @@ class Template:
                 raise ConfigError(f"model.chat_template: {error}") from None
 
     def render(self, turns: Sequence[Turn], tools: Sequence[Any] = (), **variables: Any) -> str:
-        if self._in_parts:
-            turns = [turn | {"content": _parts(turn["content"])} for turn in turns]
+        turns = [
+            turn | {"content": _parts(turn["content"])}
+            if self._in_parts or IMAGE in (turn.get("content") or "")
+            else turn
+            for turn in turns
+        ]
         if tools and "<|/tool|>" in self.source and "'tools' in message" in self.source:
             turns = _with_tools_in_system(turns, tools)
         no_tools = [] if "documents" in variables else self._no_tools

@@ -12,7 +12,7 @@ from stepfuse.actors.inputs.image_sources import opened
 from stepfuse.actors.spool import Spool
 from stepfuse.config.errors import ModelError, RequestError
 from stepfuse.config.settings import MediaSettings
-from stepfuse.runtime.models.images import ImageInput
+from stepfuse.runtime.models.images import ImageAttention, ImageInput, ImageStyle
 
 _TILE_PIXELS = 512 * 512
 
@@ -26,7 +26,9 @@ class PreparedImage(NamedTuple):
 class ImageProcessor:
     """Made on the device thread, where mlx-vlm is imported. It then needs only NumPy and PIL."""
 
-    def __init__(self, folder: Path, tiled: bool, settings: MediaSettings) -> None:
+    def __init__(
+        self, folder: Path, style: ImageStyle, attention: ImageAttention, settings: MediaSettings
+    ) -> None:
         from mlx_vlm.models.smolvlm.processing_smolvlm import get_image_prompt_string
         from mlx_vlm.utils import load_processor
 
@@ -37,7 +39,17 @@ class ImageProcessor:
                 f"can't load the image processor in {folder}: {str(error)[:300]}"
             ) from error
         self.placeholder = str(getattr(processor.image_token, "content", processor.image_token))
-        self._images, self._settings, self._tiled = processor.image_processor, settings, tiled
+        self._marks = [getattr(processor.tokenizer, f"{at}oi_token", "") for at in "be"]
+        self.mark = self._marks[0] if style == "gemma3" else self.placeholder
+        """What a chat template writes for an image."""
+        self._whole_text = getattr(processor, "full_image_sequence", "")
+        self._images, self._settings, self._attention = (
+            processor.image_processor,
+            settings,
+            attention,
+        )
+        ways = {"tiles": self._tiles, "grid": self._grid, "gemma3": self._square}
+        self._convert = ways.get(style, self._fitted)
         self._tile_tokens, self._tile_text = (
             getattr(processor, "image_seq_len", 0),
             get_image_prompt_string,
@@ -51,10 +63,9 @@ class ImageProcessor:
                 f"{field}: a request has at most {most} images (media.max_images)", field
             )
         prepared, spool = [], Spool()
-        convert = self._tiles if self._tiled else self._grid
         for field, source in sources:
             try:
-                prepared.append(convert(opened(source, self._settings), spool))
+                prepared.append(self._convert(opened(source, self._settings), spool))
             except ValueError as error:
                 raise RequestError(f"{field}: {error}", field) from None
         return prepared
@@ -91,6 +102,19 @@ class ImageProcessor:
         )
         image_input = _input(out["pixel_values"], height * width, (height, width), spool)
         return PreparedImage(self.placeholder * image_input.size, [image_input])
+
+    def _square(self, image: Any, spool: Spool) -> PreparedImage:
+        """Gemma 3 gives every image one size."""
+        pixels = self._images([image], do_pan_and_scan=False, return_tensors="np")["pixel_values"]
+        own = _input(pixels[0], self._whole_text.count(self.placeholder), None, spool)
+        return PreparedImage(self._whole_text, [own._replace(attention=self._attention)])
+
+    def _fitted(self, image: Any, spool: Spool) -> PreparedImage:
+        """Gemma 4 keeps an image's proportions, within a number of tokens."""
+        out, (size,) = self._images([image])
+        own = _input(out["pixel_values"][0], size, None, spool)
+        text = (self.placeholder * size).join(self._marks)
+        return PreparedImage(text, [own._replace(attention=self._attention)])
 
 
 def _shrunk(image: Any, edge: int, resample: int) -> Any:

@@ -64,7 +64,7 @@ def prompt_tokens(
         request.messages, tools, variables, continues, options.documents or ()
     )
     if images and isinstance(model.image_processor, ImageProcessor):
-        first, *rest = text.split(model.image_processor.placeholder)
+        first, *rest = text.split(model.image_processor.mark)
         if len(rest) != len(images):
             raise RequestError("messages: the chat template leaves an image out", "messages")
         text = first + "".join(image.text + part for image, part in zip(images, rest, strict=True))

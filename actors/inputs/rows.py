@@ -48,7 +48,8 @@ def open_messages(
             adapter=plan.adapter,
             images=placed,
             # The first message's end is shared between chats, and the last's with the next turn.
-            prefix_ends=(*ends[:1], *ends[-1:]),
+            # The one before that serves a last message that is edited.
+            prefix_ends=(*ends[:1], *ends[-2:]),
         )
         for choice in range(plan.n)
     ]

@@ -1,6 +1,7 @@
 """`stepfuse bench`: every load against every target, in turns, in one run."""
 
 import os
+import sys
 import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -12,19 +13,22 @@ import msgspec
 from msgspec.structs import replace
 from typer import Argument, Option
 
+from stepfuse.actors.loading import locate_model
 from stepfuse.api.bench import llama_cpp
 from stepfuse.api.bench.fidelity import divergence, measured
 from stepfuse.api.bench.launch import KINDS, Site, launch, parse_target, settings_file
 from stepfuse.api.bench.loads import Load, arrival_for, jobs_for, parse_load
 from stepfuse.api.bench.report import Figures, cpu_seconds, figures, show
+from stepfuse.api.bench.shapes import SHAPES
 from stepfuse.api.bench.targets import Timing
-from stepfuse.config.errors import ConfigError
-from stepfuse.config.loading import Config
+from stepfuse.config.errors import ConfigError, StepfuseError
+from stepfuse.config.loading import Config, as_tables
 
 _TARGET = (
     f"A URL, or one of {', '.join(KINDS)}. The first four take settings: http:KEY=VALUE,... "
     "http@FOLDER runs another checkout of stepfuse."
 )
+_SHAPE = f"Run random weights of a real shape, with the model's tokenizer: {', '.join(SHAPES)}."
 _LOAD = f"KEY=VALUE,... with the keys {', '.join(Load.__struct_fields__)}."
 
 
@@ -38,12 +42,18 @@ def bench(
     fidelity: Annotated[
         bool, Option("--fidelity", help="Compare KV schemes by KL and size.")
     ] = False,
+    shape: Annotated[str | None, Option(help=_SHAPE)] = None,
+    bits: Annotated[int, Option(help="The size of a shape's weights: 4, 8 or 16.")] = 16,
 ) -> None:
     """Measure throughput and latency. Repeat --target and --load to compare."""
     loads = {text: parse_load(text) for text in load or ["clients=1,requests=4", "clients=8"]}
+    if shape is not None and shape not in SHAPES:
+        raise ConfigError(f"--shape {shape}: expected one of {', '.join(SHAPES)}")
+    if bits not in ((4, 8, 16) if shape else (16,)):
+        raise ConfigError(f"--bits {bits}: expected 4, 8 or 16, together with --shape")
     if "llama.cpp" in (target or ()):
         print(llama_cpp.describe_build())
-    anyio.run(_run, config, target or ["embedded"], loads, rounds, json, fidelity)
+    anyio.run(_run, config, target or ["embedded"], loads, rounds, json, fidelity, shape, bits)
 
 
 async def _run(
@@ -53,6 +63,8 @@ async def _run(
     rounds: int,
     file: Path | None,
     fidelity: bool,
+    shape: str | None,
+    bits: int,
 ) -> None:
     rows = max(load.clients + bool(load.arrival) for load in loads.values())
     context = 768 + max(
@@ -71,6 +83,8 @@ async def _run(
     results: list[Figures] = []
     async with AsyncExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if shape:
+            config = await _with_random_model(config, scratch / shape, shape, bits)
         site = Site(config, await stack.enter_async_context(http), scratch, rows, context)
         schemes = await anyio.to_thread.run_sync(_schemes, specs, site) if fidelity else {}
         running = {spec: await stack.enter_async_context(AsyncExitStack()) for spec in specs}
@@ -107,6 +121,19 @@ async def _run(
             show(results[-len(targets) :])
             if file:
                 file.write_bytes(msgspec.json.format(msgspec.json.encode(results)))
+
+
+async def _with_random_model(config: Config, folder: Path, shape: str, bits: int) -> Config:
+    """Another process writes it, so that this one holds none of the device's memory."""
+    tokenizer = locate_model(config.model.id, revision=config.model.revision)
+    command = [sys.executable, "-m", "stepfuse.api.bench.random_model", folder, tokenizer]
+    done = await anyio.run_process([*map(str, command), str(bits), shape], check=False)
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise StepfuseError(f"--shape {shape} couldn't be written with that tokenizer: {reason}")
+    tables = as_tables(config)
+    tables["model"].pop("revision", None)
+    return Config.from_dict(tables, {"model.id": str(folder)})
 
 
 def _schemes(specs: list[str], site: Site) -> dict[str, dict[str, float]]:

@@ -1,6 +1,6 @@
 """Writes a model with a real shape and seeded random weights, for timing where weights can't go.
 
-python -m stepfuse.api.bench.random_model FOLDER TOKENIZER_FOLDER [BITS]
+python -m stepfuse.api.bench.random_model FOLDER TOKENIZER_FOLDER [BITS [SHAPE]]
 """
 
 import json
@@ -13,20 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.utils import _get_classes
 
-QWEN3_8B = {
-    "model_type": "qwen3",
-    "hidden_size": 4096,
-    "num_hidden_layers": 36,
-    "intermediate_size": 12288,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 151936,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
-    "max_position_embeddings": 40960,
-    "tie_word_embeddings": False,
-}
+from stepfuse.api.bench.shapes import SHAPES
 
 
 def write(folder: Path, config: dict[str, Any], tokenizer: Path, bits: int | None = None) -> None:
@@ -37,12 +24,20 @@ def write(folder: Path, config: dict[str, Any], tokenizer: Path, bits: int | Non
     model = model_class(arguments.from_dict(config))
     model.set_dtype(mx.bfloat16)
     if bits:
-        nn.quantize(model, group_size=64, bits=bits)
-        config = config | {"quantization": {"group_size": 64, "bits": bits}}
-    for module in model.modules()[::-1]:
-        mx.eval(
-            module.parameters()
-        )  # piece by piece, or every float32 original would exist at once
+        quantization: dict[str, Any] = {"group_size": 64, "bits": bits}
+        for path, _ in (
+            model.named_modules() if (config["model_type"], bits) == ("gpt_oss", 4) else ()
+        ):
+            if ".experts." in path and path.endswith("_proj"):  # as they are published
+                quantization[path] = {"group_size": 32, "bits": 4, "mode": "mxfp4"}
+
+        def form(path: str, layer: Any) -> Any:
+            return quantization.get(path, hasattr(layer, "to_quantized"))
+
+        nn.quantize(model, group_size=64, bits=bits, class_predicate=form)
+        config = config | {"quantization": quantization}
+    for module in model.modules()[::-1]:  # or every float32 original would exist at once
+        mx.eval(module.parameters())
     model.save_weights(str(folder / "model.safetensors"))
     (folder / "config.json").write_text(json.dumps(config))
     spec = json.loads((tokenizer / "tokenizer.json").read_bytes())
@@ -53,4 +48,6 @@ def write(folder: Path, config: dict[str, Any], tokenizer: Path, bits: int | Non
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), QWEN3_8B, Path(sys.argv[2]), *map(int, sys.argv[3:]))
+    target, source, *given = sys.argv[1:]
+    width, shape = [*given, *("16", "dense")[len(given) :]]
+    write(Path(target), SHAPES[shape], Path(source), None if width == "16" else int(width))

@@ -95,11 +95,22 @@ class Inputs:
         return mx.array(np.concatenate(self._parts))
 
 
+KV = tuple[mx.array, mx.array]
+
+
+class HeadWeights(NamedTuple):
+    norm: mx.array | None
+    """The weights of the query heads' norm and then the key heads', `[heads, dim]`."""
+    sinks: mx.array | None
+    gated: bool
+    """Each query head is followed by a gate, whose sigmoid multiplies that head's output."""
+
+
 class Rotary(Protocol):
     """What a fused layer does to its query and key heads before they meet the KV."""
 
     tables: mx.array
-    """`[tokens, dim]` in float32: the cosines, then the sines."""
+    """In float32, each token's cosines and then its sines. Any further dimensions don't turn."""
     eps: float
 
     def __call__(self, heads: mx.array, norm: mx.array | None) -> mx.array: ...
@@ -109,12 +120,15 @@ class Attention(Protocol):
     """One group's attention in one forward. `layer` counts within the group."""
 
     def __call__(
-        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: Any = None
+        self, layer: int, q: mx.array, kv: KV | None, scale: float, sinks: mx.array | None = None
     ) -> mx.array:
-        """Each tensor, and the result, is `[tokens, heads, dim]`."""
+        """Each tensor, and the result, is `[tokens, heads, dim]`.
+
+        Without `kv`, it reads what an earlier call for that layer wrote.
+        """
 
     def fused(
-        self, layer: int, qkv: mx.array, rotary: Rotary, norm: mx.array | None, scale: float
+        self, layer: int, qkv: mx.array, rotary: Rotary, heads: HeadWeights, scale: float
     ) -> mx.array:
         """`qkv` has the query, key and value heads side by side, not yet normed or rotated."""
 

@@ -10,11 +10,14 @@ from typing import Protocol, cast
 from stepfuse.runtime.cache.block_pool import BlockPool, Budget, Growth, NoRoom
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens, common_length
 from stepfuse.runtime.cache.slabs import SlabStore
+from stepfuse.runtime.cache.states import StateStore
 from stepfuse.runtime.cache.store import BlockTable, CacheEntry, KVCopy, Saved, Store
 
 # Waiting a forward for another row to compute a shared prefix must save at least this many tokens.
 _WORTH_WAITING = 16
 _WORTH_READING = 32
+# A state is large, so a row saves few, and one at a branch must save this many tokens.
+_MOST_SNAPSHOTS, _WORTH_A_SNAPSHOT = 6, 32
 # A pool keeps the memory that it needed at its peak for one to two such periods.
 _PERIOD_SECONDS = 30
 # The share of their spare blocks that the other pools keep, and how the full one then grows. The
@@ -36,6 +39,8 @@ class Sequence:
     """Its KV may go to the disk cache, and come from it."""
     snapshot_lengths: tuple[int, ...] = ()
     """Lengths at which a forward must end, so that its state can be saved there."""
+    exact: bool = False
+    """It has a state that is right at one length alone."""
     block_length: int = 1
     """A token's KV depends on its whole block, so `length` is a multiple of this."""
     unsettled_from: int | None = None
@@ -62,7 +67,14 @@ class Sequence:
 
     @property
     def floor(self) -> int:
-        return max(entry.floor for entry in self.entries)
+        """The shortest length that a prefix saved from it now could serve."""
+        return self.length if self.exact else max(entry.floor for entry in self.entries)
+
+    def save_state_at(self, length: int) -> bool:
+        """Asks for a snapshot where another prompt branches off. Returns whether one will come."""
+        if length not in self.snapshot_lengths and len(self.snapshot_lengths) < _MOST_SNAPSHOTS:
+            self.snapshot_lengths += (length,)
+        return length in self.snapshot_lengths
 
 
 class DiskTier(Protocol):
@@ -97,7 +109,7 @@ class KVCacheManager:
         self.budget = budget
         self.prefixes = PrefixIndex[Saved]()
         self._stores = stores
-        self._caching = caching
+        self.caching = caching
         self._min_hit = min_hit
         self._live: dict[Sequence, None] = {}
         self._period_ends = time.monotonic() + _PERIOD_SECONDS
@@ -114,13 +126,18 @@ class KVCacheManager:
     def should_wait(self, sequence: Sequence, reusable: int, busy: list[Sequence]) -> bool:
         """Whether one of `busy` is about to compute much of what `sequence` needs."""
         tokens, worth = sequence.tokens[:reusable], max(_WORTH_WAITING, self._min_hit)
-        coming = 0
+        coming, source = 0, sequence
         for other in busy if reusable >= worth else ():
             if other.scope == sequence.scope and other.behind:
                 shared = common_length(tokens, other.tokens)
-                if shared > other.length:
-                    coming = max(coming, shared)
-        return coming >= worth and coming - self._best_source(sequence, tokens)[1] >= worth
+                if shared > max(other.length, coming):
+                    coming, source = shared, other
+        if coming < worth or coming - self._best_source(sequence, tokens)[1] < worth:
+            return False
+        if not source.exact:
+            return True
+        near = (0 <= coming - length < worth for length in source.snapshot_lengths)
+        return self.caching and (any(near) or source.save_state_at(coming))
 
     def is_loading(self, sequence: Sequence, reusable: int) -> bool:
         """Whether a sequence that is about to start should wait for the disk cache."""
@@ -132,7 +149,7 @@ class KVCacheManager:
     def expect(self, starting: list[Sequence]) -> None:
         """Growing a slab row by row would fill and copy it once for every size on the way."""
         for store in self._stores:
-            if isinstance(store, SlabStore):
+            if isinstance(store, SlabStore | StateStore):
                 own = (each for each in starting if any(store is its for its in each.stores))
                 store.expect(len(each.tokens) for each in own)
 
@@ -154,7 +171,7 @@ class KVCacheManager:
 
     def publish(self, sequence: Sequence) -> None:
         """Offer what a sequence has computed to later ones."""
-        if not self._caching or sequence.length < self._min_hit:
+        if not self.caching or sequence.length < self._min_hit:
             return
         tokens = sequence.tokens[: sequence.length]
         if known := self.prefixes.covering(sequence.scope, tokens, sequence.floor):
@@ -172,7 +189,7 @@ class KVCacheManager:
             return
         slow_to_move = sum(pool.taken_bytes for pool in self._pools()) > self.budget.most_copied
         if not (sum(held) <= self.budget.limit and self._with_room(keep, evict_first=slow_to_move)):
-            lent = Prefix[Saved](sequence.scope, tokens, [*sequence.entries])
+            lent = Prefix[Saved](sequence.scope, tokens, [*sequence.entries], True, sequence.floor)
             if self._disk and sequence.may_persist:
                 self._disk.put(lent, wait=False)
 
@@ -275,6 +292,15 @@ class KVCacheManager:
         finally:
             if prefix and prefix is not source:
                 prefix.release()
+        if sequence.exact and self.caching:
+            self._note_branch(sequence, sequence.tokens[:reusable])
+
+    def _note_branch(self, sequence: Sequence, tokens: Tokens) -> None:
+        """Where a prompt parts from a cached one, the next may too. No state is there yet."""
+        shared = self.prefixes.shared_length(sequence.scope, tokens)
+        saved = (length for length in sequence.snapshot_lengths if length <= shared)
+        if shared - max([sequence.length, *saved]) >= _WORTH_A_SNAPSHOT:
+            sequence.save_state_at(shared)
 
     def _begin(
         self, sequence: Sequence, length: int, end: int, fill: Callable[[int, CacheEntry], None]

@@ -38,10 +38,12 @@ class Prefix(Generic[P]):
     saved: list[P]
     may_persist: bool = False
     """It may go to the disk cache."""
+    shortest: int = 0
+    """It serves no shorter length than this, whatever its parts say."""
 
     @property
     def floor(self) -> int:
-        return max(part.floor for part in self.saved)
+        return max(self.shortest, *(part.floor for part in self.saved))
 
     def release(self) -> None:
         for part in self.saved:
@@ -73,6 +75,10 @@ class PrefixIndex(Generic[P]):
                 if length >= prefix.floor:
                     best, longest = prefix, length
         return best, longest
+
+    def shared_length(self, scope: str, tokens: Tokens) -> int:
+        """The most tokens that any prefix has in common with these, whether it can serve them."""
+        return max(next(side, (None, 0))[1] for side in self._neighbours(scope, tokens))
 
     def covering(self, scope: str, tokens: Tokens, floor: int) -> Prefix[P] | None:
         """A prefix that already serves every length from `floor` to all of `tokens`."""

@@ -11,7 +11,7 @@ from stepfuse.config.errors import ConfigError, explain
 from stepfuse.config.loading import read_text
 from stepfuse.config.presets import Quantisation
 from stepfuse.runtime.cache.codecs import PLAIN, Affine, Codec, Turbo
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.spec import AttentionSpec
 
 
 class _Entry(Struct):
@@ -20,17 +20,24 @@ class _Entry(Struct):
     group_size: Literal[32, 64, 128] = 64
 
 
-def with_codecs(layers: list[CacheSpec], scheme: Quantisation, folder: Path) -> list[CacheSpec]:
+def with_codecs(
+    layers: dict[int, AttentionSpec], count: int, scheme: Quantisation, folder: Path
+) -> list[AttentionSpec]:
+    """`layers` are those with attention, by their index among the model's `count`."""
     name = "composition.kv.turbo_quant" if scheme.turbo_quant else "composition.kv.override"
-    codecs = _codecs(len(layers), scheme, folder)
-    for at, (layer, codec) in enumerate(zip(layers, codecs, strict=True)):
+    codecs, found = _codecs(count, scheme, folder), []
+    for at, layer in layers.items():
+        codec = codecs[at]
+        if layer.latent:  # its values are part of its keys
+            codec = Codec(codec.keys, codec.keys, codec.tiled)
+        found.append(layer._replace(codec=codec))
         for dim, side in ((layer.key_dim, codec.keys), (layer.value_dim, codec.values)):
             problem = f"{name} doesn't fit layer {at}: its head size, {dim}, is not"
             if isinstance(side, Affine | Turbo) and dim % side.group:
                 raise ConfigError(f"{problem} a multiple of {side.group}")
             if isinstance(side, Turbo) and dim & (dim - 1):
                 raise ConfigError(f"{problem} a power of two")
-    return [layer._replace(codec=codec) for layer, codec in zip(layers, codecs, strict=True)]
+    return found
 
 
 def _codecs(count: int, scheme: Quantisation, folder: Path) -> list[Codec]:

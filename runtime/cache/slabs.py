@@ -14,7 +14,7 @@ from stepfuse.runtime.cache.block_pool import (
     StorageSpec,
     round_up,
 )
-from stepfuse.runtime.cache.store import KVCopy
+from stepfuse.runtime.cache.store import KVCopy, SavedCopy
 
 
 def length_class(length: int, short: int) -> int:
@@ -70,23 +70,6 @@ class SlabStore:
         return self.slabs[kind]
 
 
-@dataclass
-class SavedSlot:
-    content: KVCopy | None
-    floor: int
-    bytes: int
-    budget: Budget
-
-    def extract(self, length: int) -> KVCopy:
-        assert self.content is not None
-        return self.content
-
-    def release(self) -> None:
-        assert self.content is not None, "a copy was freed twice"
-        self.budget.used -= self.bytes
-        self.content = None
-
-
 class Slot:
     pool: BlockPool
 
@@ -124,17 +107,14 @@ class Slot:
     def wrote(self, end: int) -> None:
         self._reach = max(self._reach, end)
 
-    def save(self, length: int) -> SavedSlot:
+    def save(self, length: int) -> SavedCopy:
         budget = self._store.budget
         size = (self.pool.width if self.floor else length) * self._store.storage_spec.token_bytes
         if size > budget.free:
             raise NoRoom
-        copy = SavedSlot(self.extract(length), self.floor, size, budget)
-        budget.used += size
-        budget.copied += size
-        return copy
+        return SavedCopy(self.extract(length), self.floor, size, budget)
 
-    def restore(self, saved: SavedSlot, length: int, end: int) -> None:
+    def restore(self, saved: SavedCopy, length: int, end: int) -> None:
         self.insert(saved.extract(length), length, end)
 
     def extract(self, length: int) -> KVCopy:

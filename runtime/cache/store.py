@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
-from stepfuse.runtime.cache.block_pool import Block, BlockPool
+from stepfuse.runtime.cache.block_pool import Block, BlockPool, Budget
 
 
 class KVCopy(NamedTuple):
@@ -21,9 +21,28 @@ class Saved(Protocol):
 
     @property
     def floor(self) -> int:
-        """The shortest length that it can be restored to. A sliding window raises this."""
+        """The shortest length that it can be restored to. A window or a state raises this."""
 
     def release(self) -> None: ...
+
+
+class SavedCopy:
+    """A prefix that is a copy, and counts against the budget until it is released."""
+
+    def __init__(self, content: KVCopy, floor: int, size: int, budget: Budget) -> None:
+        self.floor, self._size, self._budget = floor, size, budget
+        self._content: KVCopy | None = content
+        budget.used += size
+        budget.copied += size
+
+    def extract(self, length: int) -> KVCopy:
+        assert self._content is not None
+        return self._content
+
+    def release(self) -> None:
+        assert self._content is not None, "a copy was freed twice"
+        self._budget.used -= self._size
+        self._content = None
 
 
 class CacheEntry(Saved, Protocol):
@@ -64,7 +83,7 @@ class BlockTable(CacheEntry, Copyable, Protocol):
 
 class Store(Protocol):
     forgets: bool
-    """Rows drop what lies behind a window, so the end of a prompt needs a snapshot."""
+    """Rows can't go back to every earlier length, so a prefix must be saved as they pass it."""
 
     def new_entry(self) -> CacheEntry: ...
 

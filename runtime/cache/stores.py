@@ -1,14 +1,16 @@
 """Chooses the store for each group of layers from its `CacheSpec`."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.codecs import PLAIN
 from stepfuse.runtime.cache.pages import PageStore
 from stepfuse.runtime.cache.slabs import SlabStore
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.cache.staged import StagedStore
+from stepfuse.runtime.cache.states import Recurrence, StateStore
 from stepfuse.runtime.cache.store import PooledStore, Store
 from stepfuse.runtime.cache.tensors import PoolTensors, storage_spec
 
@@ -16,30 +18,39 @@ from stepfuse.runtime.cache.tensors import PoolTensors, storage_spec
 _KEY_TILE = 16
 
 
-def stores_for(
-    layers: list[CacheSpec],
-    composition: Composition,
-    tensors: type[PoolTensors],
-    short: int,
-    slack: int,
-    budget: Budget,
-) -> list[Store]:
-    """Returns a store for each distinct spec, in the order of their first layers.
+class StoreOptions(NamedTuple):
+    """What a backend and a model ask of the stores."""
 
-    Unpaged rows of up to `short` tokens share a slab. No step writes more than `slack` tokens.
-    """
+    kv_tensors: type[PoolTensors]
+    state_tensors: type[PoolTensors]
+    recurrence: Recurrence
+    short: int
+    """Unpaged rows of up to this many tokens share a slab."""
+    slack: int
+    """No step writes more tokens than this to a window."""
+
+
+def stores_for(
+    layers: list[PooledSpec], composition: Composition, options: StoreOptions, budget: Budget
+) -> list[Store]:
+    """Returns a store for each distinct spec, in the order of their first layers."""
     paging, border = composition.paged_kv, composition.kv.quantized_kv_start
 
-    def store(spec: CacheSpec, count: int) -> PooledStore:
-        storage = storage_spec(spec, count, bool(paging and not spec.window), tensors)
+    def kv_store(spec: AttentionSpec, count: int) -> PooledStore:
+        storage = storage_spec(spec, count, bool(paging and not spec.window), options.kv_tensors)
         if paging and not spec.window:
             return PageStore(storage, budget, paging.block_size)
-        beyond = slack + -spec.window % _KEY_TILE if spec.window else 0
-        return SlabStore(storage, budget, short, spec.window, beyond)
+        beyond = options.slack + -(spec.window + options.slack) % _KEY_TILE if spec.window else 0
+        return SlabStore(storage, budget, options.short, spec.window, beyond)
 
-    return [
-        StagedStore(store(spec._replace(codec=PLAIN), count), store(spec, count), border)
-        if border and spec.codec != PLAIN
-        else store(spec, count)
-        for spec, count in Counter(layers).items()
-    ]
+    def store(spec: PooledSpec, count: int) -> Store:
+        if not isinstance(spec, AttentionSpec):
+            tensors = options.state_tensors
+            storage = storage_spec(spec, count, False, tensors)
+            return StateStore(spec, count, storage, budget, options.recurrence, not tensors.fixed)
+        if border and spec.codec != PLAIN:
+            plain = kv_store(spec._replace(codec=PLAIN), count)
+            return StagedStore(plain, kv_store(spec, count), border)
+        return kv_store(spec, count)
+
+    return [store(spec, count) for spec, count in Counter(layers).items()]

@@ -1,4 +1,4 @@
-"""The MLX arrays that hold a `BlockPool`'s keys and values."""
+"""The MLX arrays that hold a `BlockPool`'s keys and values, or its recurrent states."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,18 @@ import mlx.core as mx
 
 from stepfuse.runtime.cache.block_pool import Block, StorageSpec
 from stepfuse.runtime.cache.codecs import Parts
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec, pool_heads
 
 
 class PoolTensors:
     """`arrays` has each layer's parts in turn, all `[blocks, kv_heads, width, dim]`."""
 
-    def __init__(self, spec: CacheSpec, layers: int, paged: bool) -> None:
+    fixed = False
+    """Its blocks never move, and kernels change them in place."""
+
+    def __init__(self, spec: PooledSpec, layers: int, paged: bool) -> None:
         self.arrays: list[mx.array] = []
-        self.spec, self.paged = spec, paged
+        self.spec, self.paged, self.heads = spec, paged, pool_heads(spec)
         self._layout = spec.layout * layers
 
     @staticmethod
@@ -25,7 +28,7 @@ class PoolTensors:
         old, self.arrays = self.arrays[::-1], []
         index = mx.array(list(keep), mx.int32)
         for dim, dtype in self._layout if blocks else ():
-            array = self.zeros((blocks, self.spec.kv_heads, width, dim), dtype)
+            array = self.zeros((blocks, self.heads, width, dim), dtype)
             if keep:
                 kept = old.pop()[:, :, :width]
                 kept = kept[: len(keep)] if keep[-1] == len(keep) - 1 else kept[index]
@@ -73,12 +76,14 @@ class PoolTensors:
         mx.async_eval(self.arrays)
 
     def encoded(self, copy: Parts) -> Parts:
-        layers = zip(copy[::2], copy[1::2], strict=True)
-        return [part for keys, values in layers for part in self.spec.encode(keys, values)]
+        spec = self.spec
+        assert isinstance(spec, AttentionSpec)
+        layers = zip(*[iter(copy)] * (1 if spec.latent else 2), strict=True)
+        return [part for own in layers for part in spec.encode(own[0], own[-1])]
 
 
 def storage_spec(
-    spec: CacheSpec, layers: int, paged: bool, tensors: type[PoolTensors]
+    spec: PooledSpec, layers: int, paged: bool, tensors: type[PoolTensors]
 ) -> StorageSpec:
     head_bytes = sum(dim * dtype.size for dim, dtype in spec.layout)
-    return StorageSpec(layers * spec.kv_heads * head_bytes, lambda: tensors(spec, layers, paged))
+    return StorageSpec(layers * pool_heads(spec) * head_bytes, lambda: tensors(spec, layers, paged))

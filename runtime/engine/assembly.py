@@ -14,18 +14,24 @@ import mlx.core as mx
 from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, Quantisation, denoising, resolve, unpacked
-from stepfuse.config.settings import DenoisingSettings, MemorySettings, Settings, byte_count
+from stepfuse.config.settings import (
+    DenoisingSettings,
+    MemorySettings,
+    RopeScaling,
+    Settings,
+    byte_count,
+)
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.disk import DiskCache
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.cache.schemes import with_codecs
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.engine import placement
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.costs import ChunkSizer, CostModel
-from stepfuse.runtime.engine.messages import MAX_PROPOSED, EngineInfo
+from stepfuse.runtime.engine.messages import EngineInfo
 from stepfuse.runtime.engine.placement import WINDOW_CHUNK
 from stepfuse.runtime.engine.scheduler import Scheduler
 from stepfuse.runtime.engine.warmup import warm_up
@@ -34,6 +40,7 @@ from stepfuse.runtime.models import reading
 from stepfuse.runtime.models.configs import context_length
 from stepfuse.runtime.models.files import fingerprint
 from stepfuse.runtime.models.footprint import Footprint, footprint, require_room
+from stepfuse.runtime.models.fused import can_fuse
 from stepfuse.runtime.models.loading import Model
 from stepfuse.runtime.models.stored import StoredModel
 from stepfuse.runtime.models.vision import VisionEncoder, why_no_images
@@ -57,6 +64,7 @@ def open_engine(
             finally:
                 engine.close()
     finally:
+        mx.synchronize()  # kernels may still be using memory that MLX doesn't know they have
         vars(engine).clear()  # whoever still holds the engine must not hold the model
         gc.collect()
         mx.synchronize()
@@ -71,12 +79,19 @@ def _assemble(
     stored = partial(
         StoredModel, dtype=chosen.dtype, backend=backend, trusted=chosen.trust_remote_code
     )
-    sighted = not why_no_images(folder)
-    models = _read([stored(each) for each in (folder, draft_folder) if each], sighted, backend)
-    model, vocabulary = models[0], models[0].vocabulary
+    sources = [stored(folder, scaling=chosen.rope_scaling)]
+    sources += [stored(draft_folder)] if draft_folder else []
+    no_images = why_no_images(folder) or _why_no_place_for_images(sources[0])
+    models = _read(sources, not no_images, backend)
+    del sources
+    model, vocabulary, encoder = models[0], models[0].vocabulary, None
     composition, layers = _composition(models, settings, backend)
-    with reading.watching_files(reading.read_encoder):
-        encoder = VisionEncoder(folder, model.dtype, device.encoder_patches) if sighted else None
+    if not no_images:
+        try:
+            with reading.watching_files(reading.read_encoder):
+                encoder = VisionEncoder(folder, model.dtype, device.encoder_patches)
+        except ModelError as error:
+            log.warning(f"serving text only: {(no_images := str(error))}")
     loaded: list[placement.Loaded] = []
     for each, own in zip(models, layers, strict=True):
         if own:
@@ -88,12 +103,14 @@ def _assemble(
                 continue
             except placement.Unpackable as reason:
                 obstacle = str(reason)
-            each = _read_again(stored(each.folder), _ROLES[len(loaded)], backend)
+            source = stored(each.folder, scaling=None if loaded else chosen.rope_scaling)
+            each = _read_again(source, _ROLES[len(loaded)], backend)
             each.obstacle = obstacle
         why = f"this {each.kind} model keeps its own caches, since {each.obstacle}"
         log.info(why)
         if not loaded:
-            composition = _without_pools(settings, composition, why, encoder)
+            composition = _without_pools(settings, composition, why)
+            no_images, encoder = no_images or why, None
         loaded.append(placement.unpacked(each, backend))
     mx.clear_cache()
 
@@ -114,7 +131,9 @@ def _assemble(
     sampler = backend.sampler(composition.vector_greedy_sampling)
     workers: list[ModelWorker] = []
     for runner in runners:
-        row_chunk = WINDOW_CHUNK if any(store.forgets for store in runner.stores) else context
+        row_chunk = (
+            WINDOW_CHUNK if runner.rings or (runner.exact and not runner.packed) else context
+        )
         border = 0 if workers else composition.kv.quantized_kv_start
         costs = CostModel(device.token_cost)
         chunks = ChunkSizer(device.chunk, costs)
@@ -122,21 +141,38 @@ def _assemble(
         if workers:
             workers[0].scheduler.rivals = scheduler
         workers.append(ModelWorker(runner, scheduler, costs, memory, sampler, backend.arrays))
+    engine = Engine(workers, composition, memory, backend, encoder)
     info = EngineInfo(
-        fingerprint=fingerprint(folder, whole=False),
+        fingerprint=_fingerprint(folder, chosen.rope_scaling),
         kv_scheme=_scheme_name(composition.kv, layers[0]),
         device=device.kind,
         dtype=str(model.dtype).rpartition(".")[2],
         packed=runners[0].packed,
+        most_proposed=engine.most_proposed,
         context=model.sees,
         adaptable=loaded[0].loras.shapes,
+        why_no_images=no_images,
         vocab_size=vocabulary,
         max_context=context,
         context_is_budget=context < asked,
         kv_budget=budget.limit,
         composition=composition,
     )
-    return Engine(workers, composition, memory, backend, encoder), info
+    return engine, info
+
+
+def _why_no_place_for_images(source: StoredModel) -> str | None:
+    if source.config["model_type"] == "gemma4" or can_fuse(source.module):
+        return None
+    return "its layers aren't of the usual kind"
+
+
+def _fingerprint(folder: Path, scaling: RopeScaling | None) -> str:
+    """A checkpoint is resumed only by a model that gives the same answers."""
+    weights = fingerprint(folder, whole=False)
+    if scaling is None:
+        return weights
+    return hashlib.sha256(json.dumps([weights, scaling.as_config()]).encode()).hexdigest()[:32]
 
 
 def _read(sources: list[StoredModel], sighted: bool, backend: Backend) -> list[Model]:
@@ -178,7 +214,7 @@ def _context(model: Model, chosen: int | None) -> int:
 
 def _composition(
     models: list[Model], settings: Settings, backend: Backend
-) -> tuple[Composition, list[list[CacheSpec]]]:
+) -> tuple[Composition, list[list[PooledSpec]]]:
     """With each model's layers, which are none if it can't be packed."""
     (target, *drafters), chosen, device = models, settings.composition, backend.device
     denoises = target.sees != "causal"
@@ -191,42 +227,44 @@ def _composition(
     else:
         composition = resolve(chosen, device.kind)
     layers = [each.survey.layers if each.survey else [] for each in models]
-    if layers[0]:  # a drafter's KV stays plain: it is small, and can't change the output
-        layers[0] = with_codecs(layers[0], composition.kv, target.folder)
+    if (
+        found := target.survey
+    ):  # a drafter's KV stays plain: it is small, and can't change the output
+        coded = with_codecs(found.attention, found.caches, composition.kv, target.folder)
+        layers[0] = [*coded, *found.mixers]
     if not denoises:
-        has_sinks = any(each.survey and each.survey.has_sinks for each in models)
-        obstacle = backend.direct_obstacle(list(chain(*layers)), has_sinks)
+        obstacle = backend.direct_obstacle(list(chain(*layers)))
         composition = resolve(chosen, device.kind, obstacle)
     return composition, layers
 
 
-def _without_pools(
-    settings: Settings, composition: Composition, why: str, encoder: VisionEncoder | None
-) -> Composition:
-    if encoder:
-        raise ModelError(f"images need the packed forward, but {why}")
+def _without_pools(settings: Settings, composition: Composition, why: str) -> Composition:
     if settings.memory.prefix_cache_dir is not None:
         raise ConfigError(f"memory.prefix_cache_dir can't be used: {why}")
     return unpacked(settings.composition, composition, why)
 
 
-def _scheme_name(scheme: Quantisation, layers: list[CacheSpec]) -> str:
-    digest = hashlib.sha256(str([layer.codec.name for layer in layers]).encode()).hexdigest()
+def _codec_name(layer: PooledSpec) -> str:
+    return layer.codec.name if isinstance(layer, AttentionSpec) else type(layer).__name__
+
+
+def _scheme_name(scheme: Quantisation, layers: list[PooledSpec]) -> str:
+    digest = hashlib.sha256(str(list(map(_codec_name, layers))).encode()).hexdigest()
     return f"{scheme.name} {digest[:12]}" if scheme.override == "config" else scheme.name
 
 
 def _disk(
-    settings: MemorySettings, model: Model, layers: list[CacheSpec], scheme: Quantisation
+    settings: MemorySettings, model: Model, layers: list[PooledSpec], scheme: Quantisation
 ) -> DiskCache | None:
     if settings.prefix_cache_dir is None:
         return None
     # Stored files are found by this key, so it may change only when their KV would.
-    shapes = [(layer.dtype.size, layer.dtype == mx.float16, layer.codec.name) for layer in layers]
+    shapes = [(each.dtype.size, each.dtype == mx.float16, _codec_name(each)) for each in layers]
     recipe = [
         fingerprint(model.folder, whole=True),
         scheme.name,
         shapes,
-        WINDOW_CHUNK + MAX_PROPOSED,
+        placement.window_slack(model),
     ]
     recipe += [model.corrections] if model.corrections else []
     key = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]

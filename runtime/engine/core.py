@@ -50,6 +50,7 @@ class Engine:
         self._workers, self._drafter = workers, workers[1] if workers[1:] else None
         self._composition, self._backend, self._encoder = composition, backend, encoder
         self._images = encoder and ImageQueue(encoder, self.target.scheduler)
+        self.most_proposed = min(worker.runner.most_proposed for worker in workers)
         self._drafts: dict[int, DraftState] = {}
         self._drafts_in_turn, self._last_rows = 0, 1
         self._last = self.target
@@ -149,7 +150,7 @@ class Engine:
     def _receive(self, row_id: int, message: Question) -> Answer | None:
         target = self.target
         if isinstance(message, Open):
-            target.add(Row(row_id, message, target.runner.sequence(message)))
+            target.add(Row(row_id, message, target.runner.sequence(message, self.memory.caching)))
             return None
         row, draft = target.rows[row_id], self._drafts.get(row_id)
         if isinstance(message, Close):
@@ -164,7 +165,7 @@ class Engine:
             return Failure(f"a step has the token {token}, which the model lacks")
         elif isinstance(message, Draft):
             return self._begin_draft(row, message)
-        elif fault := step_fault(row, message, target.scheduler.border):
+        elif fault := step_fault(row, message, target.scheduler.border, self.most_proposed):
             return Failure(f"a step {fault}")
         else:
             target.accept(row, message)
@@ -174,7 +175,8 @@ class Engine:
         if not self._drafter:
             return Failure("a draft needs composition.draft.model")
         if not (draft := self._drafts.get(row.id)):
-            draft = DraftState(row, self._drafter.runner, self._composition.greedy_draft)
+            greedy = self._composition.greedy_draft
+            draft = DraftState(row, self._drafter.runner, greedy, self.memory.caching)
             self._drafts[row.id] = draft
             self._drafter.add(draft.row)
         if draft.failed:

@@ -5,7 +5,6 @@ from array import array
 
 from msgspec.structs import replace
 
-from stepfuse.runtime.cache.manager import Sequence
 from stepfuse.runtime.cache.prefixes import Tokens, common_length
 from stepfuse.runtime.engine.messages import Draft, Drafted, Step
 from stepfuse.runtime.engine.rows import Row
@@ -16,14 +15,15 @@ SCOPE = "drafter "
 
 
 class DraftState:
-    def __init__(self, of: Row, runner: ModelRunner, greedy: bool) -> None:
+    def __init__(self, of: Row, runner: ModelRunner, greedy: bool, caching: bool) -> None:
         sampling = replace(of.open.sampling, logprobs=None)
         sampling = replace(sampling, temperature=0) if greedy else sampling
         # It has the row's seed and positions, and so its noise.
         opening = replace(of.open, sampling=sampling, adapter="", images=(), max_tokens=sys.maxsize)
-        self.row = Row(of.id, opening, Sequence(runner.stores, f"{SCOPE}{of.open.scope}"))
+        opening = replace(opening, scope=f"{SCOPE}{of.open.scope}", may_persist=False)
+        self.row = Row(of.id, opening, runner.sequence(opening, caching))
         self.failed = False
-        self._of, self._rewind = of, runner.forward.rewind
+        self._of, self._rewind = of, runner.rewind
         self._wanted = 0
         self._tokens: list[int] = []
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from stepfuse.runtime.backends.attention import PoolRows, spread
 from stepfuse.runtime.cache.block_pool import BlockPool, Budget
 from stepfuse.runtime.cache.manager import Sequence
+from stepfuse.runtime.cache.states import StateSlot
 from stepfuse.runtime.cache.tensors import PoolTensors
 from stepfuse.runtime.engine.messages import MaskedSpan, Open
 from stepfuse.runtime.models.forward import ForwardBatch, ImageTokens
@@ -55,9 +56,9 @@ class _Slot:
 
 
 class InputBatch:
-    def __init__(self, groups: int, budget: Budget) -> None:
-        """`groups` is the number of block tables that a row has."""
-        self._budget = budget
+    def __init__(self, groups: int, budget: Budget, recurrent: Many[int] = ()) -> None:
+        """`groups` is the number of block tables that a row has. Some may be `recurrent`."""
+        self._budget, self._recurrent = budget, recurrent
         self._slots: dict[Sequence, _Slot] = {}
         self._free: list[int] = []
         self._pools: list[BlockPool] = []
@@ -82,6 +83,7 @@ class InputBatch:
             self._free.append(slot.index)
 
     def forward_batch(self, spans: list[Span]) -> ForwardBatch:
+        """The rows' recurrent states then count on this forward being run."""
         sequences = [span.sequence for span in spans]
         slots = [self._slots[sequence] for sequence in sequences]
         starts = np.array([sequence.length for sequence in sequences])
@@ -96,12 +98,20 @@ class InputBatch:
             reach, wanted = _in_blocks(spans, positions)
         adapters = [slot.open.adapter for slot in slots]
         images, rope = _images(spans, [slot.open for slot in slots])
+        for image, own, first in images:
+            if image.attention != "causal":
+                reach, end = (
+                    positions.copy() if reach is None else reach,
+                    first + own.stop - own.start,
+                )
+                reach[first:end] = positions[end - 1]
         return ForwardBatch(
             sequences=sequences,
             sizes=sizes,
             positions=positions,
             wanted=wanted,
             groups=self._groups(sequences, slots, ends - sizes, starts, sizes),
+            progress={group: _progress(spans, group) for group in self._recurrent},
             reach=reach,
             adapters=adapters if any(adapters) else None,
             images=images,
@@ -168,6 +178,15 @@ class InputBatch:
             for array in (self._dials, self._pool_ids, self._block_counts, self._block_tables)
         )
         self._free += reversed(range(have, have + more))
+
+
+def _progress(spans: list[Span], group: int) -> np.ndarray:
+    rows = []
+    for span in spans:
+        sequence = span.sequence
+        slot = cast(StateSlot, sequence.entries[group])
+        rows.append(slot.advance(sequence.length, sequence.length + span.size, sequence.settled))
+    return np.array(rows)
 
 
 def _adjustments(draws: list[Draw], slots: list[_Slot]) -> dict[int, Adjustments]:

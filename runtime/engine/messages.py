@@ -202,9 +202,12 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     device: str
     dtype: str
     packed: bool
+    most_proposed: int
+    """In one step."""
     context: Context
     adaptable: dict[str, tuple[int, int]]
     """The inputs and outputs of each layer that an adapter may change."""
+    why_no_images: str | None
     vocab_size: int
     max_context: int
     context_is_budget: bool

@@ -1,4 +1,4 @@
-"""Loads a model for the packed forward if it can take that, and else for its own caches."""
+"""Gives a model our caches if it can take packed tokens, and else its own."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,21 +9,20 @@ import mlx.core as mx
 from stepfuse.config.errors import ModelError
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.backends.portable.backend import Backend
+from stepfuse.runtime.backends.portable.mixers import recurrence
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.own import OwnCacheStore
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.spec import OwnSpec, PooledSpec
 from stepfuse.runtime.cache.store import Store
-from stepfuse.runtime.cache.stores import stores_for
+from stepfuse.runtime.cache.stores import StoreOptions, stores_for
 from stepfuse.runtime.engine import probe
 from stepfuse.runtime.engine.messages import MAX_PROPOSED
 from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.models.adapters import LoraWeights
-from stepfuse.runtime.models.forward import Forward
 from stepfuse.runtime.models.loading import PROBE_TOKENS, Model
-from stepfuse.runtime.models.own_cache import OwnCacheForward
 from stepfuse.runtime.models.packed import PackedForward
 from stepfuse.runtime.models.seam import Network
-from stepfuse.runtime.models.vision import VisionEncoder
+from stepfuse.runtime.models.vision import VisionEncoder, largest_uncut_image
 
 # A row with sliding windows brings at most this many known tokens to a forward.
 WINDOW_CHUNK = 256
@@ -36,7 +35,7 @@ class Unpackable(Exception):
 class Loaded(NamedTuple):
     """A model whose weights are in memory. The KV budget can be set only once all models are."""
 
-    forward: Forward
+    forward: PackedForward
     network: Network
     loras: LoraWeights
     stores: Callable[[Budget], list[Store]]
@@ -47,21 +46,28 @@ class Loaded(NamedTuple):
         return ModelRunner(self.forward, head, self.loras, self.stores(budget), budget, sizes)
 
 
+def window_slack(model: Model) -> int:
+    """The most tokens that a row with sliding windows writes in one forward."""
+    return max(WINDOW_CHUNK + MAX_PROPOSED, largest_uncut_image(model.folder, model.config))
+
+
 def packed(
     model: Model,
-    layers: list[CacheSpec],
+    layers: list[PooledSpec],
     composition: Composition,
     backend: Backend,
     encoder: VisionEncoder | None,
 ) -> Loaded:
     """`layers` have their codecs. Raises Unpackable, and the model is then used up."""
     assert model.survey
-    (network, loras), attention = model.network(backend), backend.attention()
+    network, loras = model.network(backend)
+    backends = attention, mixers = backend.attention(), backend.mixers(model.dtype)
+    short, slack = backend.device.short, window_slack(model)
+    options = StoreOptions(attention.tensors, mixers.tensors, recurrence, short, slack)
 
-    def loaded(specs: list[CacheSpec], compile: bool) -> Loaded:
-        forward = PackedForward(network, specs, attention, compile, loras, encoder)
-        short, slack = backend.device.short, WINDOW_CHUNK + MAX_PROPOSED
-        stores = partial(stores_for, specs, composition, attention.tensors, short, slack)
+    def loaded(specs: list[PooledSpec], compile: bool) -> Loaded:
+        forward = PackedForward(network, [*specs], backends, compile, loras, encoder)
+        stores = partial(stores_for, specs, composition, options)
         return Loaded(forward, network, loras, stores, model.vocabulary)
 
     # The probe feeds a text in pieces, which means nothing to a model that sees it whole.
@@ -75,15 +81,15 @@ def unpacked(model: Model, backend: Backend) -> Loaded:
     if model.sees != "causal":
         raise ModelError(f"this {model.kind} model can't be served: {model.obstacle}")
     network, loras = model.stock(backend)
-    forward, used = OwnCacheForward(network, loras), network.new_caches()
+    used, backends = network.new_caches(), (backend.attention(), backend.mixers(model.dtype))
 
     def stores(budget: Budget) -> list[Store]:
         return [OwnCacheStore(network.new_caches, used, budget)]
 
     mx.eval(network.states(mx.array([PROBE_TOKENS]), used, ()))
-    loaded = Loaded(forward, network, loras, stores, model.vocabulary)
-    for grouping in (4, 5, None):
-        forward.grouping = grouping
+    for mask_axes in (4, 5, None):
+        forward = PackedForward(network, [OwnSpec(mask_axes)], backends, False, loras)
+        loaded = Loaded(forward, network, loras, stores, model.vocabulary)
         if not (fault := probe.fault(model, loaded.runner, backend)):
             return loaded
     raise ModelError(f"this {model.kind} model can't be served: fed in pieces, {fault}")

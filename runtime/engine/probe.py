@@ -19,6 +19,7 @@ def fault(
     runner = new_runner(budget := Budget(2**62), model.vocabulary)
     memory = KVCacheManager(budget, runner.stores, caching=False, min_hit=1)
     rows = [Sequence(runner.stores, "") for _ in range(3)]
+    rows[1].unsettled_from = 1 if runner.packed else None  # its state is not to take in the rest
     got, positions = [], []
     try:
         for row in rows:

@@ -1,23 +1,25 @@
 """Runs one model's forwards. It returns hidden states, which the output head then consumes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.manager import Sequence
+from stepfuse.runtime.cache.spec import MAX_UNCOMMITTED, AttentionSpec, StateSpec
 from stepfuse.runtime.cache.store import Store
 from stepfuse.runtime.engine.input_batch import InputBatch, Span
-from stepfuse.runtime.engine.messages import Open
+from stepfuse.runtime.engine.messages import MAX_PROPOSED, Open
 from stepfuse.runtime.models.adapters import LoraWeights
-from stepfuse.runtime.models.forward import Forward, ForwardOutput
+from stepfuse.runtime.models.forward import ForwardOutput
 from stepfuse.runtime.models.packed import PackedForward
 
 
 class ModelRunner:
     def __init__(
         self,
-        forward: Forward,
+        forward: PackedForward,
         head: Callable[[mx.array], mx.array],
         loras: LoraWeights,
         stores: list[Store],
@@ -26,24 +28,34 @@ class ModelRunner:
     ) -> None:
         """`vocabularies` are the model's own and the target's, which may be padded differently."""
         self.forward, self.loras, self.stores = forward, loras, stores
-        self.packed = isinstance(forward, PackedForward)
-        self.batch = InputBatch(len(stores) * self.packed, budget)
-        self.rings = [at for at, store in enumerate(stores) if self.packed and store.forgets]
+        self.packed, groups = not forward.own, list(enumerate(forward.groups))
+        self.rings = [at for at, spec in groups if isinstance(spec, AttentionSpec) and spec.window]
         """The groups of layers that have sliding windows."""
+        recurrent = [at for at, spec in groups if isinstance(spec, StateSpec)]
+        self.most_proposed = MAX_UNCOMMITTED if recurrent else MAX_PROPOSED
+        self.batch = InputBatch(len(stores) * self.packed, budget, recurrent)
+        self._stateful = recurrent if self.packed else [0]
+        self.exact = any(stores[at].forgets for at in self._stateful)
+        """Some of its state is right at one length alone."""
         self._head, (self._own, self.vocabulary) = head, vocabularies
 
-    def sequence(self, opening: Open) -> Sequence:
-        snapshot_lengths: tuple[int, ...] = ()
-        if not self.packed and self.stores[0].forgets:
-            # A repeat of the whole prompt must still feed its last token.
-            snapshot_lengths = (*opening.prefix_ends, opening.prompt_length - 1)
+    def sequence(self, opening: Open, caching: bool) -> Sequence:
+        # A repeat of the whole prompt must still feed its last token.
+        ends = dict.fromkeys((*opening.prefix_ends, opening.prompt_length - 1))
         return Sequence(
             self.stores,
             opening.scope,
             may_persist=opening.may_persist,
-            snapshot_lengths=snapshot_lengths,
+            snapshot_lengths=tuple(ends) if self.exact and caching else (),
+            exact=self.exact,
             block_length=opening.block_length,
         )
+
+    def rewind(self, sequence: Sequence) -> None:
+        """Drops whatever state lies past the sequence's length. That may shorten it further."""
+        for group in self._stateful if sequence.entries else ():
+            entry: Any = sequence.entries[group]
+            sequence.length = entry.rewind(sequence.length)
 
     def run(
         self, spans: list[Span], tokens: mx.array, chosen_layers: tuple[int, ...] = ()

@@ -10,7 +10,7 @@ from stepfuse.runtime.engine.costs import ChunkSizer
 from stepfuse.runtime.engine.messages import Step
 from stepfuse.runtime.engine.queue import FairQueue
 from stepfuse.runtime.engine.rows import Row, Work
-from stepfuse.runtime.models.images import ImageInput, overlaps
+from stepfuse.runtime.models.images import ImageInput, overlaps, uncut
 
 
 class _MustPreempt(Exception):
@@ -230,6 +230,8 @@ class Scheduler:
         return shares
 
     def _work(self, row: Row, known: int, prefilling: bool) -> Work:
+        if row.open.images:
+            known = uncut(row.open.images, row.sequence.length, known)
         if known > 1:
             known = self.before_border(row.sequence, known)
         return Work(row, known, known == row.sequence.behind, prefilling)

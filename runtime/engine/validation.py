@@ -1,6 +1,6 @@
 """Refuses steps that make no sense. No MLX here."""
 
-from stepfuse.runtime.engine.messages import MAX_PROPOSED, Draft, MaskedSpan, Step
+from stepfuse.runtime.engine.messages import Draft, MaskedSpan, Step
 from stepfuse.runtime.engine.rows import Row
 
 
@@ -16,7 +16,7 @@ def unknown_token(message: Step | Draft, vocabulary: int) -> int | None:
     return None
 
 
-def step_fault(row: Row, step: Step, border: int) -> str | None:
+def step_fault(row: Row, step: Step, border: int, most_proposed: int) -> str | None:
     """Returns the end of a sentence that says what is wrong with a step, if anything is."""
     if step.steps < 1 or (step.steps > 1 and (step.proposed or step.masked_span)):
         return "can be a burst only without proposals or a block"
@@ -24,8 +24,8 @@ def step_fault(row: Row, step: Step, border: int) -> str | None:
         return _span_fault(row, step, step.masked_span)
     if 0 <= border - len(row.sequence.tokens) - len(step.known) < len(step.proposed):
         return "can't have proposals past composition.kv.quantized_kv_start"
-    if len(step.proposed) > MAX_PROPOSED:
-        return f"can't have more than {MAX_PROPOSED} proposals"
+    if len(step.proposed) > most_proposed:
+        return f"can't have more than {most_proposed} proposals"
     if len(step.masks) not in (0, len(step.proposed) + 1):
         return "needs one mask for each sampled position, or none"
     if step.score >= len(step.known):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 from msgspec.structs import replace
 
-from stepfuse.runtime.cache.manager import KVCacheManager
+from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
 from stepfuse.runtime.engine.costs import CostModel
 from stepfuse.runtime.engine.input_batch import Span
 from stepfuse.runtime.engine.messages import Failure, Outcome, Prefill, Share, Step
@@ -32,6 +32,8 @@ class _Launch(NamedTuple):
     logits: dict[Row, Logits]
     tokens: int
     prefills: bool
+    snapshots: list[Sequence]
+    """Those that it brings to a length where their state is to be saved."""
 
 
 class ModelWorker:
@@ -164,7 +166,7 @@ class ModelWorker:
 
     def _plan_ahead(self, ready: list[Row]) -> list[Work]:
         """Returns no work if a row's actor must first say what the row brings to the forward."""
-        if not self.runner.forward.runs_ahead:
+        if not self.runner.packed:
             return []
         ahead = set()
         for row in ready:
@@ -196,10 +198,12 @@ class ModelWorker:
             known += own
         output = self.runner.run(spans, self._tokens(samples, known, indices))
         batch = self.runner.logits(output.states[-1]) if output.states else None
-        logits, at = {}, 0
+        logits, at, snapshots = {}, 0, []
         for item, span in zip(work, spans, strict=True):
             if not item.ahead:
                 span.sequence.length += item.known
+                if span.sequence.length in span.sequence.snapshot_lengths:
+                    snapshots.append(span.sequence)
             if item.prefilling or not item.row.answered:
                 self._note_progress(item.row)
             if span.wanted:
@@ -214,7 +218,8 @@ class ModelWorker:
             forward_tokens=len(indices),
         )
         arrays = [output.early, output.effects, batch]
-        return _Launch(arrays, logits, len(indices), any(item.prefilling for item in work))
+        prefills = any(item.prefilling for item in work)
+        return _Launch(arrays, logits, len(indices), prefills, snapshots)
 
     def _note_progress(self, row: Row) -> None:
         row.began = row.began or time.monotonic()
@@ -241,10 +246,8 @@ class ModelWorker:
         self._timing = (launch.tokens, launch.prefills, time.perf_counter() - began)
         if not has_logits:
             self._observe(0)
-        if not self.runner.packed:
-            for row in self.involved:
-                if row.sequence.length in row.sequence.snapshot_lengths:
-                    self._memory.publish(row.sequence)
+        for sequence in launch.snapshots:
+            self._memory.publish(sequence)
 
     def _observe(self, seconds: float) -> None:
         """Takes note of the last forward's time, once that forward is known to have ended."""
@@ -276,7 +279,7 @@ class ModelWorker:
             self.scheduler.set_step(row, None)
         answer(row, outcome)
         # Whatever may raise comes last, so that no row is left half answered.
-        self.runner.forward.rewind(sequence)
+        self.runner.rewind(sequence)
         if not row.answered and self.runner.rings:
             self._to_publish.append(row)  # while the prompt's end is still in its window
         if row.retry_uncached:

@@ -12,8 +12,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from stepfuse.runtime.backends.portable.linear import Projection
 from stepfuse.runtime.models.lora import Lora, site_name
-from stepfuse.runtime.models.projections import Projection, Projector
+from stepfuse.runtime.models.projections import Projector
 
 Site = tuple[str, ...]
 """Layers that read one input, and whose outputs lie side by side."""

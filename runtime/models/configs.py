@@ -40,12 +40,12 @@ def context_length(folder: Path, config: Config) -> ContextLength:
     text = config.get("text_config") or config
     stated = _stated(text) or _stated(config)
     rope = text.get("rope_parameters") or text.get("rope_scaling")
-    if isinstance(rope, dict) and _rope_type(rope) == "yarn":
+    if isinstance(rope, dict) and rope_type(rope) == "yarn":
         # To lengthen a context, Qwen's users add YaRN and leave the stated length alone.
         original = rope.get("original_max_position_embeddings") or (stated or ("", 0))[1]
         stretched = int(original * (rope.get("factor") or 1))
         if stated and stretched > stated[1]:
-            return ContextLength(stretched, "the YaRN factor in config.json")
+            return ContextLength(stretched, "the YaRN factor")
     if stated:
         return ContextLength(stated[1], f"{stated[0]} in config.json")
     # A nested config leaves out what equals the default of its class in transformers.
@@ -77,7 +77,7 @@ def corrections(config: Config, has_output_head: bool) -> Config:
     unstated = {key: value for key, value in meant.items() if text.get(key) is None}
     changes = {key: value for key, value in unstated.items() if known.get(key, value) != value}
     rope = changes.get("rope_scaling") or text.get("rope_scaling")
-    if isinstance(rope, dict) and _rope_type(rope) == "yarn" and (stated := _stated(text)):
+    if isinstance(rope, dict) and rope_type(rope) == "yarn" and (stated := _stated(text)):
         key = "original_max_position_embeddings"  # mlx-lm takes 4,096 if it is absent
         whole = {key: text.get(key) or stated[1]} | rope
         changes |= {"rope_scaling": whole} if whole != rope else {}
@@ -112,7 +112,7 @@ def _older_rope_keys(rope: Any) -> Config:
     local = rope.get("sliding_attention") or {}
     rope = rope.get("full_attention") or rope
     scaling = {k: v for k, v in rope.items() if k not in ("rope_theta", "partial_rotary_factor")}
-    kind = _rope_type(rope)
+    kind = rope_type(rope)
     keys = {
         "rope_theta": rope.get("rope_theta"),
         "rotary_emb_base": rope.get("rope_theta"),
@@ -126,7 +126,7 @@ def _older_rope_keys(rope: Any) -> Config:
     }
 
 
-def _rope_type(rope: Config) -> str:
+def rope_type(rope: Config) -> str:
     return str(rope.get("rope_type") or rope.get("type") or "default")
 
 

@@ -44,8 +44,8 @@ def footprint(name: str, model: StoredModel, backend: Backend, stock: bool = Fal
         if fused and is_embedding:  # looked up as it is stored, and copied if it is the head too
             head = packed or as_cast * (tied and as_cast != as_stored)
             loaded += as_stored + head - as_cast
-        elif packed and not is_embedding:  # mlx-lm's own layer keeps what it had
-            loaded += packed + as_stored * (not fused) - as_cast
+        elif packed and not is_embedding:  # mlx-lm's own linear layer keeps what it had
+            loaded += packed + as_stored * (not fused and layer.weight.ndim == 2) - as_cast
         else:
             loaded += packed
     # The probe casts one weight at a time beside all the stored ones, and so does the last cast.

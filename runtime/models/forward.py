@@ -1,6 +1,6 @@
 """What goes into a forward, and what comes out."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -30,7 +30,9 @@ class ForwardBatch(NamedTuple):
     wanted: np.ndarray
     """The indices of the tokens whose hidden states are returned, in order."""
     groups: list[list[PoolRows]]
-    """Where the rows' KV lies, for each group of alike layers."""
+    """Where the rows' KV or state lies, for each group of alike layers."""
+    progress: dict[int, np.ndarray]
+    """For each group of recurrent layers, every row's `Progress`."""
     reach: np.ndarray | None
     """The last position that each token sees, unless that is always its own."""
     adapters: list[str] | None
@@ -52,14 +54,3 @@ class ForwardOutput(NamedTuple):
     effects: list[Any]
     """What must be evaluated for the KV to be written. Holding it makes MLX copy the KV."""
     compiled: bool
-
-
-class Forward(Protocol):
-    runs_ahead: bool
-    """It can be built from samples that haven't been read, and then be discarded at no cost."""
-
-    def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
-        """The caller advances the sequences' lengths."""
-
-    def rewind(self, sequence: Sequence) -> None:
-        """Drops whatever state lies past the sequence's length. That may shorten it further."""

@@ -3,11 +3,16 @@
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import shake_128
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from stepfuse.runtime.cache.prefixes import Tokens
+
+ImageStyle = Literal["tiles", "grid", "gemma3", "gemma4"]
+"""How a family turns images into tokens."""
+ImageAttention = Literal["causal", "bidirectional", "bidirectional in windows"]
+"""Whether an image's tokens all see each other: in no layer, in all, or in those with a window."""
 
 
 class ImageInput(NamedTuple):
@@ -19,6 +24,7 @@ class ImageInput(NamedTuple):
     """Its height and width in tokens, if those give their positions."""
     pixels: Callable[[], np.ndarray]
     """Reads them back. A request's images can take far more memory than their tokens."""
+    attention: ImageAttention = "causal"
 
 
 Placed = Sequence[tuple[int, ImageInput]]
@@ -38,6 +44,14 @@ def overlaps(images: Placed, start: int, end: int) -> Iterator[tuple[ImageInput,
         low, high = max(first, start), min(first + image.size, end)
         if low < high:
             yield image, slice(low - first, high - first), low - start
+
+
+def uncut(images: Placed, start: int, count: int) -> int:
+    """Changes a chunk's size, if it would end inside an image whose tokens all see each other."""
+    for first, image in images:
+        if image.attention != "causal" and first < start + count < first + image.size:
+            return first - start if first > start else first + image.size - start
+    return count
 
 
 def rope_positions(images: Placed, start: int, end: int) -> np.ndarray:

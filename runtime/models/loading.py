@@ -14,6 +14,7 @@ from stepfuse.runtime.models.fused import FusedNetwork, can_fuse
 from stepfuse.runtime.models.projections import Projector
 from stepfuse.runtime.models.stock import StockNetwork
 from stepfuse.runtime.models.stored import StoredModel
+from stepfuse.runtime.models.survey import Survey, survey
 from stepfuse.runtime.models.vision import rope_axes
 
 PROBE_TOKENS = (11, 23, 5, 42, 17, 8)
@@ -36,11 +37,11 @@ class Model:
         # weights, and a wider copy of the whole model never exists.
         stored = self._model.parameters()
         self._cast()
-        self.survey: seam.Survey | None = None
+        self.survey: Survey | None = None
         self.obstacle = ""
         """Why it can't be packed, if there is no survey."""
         try:
-            self.survey = seam.survey(self._model)
+            self.survey = survey(self._model)
         except ModelError as error:
             self.obstacle = str(error)
         try:
@@ -64,6 +65,7 @@ class Model:
     def stock(self, backend: Backend) -> tuple[StockNetwork, LoraWeights]:
         """Readies the weights in mlx-lm's own model."""
         with stage(_PREPARING, len(self._model.modules())) as advance:
+            Projector(self.dtype, backend).replace_experts(self._model)
             unused = {id(layer) for layer in backend.speed_up(self._model, self.dtype)}
             self._cast()
             model = vars(self).pop("_model")

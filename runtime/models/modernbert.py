@@ -70,7 +70,7 @@ class _Attention(nn.Module):  # type: ignore[misc]
         q, k = (self.rope(qkv[at], offset=cache.offset if packed else 0) for at in (0, 1))
         if packed:
             cache.update_and_fetch(k, qkv[2])
-            out = cache.attend(q.squeeze(2), scale, Band(self.band), None)
+            out = cache.attend(q, scale, Band(self.band))
         else:
             at = mx.arange(x.shape[1])
             near = mx.abs(at[:, None] - at) <= (self.band or len(at))

@@ -1,7 +1,7 @@
-"""The forward of a model that keeps its own caches: decode rows together, the others alone."""
+"""Takes a model that keeps its own caches through a forward: decode rows together, others alone."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -11,9 +11,9 @@ from mlx.utils import tree_flatten
 from stepfuse.runtime.cache.manager import Sequence
 from stepfuse.runtime.cache.own import Batch, OwnCaches, leaves
 from stepfuse.runtime.cache.slabs import length_class
+from stepfuse.runtime.cache.spec import OwnSpec
 from stepfuse.runtime.models.adapters import LoraWeights
-from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
-from stepfuse.runtime.models.stock import StockNetwork
+from stepfuse.runtime.models.forward import ForwardBatch
 
 # Up to this many settled tokens share a call with a step's last ones, and so are fed again after a
 # rollback. More get a call of their own.
@@ -22,6 +22,7 @@ _FED_AGAIN = 8
 _SHORT = 1024
 
 _States = list[mx.array]
+_Run = Callable[[mx.array, list[Any]], _States]
 
 
 class _Part(NamedTuple):
@@ -34,80 +35,64 @@ class _Part(NamedTuple):
     adapter: str
 
 
-class OwnCacheForward:
-    runs_ahead = False
+class OwnCacheRows:
+    """The rows of one forward."""
 
-    def __init__(self, network: StockNetwork, loras: LoraWeights) -> None:
-        self.grouping: int | None = 4
-        """The axes of the mask that a batch of decode rows needs, or None if they can't be one."""
-        self._network, self._loras = network, loras
+    def __init__(self, spec: OwnSpec, batch: ForwardBatch, loras: LoraWeights) -> None:
+        self.written: list[mx.array] = []
+        """The arrays that their caches hold afterwards."""
+        self._spec, self._parts, self._loras = spec, list(_parts(batch)), loras
 
-    def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
+    def __call__(self, tokens: mx.array, run: _Run) -> _States:
         groups: dict[int, list[_Part]] = {}
-        for at, part in enumerate(_parts(batch)):
-            decodes = self.grouping and part.size == part.wanted == 1 and part.sequence.length
-            kind = length_class(part.sequence.length, _SHORT) if decodes else -1 - at
+        for at, part in enumerate(self._parts):
+            decodes = part.size == part.wanted == 1 and part.sequence.length
+            together = decodes and self._spec.mask_axes
+            kind = length_class(part.sequence.length, _SHORT) if together else -1 - at
             groups.setdefault(kind, []).append(part)
         found: dict[int, _States] = {}
-        effects: list[Any] = []
-        call = partial(self._call, chosen=batch.chosen_layers, effects=effects)
         for group in groups.values():
             if len(group) > 1:
-                found |= self._together(group, tokens, call)
+                found |= self._together(group, tokens, run)
             else:
-                found[group[0].first] = self._alone(group[0], tokens, call)
-        wanted = [states for _, states in sorted(found.items()) if len(states[0])]
-        states = [mx.concatenate(list(layer)) for layer in zip(*wanted, strict=True)]
-        return ForwardOutput(states, tokens, effects, False)
+                found[group[0].first] = self._alone(group[0], tokens, run)
+        in_order = (states for _, states in sorted(found.items()))
+        return [mx.concatenate(list(layer)) for layer in zip(*in_order, strict=True)]
 
-    def rewind(self, sequence: Sequence) -> None:
-        """After a rejection, the tokens since the last snapshot become known ones again."""
-        if sequence.entries:
-            sequence.length = _own(sequence).rewind(sequence.length)
-
-    def _alone(self, part: _Part, tokens: mx.array, call: Callable[..., _States]) -> _States:
+    def _alone(self, part: _Part, tokens: mx.array, run: _Run) -> _States:
         sequence, own = part.sequence, _own(part.sequence)
-        tokens = tokens[part.first : part.first + part.size]
+        tokens, calls = tokens[part.first : part.first + part.size], []
         settled = min(part.size - part.wanted, sequence.settled - own.length)
         if _FED_AGAIN < settled < part.size:
-            call(tokens[None, :settled], own.caches, [part])
+            calls.append(self._call(tokens[None, :settled], own.caches, [part], run))
             own.length, tokens = own.length + settled, tokens[settled:]
         _mark(sequence, len(tokens))
-        states = call(tokens[None], own.caches, [part])
+        calls.append(self._call(tokens[None], own.caches, [part], run))
         own.length += len(tokens)
-        return [state[0, len(tokens) - part.wanted :] for state in states]
+        return [mx.concatenate(list(layer), axis=1)[0] for layer in zip(*calls, strict=True)]
 
-    def _together(
-        self, group: list[_Part], tokens: mx.array, call: Callable[..., _States]
-    ) -> dict[int, _States]:
+    def _together(self, group: list[_Part], tokens: mx.array, run: _Run) -> dict[int, _States]:
         for part in group:
             _mark(part.sequence, 1)
         members = {_own(part.sequence): part for part in group}
         batch = next(iter(members)).batch
         if not batch or set(batch.members) != set(members):
             batch = Batch(list(members))
-            for leaf in leaves(batch.caches) if self.grouping == 5 else ():
+            for leaf in leaves(batch.caches) if self._spec.mask_axes == 5 else ():
                 leaf.__class__ = _with_deeper_mask(leaf.__class__)
         parts = [members[member] for member in batch.members]
         own = tokens[mx.array([part.first for part in parts])]
-        states = call(own[:, None], batch.caches, parts)
+        states = self._call(own[:, None], batch.caches, parts, run)
         for member in members:
             member.length += 1
         return {part.first: [state[at] for state in states] for at, part in enumerate(parts)}
 
-    def _call(
-        self,
-        tokens: mx.array,
-        caches: list[Any],
-        parts: list[_Part],
-        chosen: tuple[int, ...],
-        effects: list[Any],
-    ) -> _States:
+    def _call(self, tokens: mx.array, caches: list[Any], parts: list[_Part], run: _Run) -> _States:
         slots = [self._loras.slot(part.adapter) for part in parts for _ in range(tokens.shape[1])]
         with self._loras.applying(mx.array(slots) if max(slots) >= 0 else None):
-            states = self._network.states(tokens, caches, chosen)
+            states = run(tokens, caches)
         held: Any = tree_flatten([getattr(each, "state", None) for each in caches])
-        effects += [array for _, array in held if isinstance(array, mx.array)]
+        self.written += [array for _, array in held if isinstance(array, mx.array)]
         return states
 
 

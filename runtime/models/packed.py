@@ -15,12 +15,13 @@ from stepfuse.runtime.backends.attention import (
     Selection,
     select,
 )
+from stepfuse.runtime.backends.mixers import MixerBackend
 from stepfuse.runtime.cache.block_pool import round_up
-from stepfuse.runtime.cache.manager import Sequence
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.spec import AttentionSpec, CacheSpec, OwnSpec
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
-from stepfuse.runtime.models.seam import Layer, Network, NetworkInputs
+from stepfuse.runtime.models.own_cache import OwnCacheRows
+from stepfuse.runtime.models.seam import AttentionLayer, Layers, MixerLayer, Network, NetworkInputs
 from stepfuse.runtime.models.vision import VisionEncoder
 
 # Tracing costs a few steps' worth of host time, so a shape is compiled only once it has recurred.
@@ -43,13 +44,11 @@ class _Shape(NamedTuple):
 
 
 class PackedForward:
-    runs_ahead = True
-
     def __init__(
         self,
         network: Network,
         layers: list[CacheSpec],
-        attention: AttentionBackend,
+        backends: tuple[AttentionBackend, MixerBackend],
         compile: bool,
         loras: LoraWeights,
         encoder: VisionEncoder | None = None,
@@ -57,15 +56,19 @@ class PackedForward:
         self._loras, self._loras_version, self._encoder = loras, loras.version, encoder
         self.groups = Counter(layers)
         """The number of layers in each group. A sequence's block tables are in this order."""
+        self.own = next((spec for spec in layers if isinstance(spec, OwnSpec)), None)
+        """Set if the model keeps its own caches."""
         self._places = [
-            (list(self.groups).index(spec), layers[:at].count(spec))
+            (spec, list(self.groups).index(spec), layers[:at].count(spec))
             for at, spec in enumerate(layers)
+            if not self.own
         ]
-        self._network, self._attention, self._compile = network, attention, compile
+        self._network, (self._attention, self._mixers), self._compile = network, backends, compile
         self._sightings: Counter[Hashable] = Counter()
         self._compiled: OrderedDict[tuple[_Shape, Hashable], Callable[..., Any]] = OrderedDict()
 
     def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
+        """The caller advances the sequences' lengths."""
         size, wanted, in_place = len(tokens), batch.wanted, self._attention.in_place
         decoding = len(wanted) == size == len(batch.sizes)
         padded = in_place and (decoding or size <= PADDED_TOKENS) and not batch.images
@@ -77,7 +80,8 @@ class PackedForward:
         compiled = None
         if self._compile and (decoding or padded) and not batch.images:
             compiled = self._compiled_for(shape, tuple(pool[0].shape for pool in pools))
-        run = compiled or partial(self._run, shape, self._features(batch))
+        own = self.own and OwnCacheRows(self.own, batch, self._loras)
+        run = compiled or partial(self._run, shape, self._features(batch), own)
         states, early, last, written = run(tokens, inputs.array(), pools)
         for pool, arrays in zip(inputs.pools, written, strict=False):
             pool.arrays = arrays
@@ -87,10 +91,9 @@ class PackedForward:
             first, end = int(wanted[0]), int(wanted[-1]) + 1
             kept = slice(first, end) if end - first == len(wanted) else mx.array(wanted)
             states = [state[kept] for state in states]
-        return ForwardOutput(states, early, [last, written], compiled is not None)
-
-    def rewind(self, sequence: Sequence) -> None:
-        """Does nothing, as positions past a sequence's length are simply written again."""
+        return ForwardOutput(
+            states, early, [last, written, own and own.written], compiled is not None
+        )
 
     def _features(self, batch: ForwardBatch) -> mx.array | None:
         if not (batch.images and self._encoder):
@@ -104,7 +107,16 @@ class PackedForward:
             spare = (inputs.padded_size or len(values)) - len(values)
             return inputs.ints(np.append(values, [filler] * spare) if spare else values)
 
-        plans = tuple(self._attention.plan(group, batch.reach, inputs) for group in batch.groups)
+        def reach(spec: Any) -> np.ndarray | None:
+            in_windows = any(own.image.attention.endswith("windows") for own in batch.images)
+            return None if in_windows and not spec.window else batch.reach
+
+        plans = tuple(
+            self._mixers.plan(pools[0], batch.progress[group], inputs)
+            if group in batch.progress
+            else self._attention.plan(pools, reach(pools[0].tensors.spec), inputs)
+            for group, pools in enumerate(batch.groups)
+        )
         keep: Selection = range(inputs.padded_size or 1)
         if len(batch.wanted) and not inputs.padded_size:
             keep = inputs.selection(batch.wanted)
@@ -124,22 +136,43 @@ class PackedForward:
         self,
         shape: _Shape,
         features: mx.array | None,
+        own: OwnCacheRows | None,
         tokens: mx.array,
         ints: mx.array,
         pools: list[list[mx.array]],
-    ) -> tuple[list[mx.array], mx.array, mx.array, list[list[mx.array]]]:
+    ) -> tuple[list[mx.array], mx.array, list[mx.array], list[list[mx.array]]]:
         positions, images = shape.positions.of(ints), None
-        groups = [self._attention.attention(plan, ints, positions, pools) for plan in shape.plans]
-        layers = [Layer(positions, groups[group], index) for group, index in self._places]
+        attention, mixers = self._layers(shape, ints, positions, pools)
         if features is not None and shape.image_tokens:
             images = shape.image_tokens.of(ints), features
         rope = shape.rope.of(ints) if shape.rope else positions
         keep = partial(select, selection=shape.keep, ints=ints)
         with self._loras.applying(shape.adapters[1].of(ints) if shape.adapters else None):
             inputs = NetworkInputs(tokens, rope, images, keep, shape.chosen_layers)
-            states = self._network(inputs, layers)
-        written = [] if self._attention.in_place else pools
-        return states, layers[len(layers) // 4].output, layers[-1].output, written
+            states = self._network(inputs, Layers(positions, attention, iter(mixers), own))
+        first: list[Any] = mixers or attention
+        early = first[len(first) // 4].output if first else tokens
+        # Kernels that write in place run only if their outputs are needed. A model's last mixers
+        # may lie side by side, so it takes the final states to reach them all.
+        last: list[Any] = [states[-1]] if mixers else [layer.output for layer in attention[-1:]]
+        return states, early, last, [] if self._attention.in_place else pools
+
+    def _layers(
+        self, shape: _Shape, ints: mx.array, positions: mx.array, pools: list[list[mx.array]]
+    ) -> tuple[list[AttentionLayer], list[MixerLayer]]:
+        groups: list[Any] = [
+            self._attention.attention(plan, ints, positions, pools)
+            if isinstance(spec, AttentionSpec)
+            else self._mixers.mixer(plan, ints, pools)
+            for spec, plan in zip(self.groups, shape.plans, strict=False)
+        ]
+        attention, mixers = [], []
+        for spec, group, index in self._places:
+            if isinstance(spec, AttentionSpec):
+                attention.append(AttentionLayer(positions, spec.latent, groups[group], index))
+            else:
+                mixers.append(MixerLayer(groups[group], index))
+        return attention, mixers
 
     def _compiled_for(self, shape: _Shape, pools: Hashable) -> Callable[..., Any] | None:
         key = (shape, pools)
@@ -157,5 +190,5 @@ class PackedForward:
             return None
         if len(self._compiled) == _COMPILED_SHAPES:
             self._compiled.popitem(last=False)
-        self._compiled[key] = mx.compile(partial(self._run, shape, None))
+        self._compiled[key] = mx.compile(partial(self._run, shape, None, None))
         return self._compiled[key]

@@ -1,13 +1,23 @@
 """Joins linear layers that read the same input into one product, the device's fastest."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx_lm.models.activations import SwigluOAI
+from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
 
-from stepfuse.runtime.backends.portable.backend import Backend, stacked, stacked_weights
+from stepfuse.runtime.backends.portable.activations import Activation
+from stepfuse.runtime.backends.portable.backend import Backend
+from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights
+from stepfuse.runtime.backends.portable.linear import (
+    Projection,
+    quantisation,
+    stacked,
+    stacked_weights,
+    weight_format,
+)
 
-Projection = Callable[[mx.array], mx.array]
+_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj")
 
 
 class Projector(NamedTuple):
@@ -16,33 +26,55 @@ class Projector(NamedTuple):
 
     def joined(self, layers: list[Any]) -> Projection:
         """The layers' outputs side by side. A tied embedding counts as the head that it also is."""
-        if len({_format(layer) for layer in layers}) > 1:
+        if len({weight_format(layer) for layer in layers}) > 1:
             parts = [self.joined([layer]) for layer in layers]
             return lambda x: mx.concatenate([part(x) for part in parts], axis=-1)
-        product = self.backend.product(layers, self.dtype, gated=False) or self._portable(layers)
+        product = self.backend.product(layers, self.dtype, None) or self._portable(layers)
         if "bias" not in layers[0]:
             return product
         bias = stacked(layers, "bias", self.dtype)
         return lambda x: product(x) + bias
 
-    def gated(self, gate: Any, up: Any) -> tuple[Projection, Projection]:
-        """`silu(gate(x)) * up(x)`, and the two outputs side by side."""
-        alike = _format(gate) == _format(up) and "bias" not in gate
-        if alike and (native := self.backend.product([gate, up], self.dtype, gated=True)):
+    def gated(self, gate: Any, up: Any, activation: Activation) -> tuple[Projection, Projection]:
+        """The activation of the two layers' outputs, and those outputs side by side."""
+        alike = weight_format(gate) == weight_format(up) and "bias" not in gate
+        if alike and (native := self.backend.product([gate, up], self.dtype, activation)):
             return native, native.both
         both = self.joined([gate, up])
-        return lambda x: self.backend.activated(both(x)), both
+        return lambda x: self.backend.activated(both(x), activation), both
+
+    def experts(self, switch: Any) -> Experts:
+        """Takes the weights out of a module that `has_plain_experts`."""
+        activation, weights = switch.activation, map(switch.pop, _EXPERT_LAYERS)
+        if type(activation) is SwiGLU:
+            activation = "silu"
+        elif type(activation) is SwigluOAI and vars(activation) == vars(SwigluOAI()):
+            activation = "clamped"
+        return self.backend.experts(ExpertWeights._make([*weights, activation]), self.dtype)
+
+    def replace_experts(self, model: Any) -> None:
+        """Gives a stock model's experts the device's products. It still routes by its own code."""
+        while switch := next(filter(has_plain_experts, model.modules()), None):
+            switch.grouped, switch.__class__ = self.experts(switch), _GroupedSwitch
 
     def _portable(self, layers: list[Any]) -> Projection:
-        first, tensors = layers[0], stacked_weights(layers, self.dtype)
-        if "scales" not in first:
-            transposed = tensors[0].T
-            mx.eval(transposed)
-            return lambda x: x @ transposed
-        form: dict[str, Any] = {key: getattr(first, key) for key in ("group_size", "bits", "mode")}
-        return lambda x: mx.quantized_matmul(x, *tensors, **form)
+        tensors = stacked_weights(layers, self.dtype)
+        if form := quantisation(layers[0]):
+            return lambda x: mx.quantized_matmul(x, *tensors, **form)
+        transposed = tensors[0].T
+        mx.eval(transposed)
+        return lambda x: x @ transposed
 
 
-def _format(layer: Any) -> tuple[Any, ...]:
-    quantisation = (getattr(layer, name, None) for name in ("bits", "group_size", "mode"))
-    return (*quantisation, layer.weight.dtype, *sorted(layer))
+def has_plain_experts(module: Any) -> bool:
+    if type(module) is not SwitchGLU:
+        return False
+    gate, up, down = (module[name] for name in _EXPERT_LAYERS)
+    tensors = {"weight", "bias", "scales", "biases"}
+    return weight_format(gate) == weight_format(up) and {*gate, *down} <= tensors
+
+
+class _GroupedSwitch(SwitchGLU):  # type: ignore[misc]
+    def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
+        out: mx.array = self.grouped(x.flatten(0, -2), indices.flatten(0, -2))
+        return out.reshape(*indices.shape, -1)

@@ -1,20 +1,19 @@
-"""Runs mlx-lm's own model code on packed tokens.
+"""The seam between a model's code and our caches.
 
 T tokens from any rows go in as a `[T, 1]` batch whose `cache.offset` is the array of their
-positions. Only attention mixes tokens, so only attention is redirected.
+positions. Only attention, convolutions and recurrences mix tokens, so only they are redirected.
 """
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
-from mlx_lm.models import base
-from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, CacheList
 
-from stepfuse.config.errors import ModelError
-from stepfuse.runtime.backends.attention import Attention
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.backends.attention import KV, Attention
+from stepfuse.runtime.backends.mixers import Mixer
 
 Keep = Callable[[mx.array], mx.array]
 """Picks the tokens whose hidden states are wanted."""
@@ -35,36 +34,131 @@ class Band(NamedTuple):
 class Handle:
     """Stands in for one layer's cache, and for the keys and values that it would return."""
 
-    keys: mx.array
-    values: mx.array
+    dtype: mx.Dtype
 
-    def __init__(self, offset: mx.array) -> None:
-        self.offset = offset
+    def __init__(self, offset: mx.array, latent: bool) -> None:
+        self.offset, self.latent = offset, latent
+        self._unwritten: KV | None = None
 
-    def make_mask(self, _count: int, window_size: int | None = None, **_: Any) -> Window:
-        return Window(window_size)
+    def make_mask(self, _count: int, window_size: int | None = None, **_: Any) -> Window | None:
+        return None if self.latent else Window(window_size)
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple["Handle", "Handle"]:
-        self.keys, self.values = keys.squeeze(2), values.squeeze(2)
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple["Handle", Any]:
+        self.dtype, keys, values = values.dtype, keys.squeeze(2), values.squeeze(2)
+        if not self.latent:
+            self._unwritten = keys, values
+            return self, self
+        # These are the latent and the rotated key. The model multiplies its rotated queries by the
+        # second of what it gets back, and passes that as a mask. An identity leaves them whole.
+        self._unwritten = mx.concatenate([keys, values], axis=-1), keys
+        return self, mx.eye(values.shape[-1], dtype=values.dtype)
+
+    def keys_and_values(self) -> tuple["Handle", "Handle"]:
         return self, self
 
-    def attend(self, queries: mx.array, scale: float, mask: Any, sinks: Any) -> mx.array:
+    def astype(self, _dtype: mx.Dtype) -> "Handle":
+        """KV is kept in the type of the queries, which the model casts too."""
+        return self
+
+    def attend(
+        self,
+        queries: mx.array,
+        scale: float,
+        mask: Any,
+        sinks: mx.array | None = None,
+        softcap: float | None = None,
+    ) -> mx.array:
+        """Takes and returns `[T, heads, 1, dim]`. A second call is a layer that shares this KV."""
+        if self.latent:
+            queries, scale, mask = mx.concatenate([queries * scale, mask], axis=-1), 1.0, None
+        kv, self._unwritten = self._unwritten, None
+        return self._attend(queries.squeeze(2), kv, scale, mask, sinks, softcap)[:, :, None]
+
+    def _attend(
+        self, q: mx.array, kv: KV | None, scale: float, mask: Any, sinks: Any, softcap: float | None
+    ) -> mx.array:
         raise NotImplementedError
 
 
-class Layer(Handle):
-    """One layer's KV in one forward. `output` is its attention's, once that has been built."""
+class AttentionLayer(Handle):
+    """One layer's KV in one forward. `index` counts within its group."""
 
-    output: mx.array
+    def __init__(self, offset: mx.array, latent: bool, attention: Attention, index: int) -> None:
+        super().__init__(offset, latent)
+        self.attention, self.index = attention, index
+        self.output: mx.array | None = None
+        """Its attention's, once that has been built."""
 
-    def __init__(self, offset: mx.array, attention: Attention, index: int) -> None:
-        super().__init__(offset)
-        self.attention = attention
-        self.index = index
+    def _attend(
+        self, q: mx.array, kv: KV | None, scale: float, mask: Any, sinks: Any, softcap: float | None
+    ) -> mx.array:
+        out = self.attention(self.index, q, kv, scale, sinks)
+        self.output = out if kv else self.output
+        return out
 
-    def attend(self, queries: mx.array, scale: float, mask: Any, sinks: Any) -> mx.array:
-        self.output = self.attention(self.index, queries, self.keys, self.values, scale, sinks)
+
+class MixerLayer:
+    """One convolution's or recurrence's state in one forward. `index` counts within its group."""
+
+    def __init__(self, mixer: Mixer, index: int) -> None:
+        self._mixer, self._index = mixer, index
+        self.output: mx.array | None = None
+
+    def convolve(
+        self, x: mx.array, weight: mx.array, bias: mx.array | None = None, silu: bool = False
+    ) -> mx.array:
+        self.output = self._mixer.convolve(self._index, x, weight, bias, silu)
         return self.output
+
+    def recur(self, inputs: list[mx.array], delta: bool) -> mx.array:
+        """`delta` must be as its spec has it."""
+        self.output = self._mixer.recur(self._index, inputs)
+        return self.output
+
+
+OwnCaches = Callable[[mx.array, Callable[[mx.array, list[Any]], list[mx.array]]], list[mx.array]]
+"""Takes packed tokens and a model's own call, and runs the rows through it with their caches."""
+
+
+class Layers(NamedTuple):
+    """Every layer's cache in one forward."""
+
+    positions: mx.array
+    attention: list[Any]
+    mixers: Iterator[Any]
+    """In the order that the model calls them."""
+    own: OwnCaches | None = None
+
+
+current: ContextVar[Layers | None] = ContextVar("layers", default=None)
+"""Set while a model's own code runs on packed tokens. A mixer isn't always given its cache."""
+
+
+@contextmanager
+def packing(layers: Layers) -> Iterator[None]:
+    token = current.set(layers)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+class _NoState(ArraysCache):  # type: ignore[misc]
+    """Stays empty, so that the model's code takes each token for a sequence's first."""
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        pass
+
+
+def stand_ins(stock: Iterable[Any], handles: Iterator[Handle]) -> list[Any]:
+    """Returns what to give a model in place of these caches of its own."""
+
+    def stand_in(cache: Any) -> Any:
+        if isinstance(cache, CacheList):
+            return CacheList(*map(stand_in, cache.caches))
+        return _NoState(len(cache.cache)) if isinstance(cache, ArraysCache) else next(handles)
+
+    return [stand_in(cache) for cache in stock]
 
 
 class NetworkInputs(NamedTuple):
@@ -72,71 +166,14 @@ class NetworkInputs(NamedTuple):
     rope_positions: mx.array
     """`[tokens]`, or `[3, tokens]` with time, height and width."""
     images: tuple[mx.array, mx.array] | None
-    """The indices of images' tokens, and their features. Only the fused decoder is given any."""
+    """The indices of images' tokens, and their features."""
     keep: Keep
     chosen_layers: tuple[int, ...]
 
 
 class Network(Protocol):
-    def __call__(self, inputs: NetworkInputs, layers: list[Layer]) -> list[mx.array]:
+    def __call__(self, inputs: NetworkInputs, layers: Layers) -> list[mx.array]:
         """Returns the kept tokens' states after each chosen layer, and then their final ones."""
 
     def head(self, hidden: mx.array) -> mx.array:
         """Turns final hidden states into logits."""
-
-
-class Survey(NamedTuple):
-    layers: list[CacheSpec]
-    has_sinks: bool
-
-
-def survey(model: Any) -> Survey:
-    """Open the seam, and see what each layer sends through it. Nothing is computed."""
-    caches = make_prompt_cache(model)
-    for cache in caches:
-        if type(cache) not in (KVCache, RotatingKVCache) or vars(cache).get("keep"):
-            raise ModelError(f"its layers keep state in {type(cache).__name__}")
-    for name in {type(module).__module__ for module in model.modules()}:
-        if hasattr(sys.modules[name], "scaled_dot_product_attention"):
-            vars(sys.modules[name])["scaled_dot_product_attention"] = _attention
-    tokens = mx.arange(2, dtype=mx.int32)
-    scouts = [_Scout(tokens, getattr(cache, "max_size", None)) for cache in caches]
-    try:
-        model(tokens[:, None], cache=scouts)
-        layers = [scout.spec for scout in scouts]
-    except Exception as error:
-        raise ModelError(f"its attention can't be redirected ({error})") from error
-    return Survey(layers, any(scout.has_sinks for scout in scouts))
-
-
-class _Scout(Handle):
-    spec: CacheSpec
-    has_sinks = False
-
-    def __init__(self, offset: mx.array, ring: int | None) -> None:
-        super().__init__(offset)
-        self._ring = ring
-
-    def attend(self, queries: mx.array, scale: float, mask: Any, sinks: Any) -> mx.array:
-        band, mask = (mask.size, None) if isinstance(mask, Band) else (None, mask)
-        if not isinstance(mask, Window | None):
-            raise ModelError("it makes a mask of its own")
-        window = (mask.size if mask else None) or self._ring
-        (tokens, heads, key_dim), (_, kv_heads, value_dim) = queries.shape, self.values.shape
-        self.spec = CacheSpec(heads, kv_heads, key_dim, value_dim, queries.dtype, window, band=band)
-        self.has_sinks = sinks is not None
-        return mx.zeros((tokens, heads, value_dim), queries.dtype)
-
-
-def _attention(
-    queries: mx.array,
-    keys: Any,
-    values: Any,
-    cache: Any,
-    scale: float,
-    mask: Any,
-    sinks: Any = None,
-) -> Any:
-    if isinstance(keys, Handle):
-        return keys.attend(queries.squeeze(2), scale, mask, sinks)[:, :, None]
-    return base.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from stepfuse.runtime.models.seam import Layer, NetworkInputs
+from stepfuse.runtime.models.seam import Layers, NetworkInputs, packing, stand_ins
 
 
 class StockNetwork:
@@ -20,6 +20,7 @@ class StockNetwork:
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        self._stock_caches = self.new_caches()
         self._given: mx.array | None = None
         self._seen: dict[int | None, Any] = {}
         """The output of each watched layer by its index, and the trunk's under None."""
@@ -30,26 +31,48 @@ class StockNetwork:
             _intercept(trunk, self._run_trunk)
             self._splits = self._can_split()
 
-    def __call__(self, inputs: NetworkInputs, layers: list[Layer]) -> list[mx.array]:
-        states = self.states(inputs.tokens[:, None], layers, inputs.chosen_layers)
-        return [inputs.keep(state.squeeze(1)) for state in states]
+    def __call__(self, inputs: NetworkInputs, layers: Layers) -> list[mx.array]:
+        run = partial(self.states, chosen=inputs.chosen_layers)
+        if layers.own:
+            return [inputs.keep(state) for state in layers.own(inputs.tokens, run)]
+        tokens, embeddings = inputs.tokens[:, None], None
+        if inputs.images:
+            embeddings = self._embeddings(tokens, *inputs.images)
+        caches = stand_ins(self._stock_caches, iter(layers.attention))
+        with packing(layers):
+            return [
+                inputs.keep(state.squeeze(1))
+                for state in run(tokens, caches, embeddings=embeddings)
+            ]
 
     def new_caches(self) -> list[Any]:
         return list(make_prompt_cache(self._model))
 
     def states(
-        self, tokens: mx.array, caches: list[Any], chosen: tuple[int, ...]
+        self,
+        tokens: mx.array,
+        caches: list[Any],
+        chosen: tuple[int, ...],
+        embeddings: mx.array | None = None,
     ) -> list[mx.array]:
         """As a call, but for `[rows, tokens]` and any kind of cache."""
         for index in set(chosen) - self._watched:
             _intercept(self._model.layers[index], partial(self._run_layer, index))
             self._watched.add(index)
-        logits = self._model(tokens, cache=caches)
+        given = {} if embeddings is None else {"input_embeddings": embeddings}
+        logits = self._model(tokens, cache=caches, **given)
         seen, self._seen = self._seen, {}
         return [*(seen[index] for index in chosen), seen[None] if self._splits else logits]
 
     def head(self, hidden: mx.array) -> mx.array:
         return self._run_head(hidden) if self._splits else hidden
+
+    def _embeddings(self, tokens: mx.array, where: mx.array, features: mx.array) -> mx.array:
+        """For Gemma 4, which scales whatever it is given. An image's features aren't to be."""
+        trunk = self._model.language_model.model
+        embeddings: mx.array = trunk.embed_tokens(tokens)
+        embeddings[where] = features / trunk.embed_scale
+        return embeddings
 
     def _run_head(self, hidden: mx.array) -> mx.array:
         self._given = hidden[None]
@@ -73,7 +96,8 @@ class StockNetwork:
         return hidden
 
     def _run_layer(self, index: int, stock: Callable[[], Any]) -> Any:
-        self._seen[index] = output = stock()
+        output = stock()
+        self._seen[index] = output[0] if isinstance(output, tuple) else output
         return output
 
 

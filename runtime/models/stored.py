@@ -7,9 +7,10 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_config, load_model
 
-from stepfuse.config.errors import ModelError
+from stepfuse.config.errors import ConfigError, ModelError
+from stepfuse.config.settings import RopeScaling
 from stepfuse.runtime.backends.portable.backend import Backend
-from stepfuse.runtime.models import reading
+from stepfuse.runtime.models import reading, rope_scaling
 from stepfuse.runtime.models.configs import corrections
 from stepfuse.runtime.models.denoisers import CONTEXTS, denoiser_classes
 from stepfuse.runtime.models.files import load_failure
@@ -31,7 +32,14 @@ _FLOAT32_TENSORS = {
 class StoredModel:
     """Its sizes and types can be asked for at no cost."""
 
-    def __init__(self, folder: Path, dtype: str, backend: Backend, trusted: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        dtype: str,
+        backend: Backend,
+        trusted: bool = False,
+        scaling: RopeScaling | None = None,
+    ) -> None:
         self.folder = folder
         self._unread: reading.Tensors = {}
         has_head = "lm_head.weight" in _tensor_names(folder)
@@ -41,8 +49,10 @@ class StoredModel:
             classes = denoiser_classes if kind in CONTEXTS else kind in TEXT_MODELS and text_classes
             options: Any = {"get_model_classes": classes} if classes else {}
             is_stock = not classes and "model_file" not in config
-            self.corrections = corrections(config, has_head) if is_stock else {}
+            self.corrections = rope_scaling.overrides(config, scaling)
             """What mlx-lm was told beyond config.json."""
+            if is_stock:
+                self.corrections |= corrections(config | self.corrections, has_head)
             with reading.watching_files(self._unread.update):
                 self.module, self.config = load_model(
                     folder,
@@ -51,6 +61,10 @@ class StoredModel:
                     trust_remote_code=trusted,
                     **options,
                 )
+            if rope_scaling.enforce(self.module, self.config, scaling):
+                self.corrections |= {"rope_scaling_enforced": True}
+        except ConfigError:
+            raise
         except Exception as error:
             if (missing := missing_shards(folder)) and "Missing" in str(error):
                 problem = f"{folder} lacks {missing[0]}, which its index lists: download it again"

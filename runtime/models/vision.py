@@ -14,7 +14,7 @@ import mlx.core as mx
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.backends.cpu.linear import pack_layers
 from stepfuse.runtime.models.files import read_json
-from stepfuse.runtime.models.images import ImageInput
+from stepfuse.runtime.models.images import ImageAttention, ImageInput, ImageStyle
 from stepfuse.runtime.models.slicing import Slicer, Slices
 
 TEXT_MODELS = {
@@ -24,6 +24,20 @@ TEXT_MODELS = {
     "qwen2_5_vl": "qwen2",
     "qwen3_vl": "qwen3",
 }
+"""The families whose text part is loaded as another of mlx-lm's models."""
+
+IMAGE_STYLES: dict[str, ImageStyle] = {
+    "idefics3": "tiles",
+    "smolvlm": "tiles",
+    "qwen2_vl": "grid",
+    "qwen2_5_vl": "grid",
+    "qwen3_vl": "grid",
+    "qwen3_5": "grid",
+    "qwen3_5_moe": "grid",
+    "gemma3": "gemma3",
+    "gemma4": "gemma4",
+}
+"""The families that take images."""
 _TEXT_WEIGHT = re.compile(
     r"(?:(?:model|language_model|text_model)\.)*(lm_head\..*|(?:layers|norm|embed_tokens)\..*)"
 )
@@ -53,9 +67,9 @@ def rope_axes(config: dict[str, Any]) -> list[int] | None:
     """For each frequency, whether it turns with time, height or width. None if they are one."""
     text = config.get("text_config") or config
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    if config["model_type"] not in TEXT_MODELS or not (sections := rope.get("mrope_section")):
+    if config["model_type"] not in IMAGE_STYLES or not (sections := rope.get("mrope_section")):
         return None
-    if config["model_type"] != "qwen3_vl":
+    if config["model_type"].startswith("qwen2"):
         return [axis for axis, count in enumerate(sections) for _ in range(count)]
     return [at % 3 if at < 3 * sections[at % 3] else 0 for at in range(sum(sections))]
 
@@ -77,13 +91,30 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def why_no_images(folder: Path) -> str | None:
     """Why a model can't take images, if it can't."""
-    if (kind := read_json(folder / "config.json").get("model_type")) not in TEXT_MODELS:
+    if (kind := read_json(folder / "config.json").get("model_type")) not in IMAGE_STYLES:
         return f"{kind} models are served for text only"
     if not find_spec("mlx_vlm"):
         return "it needs the vision extra: pip install 'stepfuse[vision]'"
     names = (name for file in folder.glob("model*.safetensors") for name in mx.load(str(file)))
     has_encoder = any("vision" in str(name) or "visual" in str(name) for name in names)
     return None if has_encoder else "these weights have no vision tower"
+
+
+def image_attention(config: dict[str, Any]) -> ImageAttention:
+    if config["model_type"] == "gemma3":
+        return "bidirectional"
+    asked = (config.get("text_config") or {}).get("use_bidirectional_attention")
+    return "bidirectional in windows" if asked == "vision" else "causal"
+
+
+def largest_uncut_image(folder: Path, config: dict[str, Any]) -> int:
+    """The most tokens that an image may need in one forward."""
+    if image_attention(config) == "causal":
+        return 0
+    files = [read_json(folder / f"{name}_config.json") for name in ("processor", "preprocessor")]
+    tables = [*files, files[0].get("image_processor") or {}]
+    sizes = (table.get(key) for table in tables for key in ("max_soft_tokens", "image_seq_length"))
+    return max(280, *(size for size in sizes if isinstance(size, int)), 0)
 
 
 class VisionEncoder:
@@ -97,11 +128,13 @@ class VisionEncoder:
             model = load_model(folder, lazy=True)
         except Exception as error:
             raise ModelError(f"mlx-vlm can't load {folder}: {str(error)[:300]}") from error
-        del model["language_model"]  # never read
+        for unused in ("language_model", "audio_tower", "embed_audio"):
+            model.pop(unused, None)
         pack_layers(model, dtype)
         model.set_dtype(dtype)
         self.encoded = self._cached_bytes = 0
         self._model, self._dtype, self._slicer = model, dtype, Slicer(model, patches)
+        self._style = IMAGE_STYLES[read_json(folder / "config.json")["model_type"]]
         self._begun: dict[str, Slices] = {}
         self._cache: OrderedDict[str, mx.array] = OrderedDict()
 
@@ -136,6 +169,11 @@ class VisionEncoder:
 
     def _encode(self, image: ImageInput) -> mx.array:
         model, pixels = self._model, mx.array(image.pixels()).astype(self._dtype)
+        if self._style == "gemma3":
+            hidden = model.vision_tower(pixels.transpose(1, 2, 0)[None], output_hidden_states=True)
+            return mx.stack([model.multi_modal_projector(hidden[0])[0]], axis=1)
+        if self._style == "gemma4":
+            return mx.stack([model.encode_image(pixels[None])[0]], axis=1)
         if not image.grid:
             side = pixels.shape[1] // model.config.vision_config.patch_size
             everywhere = mx.ones((1, side, side), mx.bool_)

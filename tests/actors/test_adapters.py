@@ -25,6 +25,8 @@ PATTERNS = {"rank_pattern": {"q_proj": 6}, "alpha_pattern": {"down_proj": 3}, "u
         ("llama", {"bits": 4}, False),
         ("gemma3", {}, False),
         ("hybrid", {}, False),
+        ("experts", {}, False),
+        ("own caches", {}, False),
         ("llama", {}, True),
     ],
     ids=str,
@@ -59,7 +61,7 @@ async def test_rows_with_different_adapters_share_forwards_and_equal_the_merged_
         )
     assert len({round(result.logprobs[0].logprob, 2) for result in results}) == 4
     assert load.forward_rows > 2 * load.forwards
-    assert load.compiled_forwards or drafts or kind == "hybrid"
+    assert load.compiled_forwards or drafts or kind == "own caches"
     assert (again.tokens, again.usage.cached_tokens) == (results[1].tokens, 39)
 
 

@@ -1,4 +1,4 @@
-"""Models with their own caches, behind the same actors."""
+"""Models with recurrent state or their own caches, behind the same actors."""
 
 import asyncio
 
@@ -13,7 +13,7 @@ SCHEMA = {"type": "array", "items": {"enum": ["the morning tide", "the river"]},
 SYSTEM = {"role": "system", "content": "The boats wait there for the morning tide. " * 6}
 
 
-@pytest.mark.parametrize("kind", ["hybrid", "mamba", "gemma2"])
+@pytest.mark.parametrize("kind", ["mamba", "latent", "own caches"])
 @pytest.mark.parametrize("budget", [None, "1500kB"])
 async def test_grammars_speculation_and_checkpoints_change_nothing(tiny, kind, budget):
     common = {"prompt": "The river runs down to the harbour", "max_tokens": 40, "logprobs": 1}
@@ -32,7 +32,7 @@ async def test_grammars_speculation_and_checkpoints_change_nothing(tiny, kind, b
             await anext(events), await anext(events)
         async with runtime.resume(events.checkpoint()) as events:
             assert_same(await events.result(), want[1])
-        assert not runtime.capabilities["packed"]
+        assert runtime.capabilities["packed"] == (kind != "own caches")
     for pair in zip(got, want, strict=True):
         assert_same(*pair)
     assert 0 < sum(r.usage.accepted_tokens for r in got) < sum(r.usage.proposed_tokens for r in got)
@@ -50,11 +50,14 @@ async def test_state_is_reused_at_message_borders(tiny):
         chat("Rain?"),
         chat("Bread?", "An edited reply.", "And?"),
         chat("Bread?"),
+        chat("Bread?", "An edited reply.", "Or else?"),
     ]
     async with opened(tiny("hybrid"), {"memory.prefix_cache": False}) as runtime:
         want = [await runtime.generate(request) for request in requests]
         form, vocabulary = runtime.model_info.chat, runtime.model_info.vocabulary
         first = vocabulary.encode(form.render(requests[0].messages).prompt)
+        third = vocabulary.encode(form.render(requests[2].messages).prompt)
+    reply_end = [at for at, token in enumerate(third, 1) if token in vocabulary.eos][2]
     system_end = first.index(min(vocabulary.eos)) + 1
     async with opened(tiny("hybrid")) as runtime:
         got = [await runtime.generate(request) for request in requests]
@@ -63,4 +66,5 @@ async def test_state_is_reused_at_message_borders(tiny):
         assert runtime.batch.stats.forward_tokens - tokens < 70
     for pair in zip(got, want, strict=True):
         assert_same(*pair)
-    assert [r.usage.cached_tokens for r in got] == [0, system_end, len(first) - 1, len(first) - 1]
+    repeat = len(first) - 1
+    assert [r.usage.cached_tokens for r in got] == [0, system_end, repeat, repeat, reply_end]

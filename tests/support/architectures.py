@@ -19,7 +19,7 @@ startup.import_mlx_lm()
 
 import mlx.core as mx  # noqa: E402
 import mlx_lm.models  # noqa: E402
-from mlx.utils import tree_flatten, tree_map  # noqa: E402
+from mlx.utils import tree_flatten, tree_map_with_path  # noqa: E402
 from mlx_lm.models.cache import make_prompt_cache  # noqa: E402
 from mlx_lm.utils import load_model  # noqa: E402
 
@@ -64,35 +64,42 @@ def write(folder, name):
     assert sum(w.size for _, w in tree_flatten(model.parameters())) < 3e7, "the model isn't tiny"
     random = np.random.default_rng(0)
 
-    def draw(weight):
+    def draw(path, weight):
         if not mx.issubdtype(weight.dtype, mx.floating):
             return weight
         noise = mx.array(random.standard_normal(weight.shape, np.float32))
+        if path.endswith("A_log"):  # a state should last for dozens of tokens
+            return noise / 8 - 3.5
         return weight + noise / 8 if weight.ndim < 2 else noise / max(weight.shape[1:]) ** 0.5
 
-    model.update(tree_map(draw, model.parameters()))
+    model.update(tree_map_with_path(draw, model.parameters()))
     model.save_weights(str(folder / "model.safetensors"))
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
 def check(folder):
-    """Three ragged rows share forwards, past their windows, and some proposals are rejected.
+    """Three ragged rows share forwards, and one is long enough to wrap around a window's ring.
 
-    Returns how the model was served.
+    In some steps a row proposes what it sampled in an earlier run, and then a wrong token. Returns
+    how the model was served.
     """
-    stock, prompts = load_model(folder)[0], [tokens_for(size, size) for size in (3, 21, 37)]
-    settings = {
-        "composition": {"mixed_prefill": True, "mixed_token_budget": 16, "compiled_decode": False}
-    }
-    with driving(folder, settings) as driver:
-        rows = {driver.start(p, ahead=True, logprobs=3, temperature=1.0): (p, []) for p in prompts}
-        for step in range(7):
+    stock, prompts = load_model(folder)[0], [tokens_for(size, size) for size in (3, 37, 350)]
+    composition = {"mixed_prefill": True, "mixed_token_budget": 96, "compiled_decode": False}
+    with driving(folder, {"composition": composition}) as driver:
+        options = {"ahead": True, "logprobs": 3, "temperature": 1.0}
+        guesses, accepted = driver.generate(prompts[1], 10, scope="apart", **options), 0
+        rows = {driver.start(prompt, **options): (prompt, []) for prompt in prompts}
+        for step in range(6):
             for row, outcome in driver.settle().items():
                 rows[row][1].extend(outcome.logprobs)
-                driver.send(row, outcome.tokens[-1:], proposed=(7, 8) * (step == 2 + row % 2))
+                right = guesses[len(rows[row][1]) :][: 2 * (rows[row][0] is prompts[1])]
+                proposed = (*right, 7, 8) if (step + row) % 3 else ()
+                driver.send(row, outcome.tokens[-1:], proposed=proposed, ahead=not proposed)
+                accepted += outcome.rejected_at
+        assert accepted, "no proposal was accepted"
         forward = driver.engine.target.runner.forward
-        served = "packed" if driver.info.packed else "grouped" if forward.grouping else "alone"
+        served = "packed" if driver.info.packed else "grouped" if forward.own.mask_axes else "alone"
     for prompt, entries in rows.values():
         tokens = prompt + [entry.token for entry in entries[:-1]]
         logits = stock(mx.array([tokens]), cache=make_prompt_cache(stock))[0, len(prompt) - 1 :]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import count
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from stepfuse import Config
@@ -23,6 +24,10 @@ LAYOUTS = [
     pytest.param(PAGED, id="paged"),
     pytest.param(DIRECT, id="direct", marks=needs_cuda),
 ]
+
+
+def wide(array):
+    return np.array(array.astype(mx.float32), np.float64)
 
 
 def active_memory():

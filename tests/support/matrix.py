@@ -20,10 +20,10 @@ from support.sight import noise, write_qwen
 _KINDS = {
     "full attention": "qwen3",
     "sliding window": "gemma3",
-    "hybrid": "hybrid",
     "block diffusion": "llada",
     "masked": "modernbert",
 }
+_SIGHTED = {"vision": "qwen3_vl", "hybrid": "qwen3_5"}
 _DENOISING = {"block_length": 8, "threshold": 0.06}
 _SWITCHES = [
     *("greedy_draft", "mixed_prefill", "prefill_tail_split", "vector_greedy_sampling"),
@@ -67,8 +67,8 @@ class Matrix:
         folder = self._scratch / f"{name} {blur}"
         if not folder.exists():
             folder.mkdir()
-            if name == "vision":
-                write_qwen(folder, "qwen3_vl")
+            if name in _SIGHTED:
+                write_qwen(folder, _SIGHTED[name])
             else:
                 write_model(folder, _KINDS[name], blur=blur)
             layers = [{"layer_idx": 1, "bits": 8, "group_size": 32}]

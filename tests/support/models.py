@@ -6,7 +6,7 @@ from functools import cache
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_map
+from mlx.utils import tree_map_with_path
 from mlx_lm.utils import _get_classes, load_model
 from tokenizers import (
     Tokenizer,
@@ -61,6 +61,69 @@ CONFIGS = {
     },
     "gemma2": {"model_type": "gemma2", "query_pre_attn_scalar": 64},
     "hybrid": {
+        "model_type": "qwen3_5",
+        "num_hidden_layers": 3,
+        "full_attention_interval": 2,
+        "linear_num_value_heads": 4,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 16,
+    },
+    "mamba2": {
+        "model_type": "granitemoehybrid",
+        "hidden_size": 256,
+        "layer_types": ["mamba", "attention"],
+        **dict.fromkeys(("embedding_multiplier", "logits_scaling", "residual_multiplier"), 1.0),
+        "attention_multiplier": 0.125,
+        "attention_bias": False,
+        "mamba_n_heads": 4,
+        "mamba_d_head": 16,
+        "mamba_d_state": 32,
+        "mamba_d_conv": 4,
+        "mamba_n_groups": 2,
+        "mamba_proj_bias": False,
+        "mamba_conv_bias": True,
+        "tie_word_embeddings": False,
+    },
+    "experts": {
+        "model_type": "qwen3_moe",
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
+    },
+    "sinks": {
+        "model_type": "gpt_oss",
+        "intermediate_size": 64,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 12,
+    },
+    "latent": {
+        "model_type": "deepseek_v3",
+        "kv_lora_rank": 64,
+        "q_lora_rank": 32,
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 32,
+    },
+    "shared layers": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "global_head_dim": 64,
+        "hidden_size_per_layer_input": 0,
+    },
+    "own caches": {
+        "model_type": "rwkv7",
+        "head_dim": 32,
+        "norm_eps": 1e-5,
+        **{f"{name}_low_rank_dim": 8 for name in ("a", "v", "gate", "decay")},
+    },
+    "short convolution": {
         "model_type": "lfm2",
         "layer_types": ["conv", "full_attention"],
         "norm_eps": 1e-5,
@@ -168,14 +231,16 @@ def write_model(
     model = _built(config)
     random, blurring = np.random.default_rng(seed), np.random.default_rng(99)
 
-    def draw(weight):
+    def draw(path, weight):
         # Large enough that attention is sharp and every weight matters, norms included.
         noise = random.standard_normal(weight.shape, np.float32)
         noise += blur * blurring.standard_normal(weight.shape, np.float32)  # a fair drafter
         values = 1 + noise / 4 if weight.ndim == 1 else noise * 1.5 / weight.shape[-1] ** 0.5
+        if path.endswith("A_log"):  # a state should last for dozens of tokens
+            values = noise / 4 - 3.5
         return mx.array(values).astype(getattr(mx, stored))
 
-    model.update(tree_map(draw, model.parameters()))
+    model.update(tree_map_with_path(draw, model.parameters()))
     if bits:
         nn.quantize(model, group_size=32, bits=bits)
         config["quantization"] = {"group_size": 32, "bits": bits}

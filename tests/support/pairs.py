@@ -31,7 +31,7 @@ NEEDS = {
     "quantized_kv_start": SETTINGS["kv"][1:],
     "fused_sdpa": SETTINGS["kv"][1:],
     "fill rules": ["fill"],
-    "image": ["vision"],
+    "image": ["vision", "hybrid"],
 }
 _CODECS = [*SETTINGS["kv"][1:], "fused_sdpa", "quantized_kv_start"]
 _NEXT_TOKEN = [
@@ -41,7 +41,6 @@ _NEXT_TOKEN = [
 REFUSED = {
     "full attention": ["image"],
     "sliding window": ["image"],
-    "hybrid": [*_CODECS, "paged_kv", "compiled_decode", "prefix_cache_dir", "image"],
     "block diffusion": [*_NEXT_TOKEN, "image"],
     "masked": list(dict.fromkeys([*_NEXT_TOKEN, *_CODECS, "prefix_cache_dir", "image"])),
 }

@@ -108,6 +108,10 @@ SPECIAL = {
     **each({"rope_parameters": ROPE | YARN | {"llama_4_scaling_beta": 0.1}}, "ministral3 mistral4"),
     "exaone4": {"sliding_window_pattern": "LG"},
     "exaone_moe": {"is_moe_layer": [False, True] * 2},
+    "gear": {
+        "layer_types": ["conv_mixer", *ALTERNATING[:2], "conv_mixer"],
+        "attn_logit_softcapping": 5.0,
+    },
     "gemma3_text": {"sliding_window_pattern": 2},
     "gemma3n": {"activation_sparsity_pattern": [0.5, 0, 0, 0], "num_kv_shared_layers": 2},
     "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ALTERNATING},
@@ -130,6 +134,8 @@ SPECIAL = {
     "longcat_flash": {"attention_method": "MLA"},
     "longcat_flash_ngram": {"ngram_vocab_size_ratio": 2},
     "mimo_v2_flash": {"hybrid_layer_pattern": [0, 1] * 2, "moe_layer_freq": [0, 1] * 2},
+    "minimax_m3_vl": {"sparse_attention_freq": [0, 1] * 2, "index_block_size": 4}
+    | each(2, "index_topk_blocks index_local_blocks"),
     "muse_spark": {"layer_rope_theta": [10000.0] * 4},
     "nemotron": {"hidden_act": "relu2"},
     "nemotron_h": {"hybrid_override_pattern": ["M", "*", "-", "M"]},

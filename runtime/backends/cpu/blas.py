@@ -19,7 +19,15 @@ import numpy as np
 import psutil
 
 _SOURCE = Path(__file__).with_name("sgemm.c")
-_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread")
+_FLAGS = (
+    "-O3",
+    "-march=native",
+    "-ffp-contract=fast",
+    "-fopenmp-simd",
+    "-shared",
+    "-fPIC",
+    "-pthread",
+)
 
 library: ctypes.CDLL | None = None
 """The loaded kernels, once `install` has succeeded."""
@@ -53,16 +61,16 @@ def install() -> None:
     shape = [ctypes.c_long, ctypes.c_long, ctypes.c_int, ctypes.c_int, ctypes.c_int]
     shim.stepfuse_packed_bytes.argtypes = shape
     shim.stepfuse_packed_bytes.restype = ctypes.c_long
-    shim.stepfuse_pack.argtypes = [*shape, ctypes.c_void_p, ctypes.c_void_p]
+    shim.stepfuse_pack.argtypes = [*shape, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
     library = shim
 
 
 @cache
-def header(bits: int, gated: bool) -> np.ndarray:
+def header(job: int) -> np.ndarray:
     """A packed operand with no weights, which asks sgemm.c for something other than a product."""
     assert library is not None
     packed = np.zeros(16, np.float32)
-    library.stepfuse_pack(0, 0, bits, 0, gated, None, packed.ctypes.data)
+    library.stepfuse_pack(0, 0, job, 0, 0, 0, None, packed.ctypes.data)
     return packed
 
 
@@ -78,7 +86,8 @@ def _load_shim() -> ctypes.CDLL:
     # The code is built for this processor, and a home folder can be shared between machines.
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    recipe = repr((_SOURCE.read_bytes(), _FLAGS, platform.machine(), features))
+    sources = [file.read_bytes() for file in sorted(_SOURCE.parent.glob("*.c"))]
+    recipe = repr((sources, _FLAGS, platform.machine(), features))
     name = f"sgemm-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     try:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepfuse")

@@ -6,9 +6,9 @@
 //   - attention's two shapes: a tile kernel, since BLAS would spend half its time repacking;
 //   - anything else: OpenBLAS, a slice for each thread.
 //
-// A packed header with no weights asks for a function of A's rows instead: their softmax, or if it
-// is gated, silu of their first halves times their second. Another header asks for zeros that take
-// no memory until they are written.
+// A header with no weights asks for a job instead: a function of A's rows (their softmax, or a gated
+// activation of their halves), zeros that take no memory until they are written, products with
+// experts, or one of the mixers in mixers.c.
 
 #include <pthread.h>
 #include <sched.h>
@@ -48,6 +48,7 @@ typedef struct Product {
   void (*columns)(const struct Product *, int from, int to);
   int stride;  // columns that a thread takes at a time
   int halves;
+  const void *context;
 } Product;
 
 static sgemm *blas;
@@ -122,13 +123,15 @@ static void run(Product *p, int shares_per_thread) {
 
 typedef struct {
   uint64_t signature[2];
-  int32_t bits;   // 32, 16 (bfloat16), or 8, 4, 2 (affine). A word holds its lane of 32 / bits vectors.
-                  // 0 for no weights, and -1 to ask for zeros
-  int32_t group;  // if affine, the k that share scales and biases, which precede their codes
-  int32_t gated;  // the vectors are gate and up columns, and the result is silu(gate) * up
+  int32_t bits;     // 32, 16 (bfloat16), or 8, 4, 2 (codes). A word holds its lane of 32 / bits vectors
+  int32_t group;    // for codes, the k that share scales and biases, which precede those codes
+  int32_t gated;    // the vectors are gate and up columns, and the result is this activation of them
   int32_t columns;  // a gated product that asks for twice as many gets the gate and up themselves
-  int32_t padding[8];
+  int32_t sizes[8];  // a job's arguments. With weights, the first says that the codes are mxfp4's
 } Header;
+
+enum { OF_ROWS, ZEROS = -1, GROUPED = -2, CONVOLVE = -3, RECUR = -4 };  // jobs, in place of bits
+enum { SILU = 1, GELU };
 
 static int panel_width(int gated) { return gated ? LANES : 2 * LANES; }
 
@@ -143,9 +146,9 @@ long stepfuse_packed_bytes(long n, long k, int bits, int group, int gated) {
 
 // `sources` has the weights, [n, k] or [2n, k] with the gate first, then float32 scales and biases
 // if they are affine. `packed` starts out zeroed.
-void stepfuse_pack(long n, long k, int bits, int group, int gated, const void *sources[3],
-                   Header *packed) {
-  *packed = (Header){{signature[0], signature[1]}, bits, group, gated, n};
+void stepfuse_pack(long n, long k, int bits, int group, int gated, int mxfp4,
+                   const void *sources[3], Header *packed) {
+  *packed = (Header){{signature[0], signature[1]}, bits, group, gated, n, {mxfp4}};
   long span = group ? group : k;
   for (long row = 0; row < (gated ? 2 * n : n); row++) {
     long column = row % n, half = gated ? row / n : column / LANES % 2;
@@ -166,7 +169,7 @@ void stepfuse_pack(long n, long k, int bits, int group, int gated, const void *s
   }
 }
 
-INLINE void dequantise(const floats *from, floats *to, long k, int bits, int group) {
+INLINE void dequantise(const floats *from, floats *to, long k, int bits, int group, int mxfp4) {
   for (long done = 0; done < k; done += group) {
     floats scales[2] = {from[0], from[1]}, biases[2] = {from[2], from[3]};
     from += 4;
@@ -175,6 +178,10 @@ INLINE void dequantise(const floats *from, floats *to, long k, int bits, int gro
 #pragma GCC unroll 16
       for (int i = 0; i < 32 / bits; i++) {
         ints codes = (ints)((words)*from >> (i * bits)) & ((1 << bits) - 1);
+        if (mxfp4) {  // a sign, and one of 0, 1, 2, 3, 4, 6, 8 and 12 halves
+          ints size = (ints)(((words){} + 0xC8643210u) >> (words)((codes & 7) * 4)) & 15;
+          codes = (size ^ (codes > 7)) - (codes > 7);
+        }
         *to++ = __builtin_convertvector(codes, floats) * scales[i % 2] + biases[i % 2];
       }
     }
@@ -193,6 +200,11 @@ INLINE floats exponential(floats x) {
 }
 
 INLINE floats silu(floats x) { return x / (1.f + exponential(-x)); }
+
+INLINE floats activate(floats x, int gated) {
+  if (gated == SILU) return silu(x);
+  return x / (1.f + exponential(x * (-1.5957691f - 0.07135481f * x * x)));  // GELU by tanh
+}
 
 INLINE void panel_rows(const Product *p, const floats *panel, int row, int column, int rows,
                        int narrow) {
@@ -214,22 +226,23 @@ INLINE void panel_rows(const Product *p, const floats *panel, int row, int colum
     floats sums[2] = {first[r], second[r]};
     float *out = p->c + (row + r) * p->ldc + column;
     if (p->halves) memcpy(out + p->n, sums + 1, width * sizeof(float));
-    else if (gated) sums[0] = silu(sums[0]) * sums[1];
+    else if (gated) sums[0] = activate(sums[0], gated) * sums[1];
     memcpy(out, sums, width * sizeof(float));
   }
 }
 
 static void packed_columns(const Product *p, int from, int to) {
   const Header *header = (const Header *)p->b;
-  int bits = header->bits, group = header->group, narrow = bits == 16;
+  int bits = header->bits, group = header->group, narrow = bits == 16, mxfp4 = header->sizes[0];
   int width = panel_width(header->gated);
   floats *scratch = group ? aligned_alloc(sizeof(floats), 2 * p->k * sizeof(floats)) : 0;
   for (int column = from; column < to; column += width) {
     const floats *panel = (const floats *)(header + 1);
     panel += column / width * panel_vectors(p->k, bits, group);
-    if (bits == 2) dequantise(panel, scratch, p->k, 2, group);
-    if (bits == 4) dequantise(panel, scratch, p->k, 4, group);
-    if (bits == 8) dequantise(panel, scratch, p->k, 8, group);
+    if (bits == 2) dequantise(panel, scratch, p->k, 2, group, 0);
+    if (bits == 4 && mxfp4) dequantise(panel, scratch, p->k, 4, group, 1);
+    if (bits == 4 && !mxfp4) dequantise(panel, scratch, p->k, 4, group, 0);
+    if (bits == 8) dequantise(panel, scratch, p->k, 8, group, 0);
     if (group) panel = scratch;
     for (int row = 0; row < p->m; row += ROWS) {
 #define CASE(rows)                                                 \
@@ -245,12 +258,57 @@ static void packed_columns(const Product *p, int from, int to) {
   free(scratch);
 }
 
+// ---- Experts, each packed as a layer is. Every row's chosen ones follow the header.
+
+typedef struct __attribute__((packed)) {
+  const char *first;
+  int32_t stride, experts, chosen;  // the stride between experts counts 256 bytes
+} Grouped;
+
+// A has the rows sorted by expert, and the context says where each expert's rows end.
+static void grouped_columns(const Product *p, int from, int to) {
+  const Grouped *g = (const Grouped *)((const Header *)p->b)->sizes;
+  const int *ends = p->context;
+  for (long expert = 0, row = 0; expert < g->experts; row = ends[expert++]) {
+    Product own = *p;
+    own.b = (const float *)(g->first + expert * g->stride * 256);
+    own.a += row * p->lda, own.c += row * p->ldc, own.m = ends[expert] - row;
+    if (own.m) packed_columns(&own, from, to);
+  }
+}
+
+static void grouped(const Product *p) {
+  const Header *header = (const Header *)p->b;
+  const Grouped *g = (const Grouped *)header->sizes;
+  const int32_t *chosen = (const int32_t *)(header + 1);
+  long pairs = (long)p->m * g->chosen, k = p->k, n = p->n / g->chosen;
+  int *ends = calloc(g->experts + 1 + pairs, sizeof(int)), *places = ends + g->experts + 1;
+  float *in = malloc(pairs * (k + n) * sizeof(float)), *out = in + pairs * k;
+  for (long pair = 0; pair < pairs; pair++) ends[chosen[pair] + 1]++;
+  for (int expert = 1; expert < g->experts; expert++) ends[expert] += ends[expert - 1];
+  for (long pair = 0; pair < pairs; pair++) {
+    places[pair] = ends[chosen[pair]]++;
+    memcpy(in + places[pair] * k, p->a + pair / g->chosen * p->lda, k * sizeof(float));
+  }
+  Product all = {.m = pairs, .n = n, .k = k, .a = in, .b = p->b, .c = out, .lda = k, .ldc = n};
+  all.columns = grouped_columns, all.context = ends;
+  run(&all, 2);
+  for (long pair = 0; pair < pairs; pair++) {
+    memcpy(p->c + pair * n, out + places[pair] * n, n * sizeof(float));
+  }
+  free(in), free(ends);
+}
+
+#include "mixers.c"
+
 // ---- Functions of rows, which threads share out as they do columns. They take whole vectors.
 
 static void gated_rows(const Product *p, int from, int to) {
+  int gated = ((const Header *)p->b)->sizes[0];
   for (long row = from, count = p->k / 2 / LANES; row < to; row++) {
     const floats *in = (const floats *)(p->a + row * p->lda);
-    for (long i = 0; i < count; i++) ((floats *)(p->c + row * p->ldc))[i] = silu(in[i]) * in[count + i];
+    floats *out = (floats *)(p->c + row * p->ldc);
+    for (long i = 0; i < count; i++) out[i] = activate(in[i], gated) * in[count + i];
   }
 }
 
@@ -370,6 +428,25 @@ static void clear_lazily(char *memory, size_t size) {
   memset(memory + head + pages, 0, size - head - pages);
 }
 
+static void run_job(Product *p, const Header *header) {
+  switch (header->bits) {
+    case OF_ROWS:
+      p->columns = header->sizes[0] ? gated_rows : softmax_rows, p->n = p->m, p->m = 16;
+      return run(p, p->n > ROWS ? 8 : 4);
+    case ZEROS:
+      return clear_lazily((char *)p->c, sizeof(float) * p->m * p->n);
+    case GROUPED:
+      return grouped(p);
+    case CONVOLVE:
+      p->columns = convolve_channels, p->k = 16;  // which now only says how much work there is
+      return run(p, 1);
+    case RECUR:
+      p->columns = recur_lines, p->k = 8 * ((const Recurrence *)header->sizes)->key_dim;
+      run(p, 4);
+      return log_uncommitted(p);
+  }
+}
+
 void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float alpha,
                  const float *a, int lda, const float *b, int ldb, float beta, float *c, int ldc) {
   Product p = {order, a_form, b_form, m, n, k, alpha, beta, a, b, c, lda, ldb, ldc, blas_columns};
@@ -380,12 +457,8 @@ void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float a
   } else if (linear && (long)n * k >= 4 && !memcmp(b, signature, sizeof signature)) {
     p.columns = packed_columns;
     const Header *header = (const Header *)b;
-    if (header->bits < 0) {
-      clear_lazily((char *)c, sizeof(float) * m * n);
-      return;
-    }
-    if (!header->bits) p.columns = header->gated ? gated_rows : softmax_rows, p.n = m, p.m = 16;
-    else if (n > header->columns) p.n = header->columns, p.halves = 1;
+    if (header->bits <= 0) return run_job(&p, header);
+    if (n > header->columns) p.n = header->columns, p.halves = 1;
     run(&p, m > ROWS ? 8 : 4);
   } else if (linear && m <= 4 && k % LANES == 0) {
     p.columns = streamed_columns;

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from stepfuse.runtime.backends.cpu import blas
+from stepfuse.runtime.backends.cpu.calls import Job, call
 from stepfuse.runtime.backends.portable.backend import trim_heap
 from stepfuse.runtime.cache.block_pool import Block
 from stepfuse.runtime.cache.codecs import Parts
@@ -16,7 +17,6 @@ from stepfuse.runtime.cache.tensors import PoolTensors
 
 _LEAST_BYTES = 2**18
 _BYTES_BETWEEN_TRIMS = 2**26
-_ZEROS = -1
 
 
 class LazyPoolTensors(PoolTensors):
@@ -41,5 +41,6 @@ class LazyPoolTensors(PoolTensors):
         rows, row_bytes = shape[0], math.prod(shape[1:]) * dtype.size
         if blas.library is None or rows * row_bytes < _LEAST_BYTES or row_bytes % 4:
             return mx.zeros(shape, dtype)
-        operand = mx.as_strided(mx.array(blas.header(_ZEROS, False)), (4, row_bytes // 4), (1, 4))
-        return (mx.zeros((rows, 4)) @ operand).view(dtype).reshape(shape)
+        return (
+            call(Job.ZEROS, [], mx.zeros((rows, 4)), [], row_bytes // 4).view(dtype).reshape(shape)
+        )

@@ -1,29 +1,27 @@
 // Writes and reads KV pages in place.
 //
 // `setup` holds a block's width and the number of splits. With BITS above 0, keys and values are
-// affine codes, with a scale and a bias for each GROUP.
+// affine codes, with a scale and a bias for each GROUP. With LATENT, a value is the first DV of its
+// key's DK elements, and only keys are stored.
 
-// One layer's keys or values in one block, each [KV, width, D]. segments.py has the layout.
-template <typename T, int KV, int D, int BITS, int GROUP>
+// One layer's keys or values in one block, each [KV, width, size]. cache/segments.py has the layout.
+template <typename T, int KV, int DK, int DV, bool LATENT, int BITS, int GROUP>
 struct Side {
   using Stored = cuda::std::conditional_t<(BITS > 0), unsigned, T>;
   const Stored* pool;
   const T *scales, *biases;
 
-  // `side` is twice the layer, and one more for values.
-  __device__ Side(size_t block, int side, int width) {
-    size_t elements = size_t(KV) * width * D, groups = BITS ? elements / GROUP : 0;
-    size_t bytes = BITS ? elements * BITS / 8 : elements * sizeof(T);
-    size_t start = block + side * (bytes + 2 * groups * sizeof(T));
+  __device__ Side(size_t block, int layer, bool of_values, int width) {
+    auto codes = [&](int size) { return size_t(KV) * width * size * (BITS ? BITS : 8 * sizeof(T)) / 8; };
+    auto groups = [&](int size) { return BITS ? size_t(KV) * width * size / GROUP : 0; };
+    auto bytes = [&](int size) { return codes(size) + 2 * groups(size) * sizeof(T); };
+    of_values &= !LATENT;
+    size_t start = block + layer * bytes(LATENT ? DK : DK + DV) + of_values * bytes(DK);
     pool = reinterpret_cast<const Stored*>(start);
-    scales = reinterpret_cast<const T*>(start + bytes), biases = scales + groups;
+    scales = reinterpret_cast<const T*>(start + codes(of_values ? DV : DK));
+    biases = scales + groups(of_values ? DV : DK);
   }
 };
-
-// An address travels as two ints, the low one first.
-__device__ inline size_t address_at(const int* halves) {
-  return size_t(unsigned(halves[0])) | size_t(unsigned(halves[1])) << 32;
-}
 
 // Eight of a pool's elements, from `at` on.
 template <typename T, int BITS, int GROUP, typename Stored>
@@ -60,103 +58,128 @@ __device__ void write_head(const Stored* pool, const T* scales, const T* biases,
       }
     }
   } else {
-    for (int i = 0; i < D / 32; i++) const_cast<Stored*>(pool)[at + 32 * i + lane] = T(x[i]);
+#pragma unroll
+    for (int i = 0; i < (D + 31) / 32; i++) {
+      if (32 * i + lane < D) const_cast<Stored*>(pool)[at + 32 * i + lane] = T(x[i]);
+    }
   }
 }
 
 // == store
-// A warp takes one head of one token. It norms and rotates queries and keys, returns the queries,
-// and writes keys and values into the pools. Attention reads those queries, so it runs after.
+// A warp takes one head of one token. It norms queries and keys and rotates their first TURNED
+// elements, returns the queries, and writes keys and values into the pools. Attention reads those
+// queries, so it runs after. With JOINED, the three inputs are one array that has all the heads,
+// and with GATED, a gate follows each query head there.
 
-int head = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
-size_t token = blockIdx.y;
-if (head >= H + 2 * KV || places[3 * token] < 0) return;  // padding has no place
-const T* from = qkv + (token * (H + 2 * KV) + head) * D;
-float x[D / 32], squares = 0;
-for (int i = 0; i < D / 32; i++) {
-  x[i] = float(from[lane + 32 * i]);
+constexpr int QUERIES = H * (1 + GATED), EACH = ((DK > DV ? DK : DV) + 31) / 32;
+int head = blockIdx.y * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
+size_t token = blockIdx.x;
+if (head >= H + (LATENT ? 1 : 2) * KV || places[3 * token] < 0) return;  // padding has no place
+bool is_value = head >= H + KV;
+int kv = (head - H) % KV, size = is_value ? DV : DK;
+const T* from = JOINED ? queries + (token * (QUERIES + 2 * KV) + (head < H ? head * (1 + GATED) : head - H + QUERIES)) * DK
+                : head < H ? queries + (token * H + head) * DK
+                           : (is_value ? values : keys) + (token * KV + kv) * size;
+float x[EACH], squares = 0;
+#pragma unroll
+for (int i = 0; i < EACH; i++) {
+  x[i] = lane + 32 * i < size ? float(from[lane + 32 * i]) : 0.f;
   squares += x[i] * x[i];
 }
-if (NORM && head < H + KV) {
-  float factor = rsqrtf(warp_sum(squares) / D + EPS);
-  for (int i = 0; i < D / 32; i++) x[i] = float(T(x[i] * factor) * norm[head * D + lane + 32 * i]);
-}
-if (ROTATE && head < H + KV) {
-  for (int i = 0; i < D / 64; i++) {
-    float cosine = tables[token * D + lane + 32 * i];
-    float sine = tables[token * D + D / 2 + lane + 32 * i];
-    float low = x[i], high = x[i + D / 64];
-    x[i] = low * cosine - high * sine;
-    x[i + D / 64] = low * sine + high * cosine;
+if (JOINED && !is_value) {
+  float factor = rsqrtf(warp_sum(squares) / DK + EPS);
+  auto normed = [&](float value, int at) { return NORM ? float(T(value * factor) * norm[head * DK + at]) : value; };
+#pragma unroll
+  for (int i = 0, at = lane; i < EACH; i++, at += 32) {
+    if (at < DK) x[i] = normed(x[i], at);
+    if (at >= TURNED) continue;
+    int low = at < TURNED / 2 ? at : at - TURNED / 2, other = at == low ? at + TURNED / 2 : low;
+    float cosine = tables[token * TURNED + low], sine = tables[token * TURNED + TURNED / 2 + low];
+    x[i] = x[i] * cosine + normed(float(from[other]), other) * (at == low ? -sine : sine);
   }
 }
 if (head < H) {
-  write_head<T, D, 0, GROUP>(q, qkv, qkv, (token * H + head) * D, x);
+  write_head<T, DK, 0, GROUP>(q, queries, queries, (token * H + head) * DK, x);
   return;
 }
-int side = 2 * layer[0] + (head >= H + KV);
-Side<T, KV, D, BITS, GROUP> to(address_at(places + 3 * token + 1), side, setup[0]);
-size_t at = (size_t((head - H) % KV) * setup[0] + places[3 * token]) * D;
-write_head<T, D, BITS, GROUP>(to.pool, to.scales, to.biases, at, x);
+Side<T, KV, DK, DV, LATENT, BITS, GROUP> to(address_at(places + 3 * token + 1), layer[0], is_value, setup[0]);
+size_t at = (size_t(kv) * setup[0] + places[3 * token]) * size;
+if (is_value) write_head<T, DV, BITS, GROUP>(to.pool, to.scales, to.biases, at, x);
+else write_head<T, DK, BITS, GROUP>(to.pool, to.scales, to.biases, at, x);
 
 // == attend
 // A warp takes a tile (up to 16 consecutive queries of one row, counted over tokens and the heads
-// that share a KV head), and one split of its keys, 16 at a time. The order of a head's dimensions
-// doesn't matter to a dot product, so lanes take them as 16-byte loads deliver them.
+// that share a KV head), one split of its keys, 16 at a time, and one PIECE of each value. The order
+// of a head's dimensions doesn't matter to a dot product, so lanes take them as 16-byte loads
+// deliver them. `reach` has the last position that each token sees.
 
 using Math = Tile<T>;
 using Pair = typename Math::Pair;
-constexpr int G = H / KV;
+constexpr int G = H / KV, PIECES = (DV + PIECE - 1) / PIECE, RUNS = (DK + 31) / 32;
+constexpr bool HELD = DK <= 256;  // longer queries don't fit in registers, and are read again
+constexpr float LOG2E = 1.44269504f;
 int width = setup[0], splits = setup[1], kv = blockIdx.y;
 int item = blockIdx.x * 4 + threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-int split = item % splits;
-if (item / splits >= tiles_shape[0]) return;
-const int* tile = tiles + item / splits * 4;
+int first_value = item % PIECES * PIECE, split = item / PIECES % splits;
+if (item / PIECES / splits >= tiles_shape[0]) return;
+const int* tile = tiles + item / PIECES / splits * 4;
 int first = tile[0], count = tile[1], pages = tile[3];
 if (!count) return;
 const int* table = page_tables + 2 * tile[2];
 
-int position[2];
+int position[2], last[2];
 size_t query[2];
+float sums[PIECE / 8][4] = {}, most[2] = {-1e30f, -1e30f}, total[2] = {};
 for (int r = 0; r < 2; r++) {
   int flat = first + min(g + 8 * r, count - 1);
-  position[r] = positions[flat / G];
+  position[r] = positions[flat / G], last[r] = reach[flat / G];
   query[r] = size_t(flat / G) * H + kv * G + flat % G;
+  // A sink is a key with no value. One of the four lanes that share a query counts it.
+  if (SINKS && !split) most[r] = float(sinks[kv * G + flat % G]) * LOG2E, total[r] = !t;
 }
 int low = WINDOW ? max(positions[first / G] - WINDOW + 1, 0) / 16 * 16 : 0;
-int high = positions[(first + count - 1) / G] + 1;
+int high = reach[(first + count - 1) / G] + 1;
 int share = max((high - low + 16 * splits - 1) / (16 * splits), 2) * 16;
 low += split * share;
 high = min(high, low + share);
 
-Pair queries[2][D / 32][4];
+auto has_key = [&](int run) { return DK % 32 == 0 || run * 32 + t * 8 < DK; };
+Pair queries[2][HELD ? RUNS : 1][4] = {};
 #pragma unroll
-for (int i = 0; i < D / 16; i++) Math::load(q + query[i % 2] * D + i / 2 * 32 + t * 8, queries[i % 2][i / 2]);
+for (int i = 0; HELD && i < 2 * RUNS; i++) {
+  if (has_key(i / 2)) Math::load(q + query[i % 2] * DK + i / 2 * 32 + t * 8, queries[i % 2][i / 2]);
+}
 
-float sums[D / 8][4] = {}, most[2] = {-1e30f, -1e30f}, total[2] = {};
 size_t page = address_at(table + 2 * (low / width % pages));
-int side = 2 * layer[0];
+int own_layer = layer[0];
 for (int key = low; key < high; key += 16) {
-  Side<T, KV, D, BITS, GROUP> keys(page, side, width), values(page, side + 1, width);
-  size_t at = (size_t(kv) * width + key % width) * D;
+  Side<T, KV, DK, DV, LATENT, BITS, GROUP> keys(page, own_layer, false, width), values(page, own_layer, true, width);
+  size_t at = size_t(kv) * width + key % width;
   page = address_at(table + 2 * ((key + 16) / width % pages));
-  Pair k[2][D / 32][4], v[D / 64][4][4];
+  Pair k[2][RUNS][4] = {}, v[PIECE / 64][4][4] = {};
+  auto read_key = [&](int i) {
+    size_t from = (at + g + i % 2 * 8) * DK + i / 2 * 32 + t * 8;
+    if (has_key(i / 2)) read_eight<T, BITS, GROUP>(keys.pool, keys.scales, keys.biases, from, k[i % 2][i / 2]);
+  };
 #pragma unroll
-  for (int i = 0; i < D / 16; i++) {
-    size_t from = at + (g + i % 2 * 8) * D + i / 2 * 32 + t * 8;
-    read_eight<T, BITS, GROUP>(keys.pool, keys.scales, keys.biases, from, k[i % 2][i / 2]);
-  }
+  for (int i = 0; HELD && i < 2 * RUNS; i++) read_key(i);
 #pragma unroll
-  for (int i = 0; i < D / 16; i++) {
-    size_t from = at + (2 * t + i % 2 + i % 4 / 2 * 8) * D + i / 4 * 64 + g * 8;
-    read_eight<T, BITS, GROUP>(values.pool, values.scales, values.biases, from, v[i / 4][i % 4]);
+  for (int i = 0; i < PIECE / 16; i++) {
+    int element = first_value + i / 4 * 64 + g * 8;
+    size_t from = (at + 2 * t + i % 2 + i % 4 / 2 * 8) * (LATENT ? DK : DV) + element;
+    if (DV % PIECE == 0 || element < DV) read_eight<T, BITS, GROUP>(values.pool, values.scales, values.biases, from, v[i / 4][i % 4]);
   }
 
   float scores[2][4] = {};
 #pragma unroll
-  for (int i = 0; i < D / 16; i++) {
-    int c = i / 2, p = i % 2 * 2;
-    Pair a[4] = {queries[0][c][p], queries[1][c][p], queries[0][c][p + 1], queries[1][c][p + 1]};
+  for (int i = 0; i < 2 * RUNS; i++) {
+    int c = i / 2, own = HELD ? c : 0, p = i % 2 * 2;
+#pragma unroll
+    for (int r = 0; !HELD && !p && r < 2; r++) {
+      read_key(i + r);
+      if (has_key(c)) Math::load(q + query[r] * DK + c * 32 + t * 8, queries[r][0]);
+    }
+    Pair a[4] = {queries[0][own][p], queries[1][own][p], queries[0][own][p + 1], queries[1][own][p + 1]};
     Math::multiply_add(scores[0], a, k[0][c][p], k[0][c][p + 1]);
     Math::multiply_add(scores[1], a, k[1][c][p], k[1][c][p + 1]);
   }
@@ -167,9 +190,10 @@ for (int key = low; key < high; key += 16) {
     float s[4], top = most[r];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      int age = position[r] - (key + 2 * t + i % 2 + i / 2 * 8);
-      bool visible = age >= 0 && (!WINDOW || age < WINDOW);
-      s[i] = visible ? scores[i / 2][2 * r + i % 2] * (SCALE * 1.44269504f) : -3e38f;
+      int seen = key + 2 * t + i % 2 + i / 2 * 8;
+      float score = scores[i / 2][2 * r + i % 2];
+      score = SOFTCAP > 0 ? tanhf(score * SCALE / fmaxf(SOFTCAP, 1e-9f)) * (SOFTCAP * LOG2E) : score * (SCALE * LOG2E);
+      s[i] = seen <= last[r] && (!WINDOW || position[r] - seen < WINDOW) ? score : -3e38f;
       top = fmaxf(top, s[i]);
     }
     top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
@@ -182,10 +206,10 @@ for (int key = low; key < high; key += 16) {
     weights[r] = Math::pack(s[0], s[1]);
     weights[r + 2] = Math::pack(s[2], s[3]);
 #pragma unroll
-    for (int i = 0; i < D / 8; i++) sums[i][2 * r] *= fade, sums[i][2 * r + 1] *= fade;
+    for (int i = 0; i < PIECE / 8; i++) sums[i][2 * r] *= fade, sums[i][2 * r + 1] *= fade;
   }
 #pragma unroll
-  for (int i = 0; i < D / 8; i++) {
+  for (int i = 0; i < PIECE / 8; i++) {
     int c = i / 8, p = i % 8 / 2;
     Math::multiply_add(sums[i], weights, Math::zip(v[c][0][p], v[c][1][p], i % 2),
                        Math::zip(v[c][2][p], v[c][3][p], i % 2));
@@ -201,23 +225,25 @@ for (int r = 0; r < 2; r++) {
 for (int r = 0; r < 2; r++) {
   if (g + 8 * r >= count) continue;
   size_t part = query[r] * splits + split;
-  if (t == 0) weight[part] = total[r] > 0 ? most[r] + log2f(total[r]) : -3e38f;
+  if (t == 0 && !first_value) weight[part] = total[r] == 0 ? -3e38f : most[r] + log2f(total[r]);
   if (total[r] == 0) continue;
   float inverse = 1 / total[r];
 #pragma unroll
-  for (int i = 0; i < D / 32; i++) {
+  for (int i = 0; i < PIECE / 32; i++) {
+    int element = first_value + i / 2 * 64 + t * 16 + i % 2 * 8;
     AlignedVector<Out, 8> eight;
 #pragma unroll
     for (int j = 0; j < 8; j++) eight[j] = Out(sums[i / 2 * 8 + j][2 * r + i % 2] * inverse);
-    *reinterpret_cast<decltype(eight)*>(out + part * D + i / 2 * 64 + t * 16 + i % 2 * 8) = eight;
+    if (element < DV) *reinterpret_cast<decltype(eight)*>(out + part * DV + element) = eight;
   }
 }
 
 // == merge
 // A block averages one query's splits, of which there are at most 32. An empty one wrote no part.
+// With GATED, `qkv` is as the store kernel had it.
 
 size_t query = blockIdx.x;
-int splits = setup[1], lane = threadIdx.x % 32;
+int splits = setup[1], lane = threadIdx.x % 32, element = min(int(threadIdx.x), DV - 1);
 float mine = lane < splits ? weight[query * splits + lane] : -3e38f, most = mine;
 for (int gap = 16; gap; gap /= 2) most = fmaxf(most, __shfl_xor_sync(~0u, most, gap));
 mine = exp2f(mine - most);
@@ -225,6 +251,7 @@ float sum = 0, total = warp_sum(mine);
 #pragma unroll
 for (int split = 0; split < 32; split++) {
   float share = __shfl_sync(~0u, mine, split);
-  sum += share * (share > 0 ? parts[(query * splits + split) * D + threadIdx.x] : 0.f);
+  sum += share * (share > 0 && split < splits ? float(parts[(query * splits + split) * DV + element]) : 0.f);
 }
-out[query * D + threadIdx.x] = T(sum / total);
+if (GATED) sum *= sigmoid(float(qkv[(query / H * 2 * (H + KV) + query % H * 2 + 1) * DK + element]));
+if (threadIdx.x < DV) out[query * DV + element] = T(sum / total);

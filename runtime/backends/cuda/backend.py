@@ -8,27 +8,38 @@ import mlx.core as mx
 import psutil
 
 from stepfuse.runtime.backends.attention import AttentionBackend
-from stepfuse.runtime.backends.cuda import kernels
+from stepfuse.runtime.backends.cuda import kernels, mixers, rope
 from stepfuse.runtime.backends.cuda.attention import DirectAttentionBackend, obstacle
+from stepfuse.runtime.backends.cuda.experts import KernelExperts, can_group
 from stepfuse.runtime.backends.cuda.linear import Streamed, can_stream
 from stepfuse.runtime.backends.cuda.sampling import KernelSampler
+from stepfuse.runtime.backends.devices import Device
 from stepfuse.runtime.backends.memory import FreeMemory, host_memory
-from stepfuse.runtime.backends.portable.backend import (
-    AddNorm,
-    Backend,
-    Product,
-    stacked_weights,
-    trim_heap,
-)
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.backends.mixers import MixerBackend
+from stepfuse.runtime.backends.portable.activations import Activation
+from stepfuse.runtime.backends.portable.backend import AddNorm, Backend, Product, trim_heap
+from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights
+from stepfuse.runtime.backends.portable.gated_delta import DeltaSteps, DeltaWeights
+from stepfuse.runtime.backends.portable.linear import Projection, replace_products
+from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.sampling.sampler import Sampler
 
 
 class CudaBackend(Backend):
     spare_bytes = 2**31
 
-    def direct_obstacle(self, layers: list[CacheSpec], has_sinks: bool) -> str | None:
-        return obstacle(layers, has_sinks)
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        rope.install()
+
+    def direct_obstacle(self, layers: list[PooledSpec]) -> str | None:
+        if int(mx.device_info().get("compute_capability_major", 0)) < 8:
+            return "it needs a GPU of compute capability 8.0 or later"
+        found = (
+            obstacle(spec) if isinstance(spec, AttentionSpec) else mixers.obstacle(spec)
+            for spec in layers
+        )
+        return next(filter(None, found), None)
 
     def direct(self) -> Backend:
         return DirectBackend(self.device)
@@ -57,11 +68,29 @@ class CudaBackend(Backend):
 
 
 class DirectBackend(CudaBackend):
-    def product(self, layers: list[Any], dtype: mx.Dtype, gated: bool) -> Product | None:
-        if not can_stream(first := layers[0], dtype):
-            return None
-        bits, group = getattr(first, "bits", 16), getattr(first, "group_size", 1)
-        return Streamed(stacked_weights(layers, dtype), bits, group, gated)
+    def product(
+        self, layers: list[Any], dtype: mx.Dtype, activation: Activation | None
+    ) -> Product | None:
+        return Streamed(layers, dtype, activation) if can_stream(layers[0], dtype) else None
+
+    def experts(self, weights: ExpertWeights, dtype: mx.Dtype) -> Experts:
+        if can_group(weights, dtype):
+            return KernelExperts(weights, dtype)
+        return super().experts(weights, dtype)
+
+    def speed_up(self, model: Any, dtype: mx.Dtype) -> list[Any]:
+        def product(layer: Any) -> Projection | None:
+            if layer.weight.ndim != 2 or not (flat := self.product([layer], dtype, None)):
+                return None
+            return lambda x: flat(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+
+        return replace_products(model, product)
+
+    def delta_steps(self, weights: DeltaWeights) -> DeltaSteps:
+        return mixers.KernelDeltaSteps(weights)
+
+    def mixers(self, dtype: mx.Dtype) -> MixerBackend:
+        return mixers.DirectMixerBackend()
 
     def add_norm(self, width: int) -> AddNorm:
         return kernels.add_norm if width % 8 == 0 else super().add_norm(width)

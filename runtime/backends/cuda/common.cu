@@ -81,3 +81,19 @@ __device__ void widen(const unsigned* words, float scale, float bias, typename T
   for (int i = 0; i < 4; i++) to[i] = Tile<T>::pack(value(2 * i), value(2 * i + 1));
 }
 
+__device__ inline float sigmoid(float x) { return 1 / (1 + __expf(-x)); }
+
+// SiLU, GELU by tanh, or gpt-oss's clamped form.
+template <int ACTIVATION>
+__device__ float activate(float gate, float up) {
+  if (ACTIVATION == 1) return gate * sigmoid(gate) * up;
+  if (ACTIVATION == 2) return gate * sigmoid(gate * (1.5957691f + 0.07135481f * gate * gate)) * up;
+  gate = gate > 7 ? 7 : gate, up = up > 7 ? 7 : up < -7 ? -7 : up;  // fminf would hide a NaN
+  return gate * sigmoid(1.702f * gate) * (up + 1);
+}
+
+// An address travels as two ints, the low one first.
+__device__ inline size_t address_at(const int* halves) {
+  return size_t(unsigned(halves[0])) | size_t(unsigned(halves[1])) << 32;
+}
+

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from stepfuse.runtime.backends.cuda.kernels import kernel
+from stepfuse.runtime.backends.cuda.kernels import launch
 from stepfuse.runtime.sampling.sampler import Sampler, SamplingBatch, mask_bytes
 
 
@@ -17,11 +17,12 @@ class KernelSampler(Sampler):
         dials = batch.dials.astype(np.float32)
         dials[dials[:, 1] >= vocabulary, 1] = 0
         tables = (masks, dials, batch.keys)
-        return kernel("sample")(
-            inputs=[logits, *map(mx.array, tables)],
-            template=[("T", logits.dtype), ("V", vocabulary)],
-            grid=(512 * rows, 1, 1),
-            threadgroup=(512, 1, 1),
-            output_shapes=[(rows,)],
-            output_dtypes=[mx.int32],
+        return launch(
+            "sample",
+            [logits, *map(mx.array, tables)],
+            [((rows,), mx.int32)],
+            blocks=(rows, 1),
+            threads=512,
+            T=logits.dtype,
+            V=vocabulary,
         )[0]

@@ -5,7 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from stepfuse.runtime.cache.codecs import Affine, Codec, Parts, Plain
+from stepfuse.runtime.cache.codecs import Affine, Parts, Plain
+from stepfuse.runtime.cache.spec import AttentionSpec
 
 Softmax = Callable[[mx.array], mx.array]
 
@@ -18,7 +19,7 @@ def attend(
     q: mx.array,
     keys: Parts,
     values: Parts,
-    codec: Codec,
+    spec: AttentionSpec,
     mask: mx.array,
     sinks: Any,
     direct: bool,
@@ -27,6 +28,7 @@ def attend(
     """`q` is scaled, and like the result is `[rows, kv_heads, queries, dim]`: the heads that share
     a KV head are the rows of one matrix. `mask` is added to the scores, and `sinks` is
     `[kv_heads, queries]`. With `direct`, MLX's quantised products may read the codes."""
+    codec, cap = spec.codec, spec.softcap
 
     def times(x: mx.array, side: Plain, parts: Parts, start: int, end: int) -> mx.array:
         of_keys = parts is keys
@@ -36,7 +38,8 @@ def attend(
         return x @ (side.decode(parts).swapaxes(2, 3) if of_keys else side.decode(parts))
 
     def scores(start: int, end: int) -> mx.array:
-        return times(q, codec.keys, keys, start, end) + mask[..., start:end]
+        raw = times(q, codec.keys, keys, start, end)
+        return (mx.tanh(raw / cap) * cap if cap else raw) + mask[..., start:end]
 
     count = mask.shape[3]
     if sinks is None and not codec.tiled:

@@ -1,17 +1,26 @@
 """Attention from ordinary MLX operations. Slabs are read where they lie; pages are gathered."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
 
-from stepfuse.runtime.backends.attention import Inputs, Ints, PoolRows, Rotary, Selection, select
+from stepfuse.runtime.backends.attention import (
+    KV,
+    HeadWeights,
+    Inputs,
+    Ints,
+    PoolRows,
+    Rotary,
+    Selection,
+    select,
+)
 from stepfuse.runtime.backends.devices import Device
 from stepfuse.runtime.backends.portable.attend import Softmax, attend
 from stepfuse.runtime.cache.codecs import PLAIN
 from stepfuse.runtime.cache.slabs import length_class
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.spec import AttentionSpec
 from stepfuse.runtime.cache.tensors import PoolTensors
 
 # Rows with up to this many tokens share an attention call, padded to the most among them.
@@ -24,7 +33,7 @@ _PIECE = 512
 
 class Write(NamedTuple):
     pool: int
-    spec: CacheSpec
+    spec: AttentionSpec
     tokens: Selection
     blocks: Ints
     offsets: Ints
@@ -32,7 +41,7 @@ class Write(NamedTuple):
 
 class Read(NamedTuple):
     pool: int
-    spec: CacheSpec
+    spec: AttentionSpec
     blocks: Selection
     """A range of slots, or a page table `[rows, kv_heads, pages]` into the pool's head planes."""
     queries: Selection
@@ -81,7 +90,7 @@ class PortableAttentionBackend:
         for rows in pools:
             pool, (tokens, blocks, offsets) = inputs.pool(rows), rows.places()
             places = inputs.ints(blocks[:, None]), inputs.ints(offsets[:, None])
-            writes.append(Write(pool, rows.tensors.spec, inputs.selection(tokens), *places))
+            writes.append(Write(pool, _spec_of(rows), inputs.selection(tokens), *places))
             for call in self._share_calls(_runs(rows, reach), rows.tensors.paged):
                 _, members, firsts, sizes, keys = np.array(call).T
                 # Padding repeats a real query. Its output is never selected.
@@ -144,8 +153,9 @@ class PortableAttentionBackend:
         reach: np.ndarray | None,
         inputs: Inputs,
     ) -> Read:
-        spec, size = rows.tensors.spec, queries.shape[1]
+        spec, size = _spec_of(rows), queries.shape[1]
         fused = size >= self.device.fused_queries and spec.codec == PLAIN
+        fused &= not (spec.softcap or spec.latent)
         causal = fused and size > _SHARED_SIZE and keys <= (spec.window or keys)
         causal &= reach is None and not spec.band
         if not causal:
@@ -163,6 +173,10 @@ class PortableAttentionBackend:
         own = inputs.selection(queries.ravel())
         last_seen = None if reach is None else inputs.ints(reach[queries.ravel()])
         return Read(pool, spec, blocks, own, size, keys, fused, causal, last_seen)
+
+
+def _spec_of(rows: PoolRows) -> AttentionSpec:
+    return cast(AttentionSpec, rows.tensors.spec)
 
 
 def _runs(rows: PoolRows, reach: np.ndarray | None) -> list[_Run]:
@@ -194,11 +208,11 @@ class PortableAttention:
         self._masks = [self._mask(read, positions) for read in plan.reads]
 
     def __call__(
-        self, layer: int, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: Any = None
+        self, layer: int, q: mx.array, kv: KV | None, scale: float, sinks: mx.array | None = None
     ) -> mx.array:
         plan, ints = self._plan, self._ints
         for write, place in zip(plan.writes, self._places, strict=True):
-            encoded = write.spec.encode(*(select(x, write.tokens, ints) for x in (k, v)))
+            encoded = write.spec.encode(*(select(x, write.tokens, ints) for x in kv)) if kv else []
             for at, part in enumerate(encoded, layer * len(encoded)):
                 self._pools[write.pool][at][place] = part
         parts = [
@@ -208,11 +222,15 @@ class PortableAttention:
         return select(mx.concatenate(parts), plan.order, ints)
 
     def fused(
-        self, layer: int, qkv: mx.array, rotary: Rotary, norm: mx.array | None, scale: float
+        self, layer: int, qkv: mx.array, rotary: Rotary, heads: HeadWeights, scale: float
     ) -> mx.array:
-        heads, kv_heads, *_ = self._plan.writes[0].spec
-        turned = rotary(qkv[:, : heads + kv_heads], norm)
-        return self(layer, turned[:, :heads], turned[:, heads:], qkv[:, heads + kv_heads :], scale)
+        count, kv_heads, *_ = self._plan.writes[0].spec
+        turning, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
+        if heads.gated:
+            turning = mx.concatenate([qkv[:, : 2 * count : 2], turning[:, 2 * count :]], axis=1)
+        turned = rotary(turning, heads.norm)
+        out = self(layer, turned[:, :count], (turned[:, count:], values), scale, heads.sinks)
+        return out * mx.sigmoid(qkv[:, 1 : 2 * count : 2]) if heads.gated else out
 
     def _read(
         self, read: Read, mask: Any, layer: int, q: mx.array, scale: float, sinks: Any
@@ -232,10 +250,11 @@ class PortableAttention:
             if size > 1:
                 q = q.reshape(rows, size, kv_heads, group, -1).swapaxes(1, 2)
             q = q.reshape(rows, kv_heads, size * group, -1)
-            keys, values = parts[: spec.key_parts], parts[spec.key_parts :]
+            keys, values = parts[: spec.key_parts], parts[spec.key_parts :] or parts
             sinks = None if sinks is None else mx.tile(sinks.reshape(kv_heads, group), (1, size))
             direct, softmax = self._backend.device.quantised_attention, self._backend.softmax
-            out = attend(q, keys, values, spec.codec, mask, sinks, direct, softmax)
+            out = attend(q, keys, values, spec, mask, sinks, direct, softmax)
+            out = out[..., : spec.value_dim]
             out = out.reshape(rows, kv_heads, size, -1) if size > 1 else out
         return (out.swapaxes(1, 2) if size > 1 else out).reshape(rows * size, heads, -1)
 
@@ -262,7 +281,8 @@ class PortableAttention:
         age = at - keys
         if spec.window:
             width = self._pools[read.pool][0].shape[2]
-            visible = (age + width) % width < mx.minimum(at + 1, spec.window)
+            last = column(read.reach.of(self._ints)) if read.reach else at
+            visible = (last - keys + width) % width < mx.minimum(last + 1, last - at + spec.window)
         else:
             visible = keys <= column(read.reach.of(self._ints)) if read.reach else age >= 0
         if spec.band:

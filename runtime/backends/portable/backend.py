@@ -6,18 +6,28 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import mlx.core as mx
-import mlx.nn as nn
+from mlx_lm.models.gemma3_text import clip_residual
 
 from stepfuse.runtime.backends.attention import AttentionBackend
 from stepfuse.runtime.backends.devices import Device
 from stepfuse.runtime.backends.memory import FreeMemory
+from stepfuse.runtime.backends.mixers import MixerBackend
+from stepfuse.runtime.backends.portable.activations import Activation, activated
 from stepfuse.runtime.backends.portable.attention import PortableAttentionBackend
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights, GatheredExperts
+from stepfuse.runtime.backends.portable.gated_delta import DeltaSteps, DeltaWeights
+from stepfuse.runtime.backends.portable.mixers import PortableMixerBackend
+from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.sampling.arrays import OnDevice
 from stepfuse.runtime.sampling.sampler import Sampler
 
-AddNorm = Callable[[mx.array, mx.array, mx.array, float], tuple[mx.array, mx.array]]
-"""Takes a residual, a delta, a weight and an epsilon. Returns their sum, and its RMS norm."""
+AddNorm = Callable[
+    [mx.array, mx.array, mx.array, float, mx.array | None], tuple[mx.array, mx.array]
+]
+"""Takes a residual, a delta, a weight and an epsilon. Returns their sum, and its RMS norm.
+
+With a second weight, the delta is normed first, and the sum kept finite in float16, as in Gemma.
+"""
 
 
 class Product(Protocol):
@@ -44,9 +54,17 @@ class Backend:
     def default_dtype(self, stored_as_float16: bool) -> mx.Dtype:
         return mx.float16 if stored_as_float16 else mx.bfloat16
 
-    def product(self, layers: list[Any], dtype: mx.Dtype, gated: bool) -> Product | None:
-        """Returns None where MLX's own product is the one to use."""
+    def product(
+        self, layers: list[Any], dtype: mx.Dtype, activation: Activation | None
+    ) -> Product | None:
+        """Returns None where MLX's own product is the one to use.
+
+        With an `activation`, the layers are a gate and an up projection.
+        """
         return None
+
+    def experts(self, weights: ExpertWeights, dtype: mx.Dtype) -> Experts:
+        return GatheredExperts(weights, dtype, self.device.sorted_pairs)
 
     def speed_up(self, model: Any, dtype: mx.Dtype) -> list[Any]:
         """Gives a stock model faster products. Returns the layers whose weights then go unused."""
@@ -59,11 +77,12 @@ class Backend:
     def add_norm(self, width: int) -> AddNorm:
         return _add_norm
 
-    def activated(self, both: mx.array) -> mx.array:
-        """Returns `silu(gate) * up`, from the two side by side."""
-        gate, up = mx.split(both, 2, axis=-1)
-        out: mx.array = nn.silu(gate) * up
-        return out
+    def activated(self, both: mx.array, activation: Activation) -> mx.array:
+        """Takes the gate and the up projection side by side."""
+        return activated(both, activation)
+
+    def delta_steps(self, weights: DeltaWeights) -> DeltaSteps:
+        return DeltaSteps(weights)
 
     def softmax(self, scores: mx.array) -> mx.array:
         return mx.softmax(scores, -1, precise=True)
@@ -71,7 +90,10 @@ class Backend:
     def attention(self) -> AttentionBackend:
         return PortableAttentionBackend(self.device, self.softmax)
 
-    def direct_obstacle(self, layers: list[CacheSpec], has_sinks: bool) -> str | None:
+    def mixers(self, dtype: mx.Dtype) -> MixerBackend:
+        return PortableMixerBackend()
+
+    def direct_obstacle(self, layers: list[PooledSpec]) -> str | None:
         """Says why its kernels can't read this model's pages in place, if it has such kernels."""
         return None
 
@@ -113,20 +135,6 @@ class Backend:
             mx.set_wired_limit(before)
 
 
-def stacked(layers: list[Any], name: str, dtype: mx.Dtype) -> mx.array:
-    """Joins one tensor of each layer along its outputs."""
-    stack = mx.concatenate([layer[name] for layer in layers])
-    stack = stack.astype(dtype) if mx.issubdtype(stack.dtype, mx.floating) else stack
-    mx.eval(stack)
-    return stack
-
-
-def stacked_weights(layers: list[Any], dtype: mx.Dtype) -> list[Any]:
-    """Returns the joined weight, with its scales and biases if it is quantised."""
-    names = [name for name in ("weight", "scales", "biases") if name in layers[0]]
-    return [stacked(layers, name, dtype) for name in names]
-
-
 def trim_heap() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
@@ -137,7 +145,10 @@ def _working_set() -> int:
 
 
 def _add_norm(
-    x: mx.array, delta: mx.array, weight: mx.array, eps: float
+    x: mx.array, delta: mx.array, weight: mx.array, eps: float, delta_weight: mx.array | None
 ) -> tuple[mx.array, mx.array]:
-    total = x + delta
+    if delta_weight is None:
+        total = x + delta
+    else:
+        total = clip_residual(x, mx.fast.rms_norm(delta, delta_weight, eps))
     return total, mx.fast.rms_norm(total, weight, eps)

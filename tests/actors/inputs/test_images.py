@@ -19,7 +19,17 @@ from stepfuse.runtime.models import slicing, vision
 from stepfuse.runtime.models.files import locate
 from stepfuse.runtime.models.vision import VisionEncoder
 from support.serving import assert_same, opened, serving
-from support.sight import QWEN, asking, data_url, encoded, noise, reference, write_qwen
+from support.sight import (
+    GEMMA,
+    QWEN,
+    asking,
+    data_url,
+    encoded,
+    noise,
+    reference,
+    write_gemma,
+    write_qwen,
+)
 
 pytestmark = pytest.mark.anyio
 WIDE, TALL = noise(0, 196, 84), noise(1, 56, 140)
@@ -31,14 +41,30 @@ def qwen(tmp_path_factory):
     return {kind: write_qwen(tmp_path_factory.mktemp(kind), kind) for kind in QWEN}
 
 
-@pytest.mark.parametrize("kind", list(QWEN))
-async def test_qwen_vl_equals_mlx_vlm_in_chunks_beside_other_rows(qwen, kind):
+@pytest.fixture
+def only_windows_are_bidirectional(monkeypatch):
+    """As transformers has Gemma 4. In mlx-vlm, its full attention is bidirectional too."""
+    from mlx_vlm.models.gemma4.language import Gemma4TextModel
+
+    stock = Gemma4TextModel._make_masks
+
+    def masks(self, h, cache, kinds=None):
+        both = zip(stock(self, h, cache, kinds), stock(self, h, cache), self.layers, strict=True)
+        return [pair[layer.layer_type == "full_attention"] for *pair, layer in both]
+
+    monkeypatch.setattr(Gemma4TextModel, "_make_masks", masks)
+
+
+@pytest.mark.usefixtures("only_windows_are_bidirectional")
+@pytest.mark.parametrize("kind", [*QWEN, *GEMMA])
+async def test_each_family_equals_mlx_vlm_in_chunks_beside_other_rows(qwen, tmp_path, kind):
+    folder = qwen.get(kind) or write_gemma(tmp_path, kind)
     asked = [
         (asking("One ", WIDE, "and", TALL, "?"), [WIDE, TALL]),
         (asking(TALL, "What?"), [TALL]),
     ]
     settings = {"composition": {"mixed_prefill": True, "mixed_token_budget": 7, "paged_kv": True}}
-    async with opened(qwen[kind], settings) as runtime:
+    async with opened(folder, settings) as runtime:
         text = Request(prompt="The river", **GREEDY | {"max_tokens": 60})
         alone = await runtime.generate(text)
         async with runtime.stream(text) as beside:
@@ -49,12 +75,20 @@ async def test_qwen_vl_equals_mlx_vlm_in_chunks_beside_other_rows(qwen, kind):
             assert_same(await beside.result(), alone)
         assert runtime.capabilities["media_batch"]
     for result, (messages, images) in zip(got, asked, strict=True):
-        length, tokens, logprobs = reference(qwen[kind], messages, images, 10)
+        length, tokens, logprobs = reference(folder, messages, images, 10)
         assert (result.usage.prompt_tokens, result.tokens) == (length, tokens)
         assert [entry.logprob for entry in result.logprobs] == pytest.approx(logprobs, abs=2e-3)
 
 
-@pytest.mark.parametrize("kind", list(QWEN))
+async def test_a_model_without_its_image_processor_still_serves_text(tmp_path):
+    (write_gemma(tmp_path, "gemma3") / "preprocessor_config.json").unlink()
+    async with opened(tmp_path) as runtime:
+        assert (await runtime.generate(Request(messages=asking("What?"), **GREEDY))).tokens
+        with pytest.raises(RequestError, match="can't load the image processor"):
+            await runtime.generate(Request(messages=asking(WIDE, "What?"), **GREEDY))
+
+
+@pytest.mark.parametrize("kind", list(QWEN)[:3])
 async def test_a_stream_goes_on_between_the_slices_of_an_image(qwen, kind, monkeypatch):
     device = startup.start()._replace(encoder_patches=1)
     monkeypatch.setattr(startup, "start", lambda: device)

@@ -72,6 +72,7 @@ def test_flags_and_set_override_the_file_and_the_output_loads(tmp_path):
         (["config", "--set", "composition.max_row=2"], "did you mean max_rows?"),
         (["config", "--kv-quant", 3], "turbo"),
         (["bench", "--load", "client=2"], "the keys are clients"),
+        (["bench", "--shape", "moe"], "expected one of dense, hybrid"),
     ],
 )
 def test_errors_are_one_line(arguments, message):
@@ -116,6 +117,13 @@ def test_the_kv_flag_replaces_a_files_scheme(tmp_path, flag, table):
     printed = tomllib.loads(run("config", "-c", tmp_path / "a.toml", *flags).stdout)["composition"]
     assert printed["kv"] == {"override": "off", "quantized_kv_start": 9, "fused_sdpa": True} | table
     assert printed["draft"] == {"model": "x/y", "num_draft_tokens": 3, "adaptive": False}
+
+
+def test_bench_runs_random_weights_of_a_shape(tiny, tmp_path):
+    options = ["--shape", "small-hybrid", "--bits", 4, "--load", "prompt=4,out=3", "--rounds", 1]
+    done = run("bench", tiny(), *options, "--json", tmp_path / "figures.json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "figures.json").read_text())[0]["requests"][0][0] == 3
 
 
 def test_bench_drives_a_server_the_embedded_runtime_and_a_peer(tiny, tmp_path):

@@ -17,10 +17,10 @@ from stepfuse.runtime.cache.codecs import PLAIN, Affine, Codec, Turbo
 from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
 from stepfuse.runtime.cache.pages import PageStore
 from stepfuse.runtime.cache.slabs import SlabStore
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.spec import AttentionSpec
 from stepfuse.runtime.cache.tensors import storage_spec
 from stepfuse.runtime.engine.input_batch import NO_SETTINGS, InputBatch, Span
-from support.engines import needs_cuda
+from support.engines import needs_cuda, wide
 
 BLOCK = 32
 BACKEND = current_backend()
@@ -33,15 +33,17 @@ class Run(NamedTuple):
     size: int
 
 
-def dense(q, k, v, start, window, sinks):
+def dense(q, k, v, start, spec, sinks, reach):
     k, v = (np.repeat(x, q.shape[1] // k.shape[1], axis=1).swapaxes(0, 1) for x in (k, v))
     scores = q.swapaxes(0, 1) @ k.swapaxes(1, 2) * q.shape[2] ** -0.5
-    age = start + np.arange(len(q))[:, None] - np.arange(k.shape[1])
-    scores = np.where((age >= 0) & (age < (window or np.inf)), scores, -np.inf)
+    scores = np.tanh(scores / spec.softcap) * spec.softcap if spec.softcap else scores
+    keys = np.arange(k.shape[1])
+    age = start + np.arange(len(q))[:, None] - keys
+    scores = np.where((keys <= reach[:, None]) & (age < (spec.window or np.inf)), scores, -np.inf)
     weights = np.exp(scores - scores.max(axis=2, keepdims=True))
     total = weights.sum(axis=2, keepdims=True)
     if sinks is not None:
-        total += np.exp(np.array(sinks)[:, None, None] - scores.max(axis=2, keepdims=True))
+        total += np.exp(wide(sinks)[:, None, None] - scores.max(axis=2, keepdims=True))
     return (weights / total @ v).swapaxes(0, 1)
 
 
@@ -55,17 +57,19 @@ def as_stored(spec, runs, *given):
             rows.append([part[0, :, position % (width * len(blocks))] for part in held])
     parts = [mx.stack(column) for column in zip(*rows, strict=True)]
     stored = []
-    for side, own, want in zip(
-        (codec.keys, codec.values), (parts[:3], parts[3:]), given, strict=True
-    ):
-        stored.append(side.restore(side.decode(own)))
+    sides = zip((codec.keys, codec.values), (parts[:3], parts[3:] or parts), given, strict=True)
+    for side, own, want in sides:
+        stored.append(side.restore(side.decode(own))[..., : want.shape[-1]])
         error = mx.linalg.norm((stored[-1] - want).astype(mx.float32)) / want.size**0.5
         assert error.item() < 1.7 * 2**-side.bits + 0.006
     return stored
 
 
-def check(backend, spec, paged, forwards, sinks=None):
-    """`forwards` lists how many tokens each row brings to each forward."""
+def check(backend, spec, paged, forwards, sinks=None, bidirectional=False):
+    """`forwards` lists how many tokens each row brings to each forward.
+
+    If `bidirectional`, the first half of those see each other.
+    """
     paged &= not spec.window
     budget, kind = Budget(2**40), storage_spec(spec, 1, paged, backend.tensors)
     if paged:
@@ -87,35 +91,35 @@ def check(backend, spec, paged, forwards, sinks=None):
                 spans.append(Span(sequence, size, size))
                 histories.append(history)
                 positions += range(start, start + size)
+        sizes_of_heads = (spec.key_dim, spec.key_dim, spec.value_dim)
         q, k, v = (
-            mx.array(random.standard_normal((len(positions), heads, spec.key_dim)) * size).astype(
-                spec.dtype
+            mx.array(random.standard_normal((len(positions), heads, dim)) * size).astype(spec.dtype)
+            for heads, dim, size in zip(
+                (spec.heads, spec.kv_heads, spec.kv_heads), sizes_of_heads, (3, 1, 1), strict=True
             )
-            for heads, size in ((spec.heads, 3), (spec.kv_heads, 1), (spec.kv_heads, 1))
         )
-        inputs = Inputs()
-        plan = backend.plan(batch.forward_batch(spans).groups[0], None, inputs)
+        v = k[..., : spec.value_dim] if spec.latent else v
+        inputs, reach = Inputs(), np.array(positions)
+        for run in runs if bidirectional else ():
+            reach[run.first : run.first + run.size // 2] = run.start + run.size // 2 - 1
+        pools = batch.forward_batch(spans).groups[0]
+        plan = backend.plan(pools, reach if bidirectional else None, inputs)
         for span in spans:
             span.sequence.length += span.size
         pools = [pool.arrays for pool in inputs.pools]
         attend = backend.attention(plan, inputs.array(), mx.array(positions), pools)
-        out = attend(0, q, k, v, spec.key_dim**-0.5, sinks)
+        out = attend(0, q, (k, v), spec.key_dim**-0.5, sinks)
+        mx.eval(out)
+        assert mx.array_equal(out, attend(0, q, None, spec.key_dim**-0.5, sinks)), "a shared layer"
         if spec.codec != PLAIN:
-            mx.eval(out)
             k, v = as_stored(spec, runs, k, v)
-        out, q, k, v = (np.array(x.astype(mx.float32), np.float64) for x in (out, q, k, v))
+        out, q, k, v = map(wide, (out, q, k, v))
         for run, (keys, values) in zip(runs, histories, strict=True):
             own = slice(run.first, run.first + run.size)
             keys.append(k[own])
             values.append(v[own])
-            want = dense(
-                q[own],
-                np.concatenate(keys),
-                np.concatenate(values),
-                run.start,
-                spec.window,
-                sinks,
-            )
+            history = np.concatenate(keys), np.concatenate(values)
+            want = dense(q[own], *history, run.start, spec, sinks, reach[own])
             error = np.linalg.norm(out[own] - want, axis=2) / np.linalg.norm(want, axis=2)
             assert error.max() < (1e-4 if spec.dtype == mx.float32 else 2e-2), (sizes, run)
 
@@ -136,7 +140,7 @@ RAGGED = [
 @pytest.mark.parametrize("device", ["cpu", "metal"])
 def test_portable(device, window, paged):
     backend = PortableAttentionBackend(DEVICES[device], BACKEND.softmax)
-    check(backend, CacheSpec(6, 2, 16, 16, mx.float32, window), paged, RAGGED)
+    check(backend, AttentionSpec(6, 2, 16, 16, mx.float32, window), paged, RAGGED)
 
 
 @pytest.mark.parametrize(("device", "calls"), [("cpu", [1, 5, 1, 1]), ("metal", [5])])
@@ -148,13 +152,13 @@ def test_only_a_gpu_pads_long_rows(device, calls):
 
     backend = Noting(DEVICES[device], BACKEND.softmax)
     forwards = [[600] * 6, [1, 1, 5, 1, 0, 1]]
-    check(backend, CacheSpec(4, 2, 32, 32, mx.float32, None), False, forwards)
+    check(backend, AttentionSpec(4, 2, 32, 32, mx.float32, None), False, forwards)
     assert [read.size for read in backend.last.reads] == calls
 
 
 @pytest.mark.parametrize("codec", [PLAIN, Codec(Affine(8, 32), Affine(8, 32), tiled=True)], ids=str)
 def test_attention_sinks(codec):
-    spec = CacheSpec(6, 2, 32, 32, mx.float32, 20, codec)
+    spec = AttentionSpec(6, 2, 32, 32, mx.float32, 20, codec)
     check(BACKEND.attention(), spec, False, RAGGED, mx.arange(6.0))
 
 
@@ -163,7 +167,7 @@ def test_attention_sinks(codec):
 @pytest.mark.parametrize("sides", [(Affine(4, 64),) * 2, (Affine(5, 32), Turbo(3))], ids=str)
 def test_portable_through_a_codec(monkeypatch, sides, tiled, paged, window):
     monkeypatch.setattr(attend, "TILE", 48)
-    spec = CacheSpec(4, 2, 64, 64, mx.float32, window, Codec(*sides, tiled))
+    spec = AttentionSpec(4, 2, 64, 64, mx.float32, window, Codec(*sides, tiled))
     check(BACKEND.attention(), spec, paged, RAGGED)
 
 
@@ -171,14 +175,14 @@ def test_portable_through_a_codec(monkeypatch, sides, tiled, paged, window):
 @pytest.mark.parametrize(
     "spec",
     [
-        CacheSpec(32, 8, 128, 128, mx.bfloat16, None),
-        CacheSpec(9, 3, 64, 64, mx.bfloat16, None),
-        CacheSpec(4, 1, 256, 256, mx.bfloat16, 40),
-        CacheSpec(20, 1, 64, 64, mx.float16, 20),
-        CacheSpec(4, 4, 128, 128, mx.float32, None),
-        CacheSpec(32, 8, 128, 128, mx.bfloat16, None, Codec(Affine(8, 64), Affine(8, 64))),
-        CacheSpec(32, 8, 128, 128, mx.bfloat16, None, Codec(Affine(4, 64), Affine(4, 64))),
-        CacheSpec(4, 2, 64, 64, mx.float32, 20, Codec(Affine(4, 32), Affine(4, 32))),
+        AttentionSpec(32, 8, 128, 128, mx.bfloat16, None),
+        AttentionSpec(9, 3, 64, 64, mx.bfloat16, None),
+        AttentionSpec(4, 1, 256, 256, mx.bfloat16, 40),
+        AttentionSpec(20, 1, 64, 64, mx.float16, 20),
+        AttentionSpec(4, 4, 128, 128, mx.float32, None),
+        AttentionSpec(32, 8, 128, 128, mx.bfloat16, None, Codec(Affine(8, 64), Affine(8, 64))),
+        AttentionSpec(32, 8, 128, 128, mx.bfloat16, None, Codec(Affine(4, 64), Affine(4, 64))),
+        AttentionSpec(4, 2, 64, 64, mx.float32, 20, Codec(Affine(4, 32), Affine(4, 32))),
     ],
     ids=str,
 )
@@ -186,7 +190,30 @@ def test_direct(spec):
     check(DirectAttentionBackend(), spec, True, RAGGED)
 
 
+EIGHT_BITS = Codec(Affine(8, 32), Affine(8, 32))
+KINDS = {
+    "sinks": AttentionSpec(16, 2, 64, 64, mx.bfloat16, 20),
+    "soft cap": AttentionSpec(4, 2, 80, 80, mx.float32, None, softcap=2.0),
+    "96": AttentionSpec(2, 2, 96, 96, mx.float32, None, EIGHT_BITS),
+    "narrow values": AttentionSpec(2, 1, 192, 128, mx.float32, None),
+    "512": AttentionSpec(4, 1, 512, 512, mx.bfloat16, None),
+    "latent": AttentionSpec(5, 1, 576, 512, mx.bfloat16, None, latent=True),
+    "quantised latent": AttentionSpec(4, 1, 96, 64, mx.float32, None, EIGHT_BITS, latent=True),
+    "bidirectional": AttentionSpec(4, 2, 64, 64, mx.float32, None),
+    "bidirectional window": AttentionSpec(4, 2, 64, 64, mx.float32, 20),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("direct", [False, pytest.param(True, marks=needs_cuda)])
+def test_other_kinds_of_attention(kind, direct):
+    backend = DirectAttentionBackend() if direct else BACKEND.attention()
+    spec = KINDS[kind] if direct else KINDS[kind]._replace(dtype=mx.float32)
+    sinks = mx.arange(spec.heads).astype(spec.dtype) if kind == "sinks" else None
+    check(backend, spec, True, RAGGED, sinks, "bidirectional" in kind)
+
+
 @needs_cuda
 def test_direct_on_long_contexts():
-    spec = CacheSpec(32, 8, 128, 128, mx.bfloat16, None)
+    spec = AttentionSpec(32, 8, 128, 128, mx.bfloat16, None)
     check(DirectAttentionBackend(), spec, True, [[1023, 600], [1024, 1], [1, 1], [1, 0], [5, 5]])

@@ -5,11 +5,11 @@ import pytest
 
 from stepfuse.runtime.backends.cpu import tensors
 from stepfuse.runtime.cache.block_pool import Block
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.spec import AttentionSpec
 from stepfuse.runtime.cache.tensors import PoolTensors
 from support.engines import active_memory
 
-SPEC = CacheSpec(2, 2, 64, 64, mx.float32, None)
+SPEC = AttentionSpec(2, 2, 64, 64, mx.float32, None)
 
 
 @pytest.mark.parametrize(

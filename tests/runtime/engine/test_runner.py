@@ -21,15 +21,16 @@ def stock_states(folder, tokens):
         stock = type(module)
 
         def noting(*given, call=stock.__call__, **named):
-            seen.append(call(*given, **named))
-            return seen[-1]
+            output = call(*given, **named)
+            seen.append(output[0] if isinstance(output, tuple) else output)
+            return output
 
         module.__class__ = type("Noting", (stock,), {"__call__": noting})
     logits = model(mx.array([tokens]))
     return [np.array(each[0]) for each in (*seen, logits)]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3", "hybrid"], ids=["fused", "stock", "own"])
+@pytest.mark.parametrize("kind", ["hybrid", "gemma2", "own caches"], ids=["fused", "stock", "own"])
 def test_chosen_layers_states_equal_the_stock_models(tiny, kind):
     prompts = [tokens_for(0, 7), tokens_for(1, 12)]
     with driving(tiny(kind)) as driver:

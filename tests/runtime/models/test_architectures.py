@@ -4,7 +4,7 @@ import pytest
 
 from stepfuse import ConfigError
 from stepfuse.runtime.cache import own
-from stepfuse.runtime.models import fused
+from stepfuse.runtime.models import rotary
 from support import architectures
 from support.engines import driving
 from support.models import VOCABULARY, stock_greedy, tokens_for
@@ -15,14 +15,10 @@ PROMPT = tokens_for(0, 40)
 @pytest.mark.parametrize(
     ("name", "served"),
     [
-        *(
-            (name, "packed")
-            for name in ("qwen3_moe", "mixtral", "gpt_oss", "phi3", "cohere2", "glm4")
-        ),
-        *(
-            (name, "grouped")
-            for name in ("qwen3_5", "mamba2", "deepseek_v3", "gemma2", "falcon_h1")
-        ),
+        *((name, "packed") for name in ("qwen3_moe", "mixtral", "gpt_oss", "phi3", "cohere2")),
+        *((name, "packed") for name in ("qwen3_5_moe", "falcon_h1", "kimi_linear", "jamba")),
+        *((name, "packed") for name in ("gemma2", "gemma4", "recurrent_gemma")),
+        ("deepseek_v32", "grouped"),
         ("llama4", "alone"),
     ],
 )
@@ -31,14 +27,14 @@ def test_batched_logprobs_equal_the_stock_models(tmp_path, name, served):
 
 
 def test_a_model_that_fails_the_probe_keeps_its_own_caches(tiny, monkeypatch):
-    monkeypatch.setattr(fused.Rotation, "__call__", lambda self, heads, norm: heads)
+    monkeypatch.setattr(rotary.Rotation, "__call__", lambda self, heads, norm: heads)
     with driving(tiny()) as driver:
         assert not driver.info.packed
         assert driver.generate(PROMPT, 8) == stock_greedy(tiny(), PROMPT, 8)
 
 
-@pytest.mark.parametrize("kind", ["hybrid", "gemma2"])
-def test_rejection_at_each_position_with_a_drafter_of_the_same_kind(tiny, kind):
+def test_rejection_at_each_position_with_a_drafter_of_the_same_kind(tiny):
+    kind = "own caches"
     want = stock_greedy(tiny(kind), PROMPT, 50)
     with driving(tiny(kind), {"composition.draft.model": tiny(kind)}) as driver:
         row = driver.start(PROMPT)
@@ -58,7 +54,7 @@ def test_rejection_at_each_position_with_a_drafter_of_the_same_kind(tiny, kind):
 
 def test_decode_rows_share_one_call_and_are_merged_once(tiny, monkeypatch):
     merges, merge = [], own.Batch.__init__
-    with driving(tiny("hybrid")) as driver:
+    with driving(tiny("own caches")) as driver:
         monkeypatch.setattr(own.Batch, "__init__", lambda *a: merges.append(len(a[1])) or merge(*a))
         got = {driver.start(tokens_for(size, size)): [] for size in (5, 9, 30)}
         for _ in range(10):
@@ -67,7 +63,7 @@ def test_decode_rows_share_one_call_and_are_merged_once(tiny, monkeypatch):
                 driver.send(row, outcome.tokens)
         assert merges == [3]
         assert list(got.values()) == [
-            stock_greedy(tiny("hybrid"), tokens_for(n, n), 10) for n in (5, 9, 30)
+            stock_greedy(tiny("own caches"), tokens_for(n, n), 10) for n in (5, 9, 30)
         ]
         driver.close(*got)
         driver.tick()
@@ -88,6 +84,6 @@ def test_what_needs_our_own_kv_is_refused_by_name(tiny, settings):
     name = next(iter(settings)).removesuffix(".override")
     with (
         pytest.raises(ConfigError, match=f"{name} can't be used: this"),
-        driving(tiny("mamba"), settings),
+        driving(tiny("own caches"), settings),
     ):
         pass

@@ -11,6 +11,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 
 def assert_matches_stock(driver, folder, prompt, steps=6, tolerance=2e-4):
+    assert driver.info.packed
     row = driver.open(len(prompt), logprobs=20)
     outcome = driver.ask(row, prompt, score=len(prompt) - 1, ahead=True)
     got, tokens = [*outcome.known_logprobs, *outcome.logprobs], [*prompt, *outcome.tokens]
@@ -27,7 +28,9 @@ def assert_matches_stock(driver, folder, prompt, steps=6, tolerance=2e-4):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "qwen3", "gemma3", "hybrid", "mamba2", "sinks", "latent"]
+)
 def test_logprobs_equal_the_stock_models_across_chunks_and_windows(tiny, kind, layout):
     with driving(tiny(kind), layout) as driver:
         assert_matches_stock(driver, tiny(kind), tokens_for(0, 3), steps=20)

@@ -46,7 +46,11 @@ def test_panels(kind, outputs):
     gate, up = (wide(x) @ weight.T for weight in weights)
     for panels, want in [
         (Panels(layers), np.concatenate([gate, up], axis=1)),
-        (Panels(layers, gated=True), gate * (1 + np.tanh(gate / 2)) / 2 * up),
+        (Panels(layers, "silu"), gate * (1 + np.tanh(gate / 2)) / 2 * up),
+        (
+            Panels(layers, "gelu"),
+            gate * (1 + np.tanh(0.7978846 * (gate + 0.044715 * gate**3))) / 2 * up,
+        ),
     ]:
         got = wide(panels(x))
         assert (
@@ -131,7 +135,10 @@ def test_the_gated_activation(shape):
     both = normal(*shape) * 30
     gate, up = np.split(wide(both), 2, axis=1)
     np.testing.assert_allclose(
-        wide(current_backend().activated(both)), gate / (1 + np.exp(-gate)) * up, 1e-5, 1e-25
+        wide(current_backend().activated(both, "silu")),
+        gate / (1 + np.exp(-gate)) * up,
+        1e-5,
+        1e-25,
     )
 
 

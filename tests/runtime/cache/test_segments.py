@@ -1,51 +1,33 @@
-"""A segmented pool holds what a plain one does, and grows without moving a block.
+"""A segmented pool holds what a plain one does, and grows without moving a block."""
 
-Without a GPU, the three small kernels are stood in for by copies in main memory.
-"""
-
-import ctypes
 import random
 
 import mlx.core as mx
-import numpy as np
 import pytest
 
-from stepfuse.runtime.backends.cuda import segments
+from stepfuse.runtime.backends.cpu.mixers import HostSegments
+from stepfuse.runtime.backends.cuda.segments import DeviceSegments
+from stepfuse.runtime.cache import segments
 from stepfuse.runtime.cache.block_pool import BlockPool, Budget
 from stepfuse.runtime.cache.codecs import PLAIN, Affine, Codec
-from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.cache.spec import AttentionSpec
 from stepfuse.runtime.cache.tensors import storage_spec
 from support.engines import ON_CUDA
 
-LAYERS = 3
-
-
-def _copy_out(addresses, size):
-    blocks = [np.frombuffer(ctypes.string_at(at, size), np.uint8) for at in addresses.tolist()]
-    return mx.array(np.stack(blocks))
-
-
-def _copy_in(addresses, content):
-    blocks = np.broadcast_to(np.array(content), (len(addresses), content.shape[1]))
-    for at, block in zip(addresses.tolist(), blocks, strict=True):
-        ctypes.memmove(at, block.tobytes(), len(block))
+LAYERS, TENSORS = 3, DeviceSegments if ON_CUDA else HostSegments
 
 
 @pytest.fixture(autouse=True)
 def small_segments(monkeypatch):
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 100_000)
-    if not ON_CUDA:
-        monkeypatch.setattr(segments, "address_of", lambda memory: np.asarray(memory).ctypes.data)
-        monkeypatch.setattr(segments, "copy_out", _copy_out)
-        monkeypatch.setattr(segments, "copy_in", _copy_in)
 
 
 @pytest.mark.parametrize("codec", [PLAIN, Codec(Affine(4, 32), Affine(4, 32))], ids=str)
 @pytest.mark.parametrize("paged", [True, False], ids=["pages", "slots"])
 def test_blocks_keep_their_content_as_the_pool_changes(codec, paged):
-    spec, draw = CacheSpec(2, 2, 64, 64, mx.bfloat16, None, codec), random.Random(0)
+    spec, draw = AttentionSpec(2, 2, 64, 64, mx.bfloat16, None, codec), random.Random(0)
     budget = Budget(2**30)
-    pool = BlockPool(storage_spec(spec, LAYERS, paged, segments.SegmentedTensors), budget)
+    pool = BlockPool(storage_spec(spec, LAYERS, paged, TENSORS), budget)
     storage, rows = pool.storage, []
     for _ in range(40):
         length, width = draw.randrange(1, 60), pool.width

@@ -1,0 +1,143 @@
+"""Recurrent state: a row has one slot, whatever its length.
+
+A state can't be cut back. So it takes in committed tokens only, and the slot keeps the mixer's
+inputs for the others. The row's next forward folds in those that were accepted.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from stepfuse.runtime.cache.block_pool import Block, BlockPool, Budget, NoRoom, StorageSpec
+from stepfuse.runtime.cache.codecs import Parts
+from stepfuse.runtime.cache.spec import LOG_SIZE, MAX_UNCOMMITTED, ConvSpec, StateSpec
+from stepfuse.runtime.cache.store import KVCopy, SavedCopy
+
+Recurrence = Callable[[list[mx.array], mx.array, bool], tuple[mx.array, mx.array]]
+"""Takes q, k, v, decay and beta as `[rows, tokens, ...]`, the rows' states, and whether the delta
+rule holds. Returns the outputs and the new states."""
+
+
+class Progress(NamedTuple):
+    """What a forward does with one row's slot. It goes through the logged tokens, then its own."""
+
+    logged: int
+    log_start: int
+    """Where in the log the first of them lies."""
+    committed: int
+    """The state is stored after this many of all those tokens. Later ones stay in the log."""
+
+
+@dataclass
+class StateStore:
+    spec: StateSpec
+    layers: int
+    storage_spec: StorageSpec
+    budget: Budget
+    recurrence: Recurrence
+    rewritten: bool
+    """Each forward copies the whole pool, so spare slots cost time, and shrinking costs little."""
+    forgets = True
+
+    def __post_init__(self) -> None:
+        self.pool = BlockPool(self.storage_spec, self.budget)
+
+    def new_entry(self) -> "StateSlot":
+        return StateSlot(self)
+
+    def pools(self) -> Iterable[BlockPool]:
+        return (self.pool,)
+
+    def bytes_for(self, length: int) -> int:
+        return self.storage_spec.token_bytes
+
+    def expect(self, lengths: Iterable[int]) -> None:
+        """Rows of these lengths are about to start."""
+        coming = len(list(lengths))
+        self.pool.expected = len(self.pool) + coming if coming else 0
+
+
+class StateSlot:
+    def __init__(self, store: StateStore) -> None:
+        self.pool, self._store = store.pool, store
+        self.blocks: list[Block] = []
+        self.floor = 0
+        """The tokens that the state has taken in."""
+        self._log_start = 0
+
+    def reserve(self, start: int, end: int) -> int:
+        self.blocks = self.blocks or self.pool.take(1, 1)
+        return sys.maxsize
+
+    def advance(self, start: int, end: int, settled: int) -> Progress:
+        """Takes note of a forward of these positions. Those from `settled` on may be taken back."""
+        floor = min(max(self.floor, settled, end - MAX_UNCOMMITTED), end)
+        progress = Progress(start - self.floor, self._log_start, floor - self.floor)
+        self._log_start = (self._log_start + min(floor, start) - self.floor) % LOG_SIZE
+        self.floor = floor
+        return progress
+
+    def wrote(self, end: int) -> None:
+        pass
+
+    def rewind(self, length: int) -> int:
+        """Returns `length`, or 0 if the state is past it and the row must begin again."""
+        if length >= self.floor:
+            return length
+        self.floor = 0
+        return 0
+
+    def save(self, length: int) -> SavedCopy:
+        store = self._store
+        if (size := store.layers * store.spec.saved_bytes) > store.budget.free:
+            raise NoRoom
+        return SavedCopy(self.extract(length), length, size, store.budget)
+
+    def restore(self, saved: SavedCopy, length: int, end: int) -> None:
+        self.insert(saved.extract(length), length, end)
+
+    def extract(self, length: int) -> KVCopy:
+        """Returns one array with each layer's state at that length. The slot stays as it is."""
+        spec, parts = self._store.spec, self.pool.storage.read(self.blocks, 1)
+        count, layers = len(spec.layout), self._store.layers
+        state, *logs = (mx.concatenate(parts[at::count]) for at in range(count))
+        if isinstance(spec, ConvSpec):
+            state = state.reshape(layers, spec.ring, -1)[:, _last_inputs(spec, length)]
+        elif length > self.floor:
+            places = mx.array((self._log_start + np.arange(length - self.floor)) % LOG_SIZE)
+            inputs = [
+                log.reshape(layers, LOG_SIZE, *shape)[:, places]
+                for log, (shape, _) in zip(logs, spec.logged, strict=True)
+            ]
+            state = state.reshape(layers, *spec.state_shape)
+            _, state = self._store.recurrence([inputs[0], *inputs], state, spec.delta)
+        # With one layer, the state may still be a view of the whole slot.
+        mx.async_eval(state := state.reshape(layers, -1) * 1)
+        return KVCopy([state])
+
+    def insert(self, copy: KVCopy, length: int, end: int) -> None:
+        self.reserve(0, end)
+        spec, layers, (state,) = self._store.spec, self._store.layers, copy.tensors
+        if isinstance(spec, ConvSpec):
+            ring = mx.zeros((layers, spec.ring, spec.channels), spec.dtype)
+            ring[:, _last_inputs(spec, length)] = state.reshape(layers, -1, spec.channels)
+            state = ring
+        logs = [mx.zeros((1, 1, 1, size), dtype) for size, dtype in spec.layout[1:]]
+        parts: Parts = [part for own in state for part in (own.reshape(1, 1, 1, -1), *logs)]
+        self.pool.storage.write(self.blocks, parts, 1)
+        self._store.budget.copied += layers * spec.saved_bytes
+        self.floor = length
+
+    def release(self) -> None:
+        self.pool.drop(self.blocks)
+        self.blocks, self.floor = [], 0
+        if self._store.rewritten and 4 * self.pool.taken_bytes < self.pool.bytes:
+            self.pool.trim()
+
+
+def _last_inputs(spec: ConvSpec, length: int) -> mx.array:
+    return mx.array(np.arange(length - spec.taps + 1, length) % spec.ring)
