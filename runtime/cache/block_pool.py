@@ -27,6 +27,9 @@ class Storage(Protocol):
 
     def write(self, blocks: Sequence[Block], copy: Any, length: int) -> None: ...
 
+    def copy(self, source: Block, target: Block, length: int) -> None:
+        """Copies at least a block's first tokens."""
+
     def zero(self, indices: Sequence[int]) -> None: ...
 
     def encoded(self, copy: Any) -> Any:

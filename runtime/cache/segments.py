@@ -91,6 +91,10 @@ class SegmentedTensors(PoolTensors):
             mx.synchronize()  # kernels may still be using the segments that are about to be freed
 
     def read(self, blocks: Sequence[Block], length: int) -> Parts:
+        mx.async_eval(parts := self.stacked(blocks, length))
+        return [part[layer : layer + 1] for layer in range(len(self.arrays)) for part in parts]
+
+    def stacked(self, blocks: Sequence[Block], length: int) -> Parts:
         addresses, layers = self.addresses[[block.index for block in blocks]], len(self.arrays)
         content = self.copy_out(addresses, self._block_bytes).reshape(len(blocks), layers, -1)
         heads, parts, first = self.heads, [], 0
@@ -100,8 +104,7 @@ class SegmentedTensors(PoolTensors):
             part = part.transpose(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
             parts.append(mx.contiguous(part))
             first = end
-        mx.async_eval(parts)
-        return [part[layer : layer + 1] for layer in range(layers) for part in parts]
+        return parts
 
     def write(self, blocks: Sequence[Block], copy: Parts, length: int) -> None:
         count, layers, parts = len(self.spec.layout), len(self.arrays), []
@@ -112,6 +115,10 @@ class SegmentedTensors(PoolTensors):
             parts.append(part.flatten(2).view(mx.uint8))
         content = mx.concatenate(parts, axis=2).flatten(1)
         self.copy_in(self.addresses[[block.index for block in blocks]], content)
+
+    def copy(self, source: Block, target: Block, length: int) -> None:
+        content = self.copy_out(self.addresses[[source.index]], self._block_bytes)
+        self.copy_in(self.addresses[[target.index]], content)
 
     def zero(self, indices: Sequence[int]) -> None:
         self.copy_in(self.addresses[list(indices)], mx.zeros((1, self._block_bytes), mx.uint8))

@@ -7,7 +7,7 @@ inputs for the others. The row's next forward folds in those that were accepted.
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +16,7 @@ from stepfuse.runtime.cache.block_pool import Block, BlockPool, Budget, NoRoom, 
 from stepfuse.runtime.cache.codecs import Parts
 from stepfuse.runtime.cache.spec import LOG_SIZE, MAX_UNCOMMITTED, ConvSpec, StateSpec
 from stepfuse.runtime.cache.store import KVCopy, SavedCopy
+from stepfuse.runtime.cache.tensors import PoolTensors
 
 Recurrence = Callable[[list[mx.array], mx.array, bool], tuple[mx.array, mx.array]]
 """Takes q, k, v, decay and beta as `[rows, tokens, ...]`, the rows' states, and whether the delta
@@ -102,9 +103,8 @@ class StateSlot:
 
     def extract(self, length: int) -> KVCopy:
         """Returns one array with each layer's state at that length. The slot stays as it is."""
-        spec, parts = self._store.spec, self.pool.storage.read(self.blocks, 1)
-        count, layers = len(spec.layout), self._store.layers
-        state, *logs = (mx.concatenate(parts[at::count]) for at in range(count))
+        spec, layers = self._store.spec, self._store.layers
+        state, *logs = cast(PoolTensors, self.pool.storage).stacked(self.blocks, 1)
         if isinstance(spec, ConvSpec):
             state = state.reshape(layers, spec.ring, -1)[:, _last_inputs(spec, length)]
         elif length > self.floor:

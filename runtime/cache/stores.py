@@ -37,11 +37,16 @@ def stores_for(
     paging, border = composition.paged_kv, composition.kv.quantized_kv_start
 
     def kv_store(spec: AttentionSpec, count: int) -> PooledStore:
-        storage = storage_spec(spec, count, bool(paging and not spec.window), options.kv_tensors)
-        if paging and not spec.window:
-            return PageStore(storage, budget, paging.block_size)
-        beyond = options.slack + -(spec.window + options.slack) % _KEY_TILE if spec.window else 0
-        return SlabStore(storage, budget, options.short, spec.window, beyond)
+        window, tensors = spec.window, options.kv_tensors
+        beyond = options.slack + -(window + options.slack) % _KEY_TILE if window else 0
+        # Only kernels that read pages in place gain from a ring of them.
+        if paging and (
+            not window or (tensors.fixed and (window + beyond) % paging.block_size == 0)
+        ):
+            storage = storage_spec(spec, count, True, tensors)
+            return PageStore(storage, budget, paging.block_size, window, beyond)
+        storage = storage_spec(spec, count, False, tensors)
+        return SlabStore(storage, budget, options.short, window, beyond)
 
     def store(spec: PooledSpec, count: int) -> Store:
         if not isinstance(spec, AttentionSpec):

@@ -55,6 +55,11 @@ class PoolTensors:
         mx.async_eval(copies)
         return copies
 
+    def stacked(self, blocks: Sequence[Block], length: int) -> Parts:
+        """Returns each part as `[layers, kv_heads, length, dim]`, to be evaluated at once."""
+        count, parts = len(self.spec.layout), self.read(blocks, length)
+        return [mx.concatenate(parts[at::count]) for at in range(count)]
+
     def write(self, blocks: Sequence[Block], copy: Parts, length: int) -> None:
         # MLX updates an array in place only if no view or unfinished operation shares its memory.
         mx.synchronize()
@@ -68,6 +73,9 @@ class PoolTensors:
                 )
             array[last : last + 1, :, : length - start] = part[:, :, start:length]
         mx.async_eval(self.arrays)
+
+    def copy(self, source: Block, target: Block, length: int) -> None:
+        self.write([target], self.read([source], length), length)
 
     def zero(self, indices: Sequence[int]) -> None:
         mx.synchronize()

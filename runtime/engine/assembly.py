@@ -107,7 +107,7 @@ def _assemble(
             each = _read_again(source, _ROLES[len(loaded)], backend)
             each.obstacle = obstacle
         why = f"this {each.kind} model keeps its own caches, since {each.obstacle}"
-        log.info(why)
+        (log.warning if own else log.info)(why)
         if not loaded:
             composition = _without_pools(settings, composition, why)
             no_images, encoder = no_images or why, None

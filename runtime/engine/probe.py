@@ -9,7 +9,7 @@ from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
 from stepfuse.runtime.engine.input_batch import NO_SETTINGS, Span
 from stepfuse.runtime.engine.runner import ModelRunner
-from stepfuse.runtime.models.loading import PROBE_TOKENS, Model
+from stepfuse.runtime.models.loading import PROBE_TOKENS, Model, distance
 
 
 def fault(
@@ -40,8 +40,10 @@ def fault(
         return f"its forward raises {error!r}"
     logits = mx.concatenate(got).astype(mx.float32)
     want = model.probe_logits[mx.array(positions), : logits.shape[1]]
-    logits, want = (mx.where(mx.isinf(want), 0, each) for each in (logits, want))  # ruled out
-    distance = float(mx.linalg.norm(logits - want) / mx.linalg.norm(want))
-    if distance < (backend.tolerance if model.dtype == mx.float32 else 0.1):
+    # In 16 bits, a deep model can make much of its own rounding.
+    allowed = min(max(0.1, 2 * model.rounding), 0.4)
+    if (apart := distance(logits, want)) < (
+        backend.tolerance if model.dtype == mx.float32 else allowed
+    ):
         return None
-    return f"its logits differ from the stock model's by {distance:.1%}"
+    return f"its logits differ from the stock model's by {apart:.1%}"

@@ -1,7 +1,10 @@
 """Reads a model's weights, and turns it into a network that takes packed tokens."""
 
+from typing import Any
+
 import mlx.core as mx
-from mlx.utils import tree_map_with_path
+import numpy as np
+from mlx.utils import tree_map, tree_map_with_path
 from mlx_lm.models.cache import make_prompt_cache
 
 from stepfuse.config.errors import ModelError
@@ -19,6 +22,12 @@ from stepfuse.runtime.models.vision import rope_axes
 
 PROBE_TOKENS = (11, 23, 5, 42, 17, 8)
 _PREPARING = "preparing weights"
+
+
+def distance(logits: mx.array, want: mx.array) -> float:
+    """How far logits are from those wanted, as a share of them."""
+    logits, want = (mx.where(mx.isinf(want), 0, each) for each in (logits, want))  # ruled out
+    return float(mx.linalg.norm(logits - want) / mx.linalg.norm(want))
 
 
 class Model:
@@ -45,10 +54,13 @@ class Model:
         except ModelError as error:
             self.obstacle = str(error)
         try:
-            logits = self._model(mx.array([PROBE_TOKENS]), cache=make_prompt_cache(self._model))
-            self.probe_logits: mx.array = logits[0].astype(mx.float32)
-            self._model.update(stored)
-            mx.eval(self.probe_logits)
+            self.probe_logits = self._probe(stored)
+            self.rounding = 0.0
+            """How far the logits move if some weights change in their last bit. 0 for float32."""
+            if self.dtype != mx.float32:
+                self._cast()
+                self._model.update(tree_map(self._nudged, self._model.parameters()))
+                self.rounding = distance(self._probe(stored), self.probe_logits)
         except Exception as error:
             raise ModelError(f"mlx-lm can't run this {self.kind} model here: {error}") from error
         self.vocabulary = self.probe_logits.shape[1]
@@ -78,6 +90,21 @@ class Model:
         loras = LoraWeights(model, Projector(self.dtype, backend))
         loras.wrap(model)
         return StockNetwork(model), loras
+
+    def _probe(self, stored: Any) -> mx.array:
+        """Returns the logits for the weights as they are now, and puts the `stored` ones back."""
+        logits = self._model(mx.array([PROBE_TOKENS]), cache=make_prompt_cache(self._model))
+        wide: mx.array = logits[0].astype(mx.float32)
+        self._model.update(stored)
+        mx.eval(wide)
+        return wide
+
+    def _nudged(self, weight: mx.array) -> mx.array:
+        """Moves a norm's or a bias's elements up and down in turn."""
+        if weight.ndim != 1 or weight.dtype != self.dtype:
+            return weight
+        step = mx.finfo(self.dtype).eps * (-1.0) ** np.arange(len(weight))
+        return weight * mx.array(1 + step).astype(self.dtype)
 
     def _cast(self) -> None:
         def cast(path: str, weight: mx.array) -> mx.array:

@@ -29,11 +29,12 @@ class Projector(NamedTuple):
         if len({weight_format(layer) for layer in layers}) > 1:
             parts = [self.joined([layer]) for layer in layers]
             return lambda x: mx.concatenate([part(x) for part in parts], axis=-1)
-        product = self.backend.product(layers, self.dtype, None) or self._portable(layers)
+        native = self.backend.product(layers, self.dtype, None)
+        product = native or self._portable(layers)
         if "bias" not in layers[0]:
             return product
         bias = stacked(layers, "bias", self.dtype)
-        return lambda x: product(x) + bias
+        return lambda x: native.biased(x, bias) if native else product(x) + bias
 
     def gated(self, gate: Any, up: Any, activation: Activation) -> tuple[Projection, Projection]:
         """The activation of the two layers' outputs, and those outputs side by side."""

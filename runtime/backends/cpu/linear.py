@@ -71,6 +71,9 @@ class Panels:
         """The gate's and the up projection's outputs side by side."""
         return x @ self._both
 
+    def biased(self, x: mx.array, bias: mx.array) -> mx.array:
+        return self(x) + bias
+
     def grouped(self, x: mx.array, chosen: mx.array) -> mx.array:
         """For experts: takes `[rows, inputs]` and `[rows, k]`, and gives each pair a row."""
         width, sizes = chosen.shape[1] * self._operand.shape[1], [*self._experts, chosen.shape[1]]

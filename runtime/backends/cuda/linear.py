@@ -60,6 +60,11 @@ class Streamed:
         """The gate's and the up projection's outputs side by side."""
         return self._product(x, None)
 
+    def biased(self, x: mx.array, bias: mx.array) -> mx.array:
+        if len(x) > _FEW:
+            return self(x) + bias
+        return self._launch(x, None, self._tiling(len(x)), bias=bias)
+
     def grouped(
         self, x: mx.array, routes: Routes, tiling: Tiling, bias: mx.array | None
     ) -> mx.array:

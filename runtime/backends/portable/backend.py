@@ -38,6 +38,8 @@ class Product(Protocol):
     def both(self, x: mx.array) -> mx.array:
         """For a gated product, returns the gate's and the up projection's outputs side by side."""
 
+    def biased(self, x: mx.array, bias: mx.array) -> mx.array: ...
+
 
 class Backend:
     """Supplies products, attention, sampling and memory, so that no other code asks the device."""

@@ -70,12 +70,13 @@ def check(backend, spec, paged, forwards, sinks=None, bidirectional=False):
 
     If `bidirectional`, the first half of those see each other.
     """
-    paged &= not spec.window
+    slack = 96 + -(spec.window or 0) % BLOCK
+    paged &= backend.in_place or not spec.window
     budget, kind = Budget(2**40), storage_spec(spec, 1, paged, backend.tensors)
     if paged:
-        store = PageStore(kind, budget, BLOCK)
+        store = PageStore(kind, budget, BLOCK, spec.window, slack)
     else:
-        store = SlabStore(kind, budget, 64, spec.window, 96 + -(spec.window or 0) % 16)
+        store = SlabStore(kind, budget, 64, spec.window, slack)
     random = np.random.default_rng(0)
     memory, batch = KVCacheManager(budget, [store], False, 1), InputBatch(1, budget)
     rows = [(Sequence([store], ""), [], []) for _ in forwards[0]]
@@ -187,7 +188,7 @@ def test_portable_through_a_codec(monkeypatch, sides, tiled, paged, window):
     ids=str,
 )
 def test_direct(spec):
-    check(DirectAttentionBackend(), spec, True, RAGGED)
+    check(DirectAttentionBackend(), spec, spec.window != 40, RAGGED)
 
 
 EIGHT_BITS = Codec(Affine(8, 32), Affine(8, 32))

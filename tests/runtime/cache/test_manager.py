@@ -17,8 +17,9 @@ from stepfuse.runtime.cache.block_pool import Budget, StorageSpec
 from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
 from stepfuse.runtime.cache.pages import Pages, PageStore
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex
-from stepfuse.runtime.cache.slabs import SavedSlot, SlabStore
+from stepfuse.runtime.cache.slabs import SlabStore
 from stepfuse.runtime.cache.staged import StagedStore
+from stepfuse.runtime.cache.store import SavedCopy
 
 WINDOW, SLACK = 3, 5
 few_tokens = st.lists(st.integers(0, 1), min_size=1, max_size=12)
@@ -40,6 +41,9 @@ class ListStorage:
         assert length <= min(len(copy), width * len(blocks))
         for at, value in enumerate(copy[:length]):
             self.blocks[blocks[at // width].index][at % width] = value
+
+    def copy(self, source, target, length):
+        self.write([target], self.read([source], length), length)
 
     def zero(self, indices):
         for index in indices:
@@ -77,7 +81,7 @@ def place(table, position):
 class Machine(RuleBasedStateMachine):
     @initialize(
         paged=st.booleans(),
-        windows=st.booleans(),
+        windows=st.sampled_from([None, SlabStore, PageStore]),
         limit=st.sampled_from([40, 90, 10_000]),
         border=st.sampled_from([0, 0, 6, 11]),
         with_disk=st.booleans(),
@@ -87,7 +91,7 @@ class Machine(RuleBasedStateMachine):
         self.budget, self.border = Budget(limit, most_copied), border
         kind = StorageSpec(1, ListStorage)
         makers = [partial(PageStore if paged else SlabStore, kind, self.budget, 4)]
-        makers += [partial(SlabStore, kind, self.budget, 4, WINDOW, SLACK)] * windows
+        makers += [partial(windows, kind, self.budget, 4, WINDOW, SLACK)] if windows else []
         self.stores = [StagedStore(make(), make(), border) if border else make() for make in makers]
         self.memory = KVCacheManager(
             self.budget, self.stores, True, 1, ListDisk() if with_disk else None
@@ -179,7 +183,7 @@ class Machine(RuleBasedStateMachine):
         pools = [pool for store in self.stores for pool in store.pools()]
         assert sum(map(len, pools)) == len(references)
         held = sum(len(block) for pool in pools for block in pool.storage.blocks)
-        held += sum(len(part.content.tensors) for part in saved if isinstance(part, SavedSlot))
+        held += sum(len(part.extract(0).tensors) for part in saved if isinstance(part, SavedCopy))
         assert held == self.budget.used <= self.budget.limit
 
     def teardown(self):

@@ -9,6 +9,7 @@ import pytest
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.engine.loop import EngineLoop
 from stepfuse.runtime.engine.messages import Close, Failure, Outcome
+from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.models.packed import PackedForward
 from support.engines import LAYOUTS, PAGED, driving
 from support.models import stock_greedy, tokens_for
@@ -84,7 +85,7 @@ def test_nan_that_a_cancelled_row_left_behind_fails_nobody(tiny):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(PackedForward, "rewind"), (KVCacheManager, "publish")]
+    ("owner", "method"), [(ModelRunner, "rewind"), (KVCacheManager, "publish")]
 )
 @pytest.mark.parametrize("steps", [1, 3])
 def test_an_exception_after_sampling_leaves_no_row_unanswered(

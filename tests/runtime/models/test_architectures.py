@@ -26,10 +26,12 @@ def test_batched_logprobs_equal_the_stock_models(tmp_path, name, served):
     assert architectures.check(architectures.write(tmp_path, name)) == served
 
 
-def test_a_model_that_fails_the_probe_keeps_its_own_caches(tiny, monkeypatch):
+def test_a_model_that_fails_the_probe_keeps_its_own_caches(tiny, monkeypatch, caplog):
     monkeypatch.setattr(rotary.Rotation, "__call__", lambda self, heads, norm: heads)
     with driving(tiny()) as driver:
         assert not driver.info.packed
+        (warning,) = (each.getMessage() for each in caplog.records if each.levelname == "WARNING")
+        assert "own caches, since packed, its logits differ" in warning
         assert driver.generate(PROMPT, 8) == stock_greedy(tiny(), PROMPT, 8)
 
 
