@@ -1,4 +1,5 @@
 import os
+from functools import update_wrapper
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,6 +25,15 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_warm_up():
+    """Tests open hundreds of engines, and each would build CUDA's kernels for every shape."""
+    device = startup.start()._replace(builds_per_shape=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(startup, "start", update_wrapper(lambda: device, startup.start.__wrapped__))
+        yield
 
 
 @pytest.fixture(scope="session")

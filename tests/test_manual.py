@@ -82,6 +82,8 @@ def test_commands(tiny, monkeypatch, page, text):
     for line in re.split(r"&&|\n", text.replace("\\\n", "").strip()):
         words = shlex.split(line, comments=True)
         if words[0] == "curl":
+            if not shutil.which("curl"):
+                pytest.skip("needs curl")
             monkeypatch.undo()
             with serving(model_for(tiny, page), SHORT) as server:
                 words = [word.replace(":8000", f":{server.port}") for word in words]

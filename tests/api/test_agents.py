@@ -10,6 +10,7 @@ import pytest
 from stepfuse.actors.hints import dropped
 from support.agents import prompt_of
 from support.families import family
+from support.hub import real
 from support.serving import outside_data, serving
 from support.templates import needs_templates, write_scripted
 
@@ -25,7 +26,7 @@ NOTE |= {"format": {"type": "grammar", "syntax": "lark", "definition": 'start: (
 
 @pytest.fixture(scope="module")
 def granite():
-    with serving(GRANITE, {"composition.preset": "auto"}) as server:
+    with serving(real(GRANITE), {"composition.preset": "auto"}) as server:
         yield server
 
 

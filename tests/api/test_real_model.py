@@ -12,13 +12,14 @@ import pytest
 
 from stepfuse import Request
 from stepfuse.runtime.models.files import locate
+from support.hub import real
 from support.models import SMOL, stock
 from support.serving import outside_data, serving
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(SMOL, {"composition.preset": "auto"}) as running:
+    with serving(real(SMOL), {"composition.preset": "auto"}) as running:
         yield running
 
 

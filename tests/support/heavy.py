@@ -18,12 +18,11 @@ from stepfuse.runtime.backends import startup
 startup.import_mlx_lm()
 
 from support.heavy_requests import CASES, CHAT, CONTEXT, HELLO, IMAGE_CASES, KV_CASES  # noqa: E402
-from support.models import SMOL, write_model  # noqa: E402
+from support.models import SMOL, SMOLVLM, write_model  # noqa: E402
 from support.processes import served  # noqa: E402
 from support.serving import metrics_of, wait_until  # noqa: E402
 
 SETTINGS = ("composition.preset=auto", "composition.fill=true", "memory.kv_budget=4GiB")
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _LIVE_ROWS, _FORWARDS_BEFORE_LEAVING = 8, 12
 
 

@@ -9,7 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, try_to_load_from_cache
+
+
+def real(model):
+    """Returns a hub model's name, or skips the test where its weights can't be had."""
+    if constants.HF_HUB_OFFLINE and not try_to_load_from_cache(model, "config.json"):
+        pytest.skip(f"HF_HUB_OFFLINE is set, and {model} isn't cached")
+    return model
 
 
 class Hub:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from stepfuse import Request
 from stepfuse.actors.chat.messages import images_in
+from support.engines import ON_CUDA
 from support.families import tool
 from support.models import write_model
 from support.pairs import SETTINGS, features
@@ -86,6 +87,8 @@ class Matrix:
         settings = {"composition": composition}
         if model in ("block diffusion", "masked"):
             settings["denoising"] = _DENOISING
+        elif ON_CUDA and "paged_kv" in on and "turbo_quant" not in on:
+            composition["paged_kv.direct"] = True
         if "prefix_cache_dir" in on:
             settings["memory.prefix_cache_dir"] = self._scratch / f"kv {next(self._numbers)}"
         return settings

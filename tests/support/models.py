@@ -21,6 +21,7 @@ from tokenizers import (
 from stepfuse.runtime.models.denoisers import denoiser_classes
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VOCABULARY = 500
 MASK, EOS = 0, 2
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

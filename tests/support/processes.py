@@ -9,12 +9,13 @@ from contextlib import contextmanager
 import httpx
 
 STEPFUSE = [sys.executable, "-m", "stepfuse"]
+FLOAT32 = "model.dtype=float32"
 
 
 @contextmanager
 def served(model, *settings, program=STEPFUSE, **options):
     """The process, and a client for it."""
-    settings = ("server.keep_alive_seconds=600", *settings)  # as in `serving`
+    settings = ("server.keep_alive_seconds=600", FLOAT32, *settings)  # as in `serving`
     command = [*program, "serve", model, "--port", "0", *(f"--set={each}" for each in settings)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:

@@ -18,6 +18,8 @@ from stepfuse.runtime.engine import encoding
 from stepfuse.runtime.models import slicing, vision
 from stepfuse.runtime.models.files import locate
 from stepfuse.runtime.models.vision import VisionEncoder
+from support.hub import real
+from support.models import SMOLVLM
 from support.serving import assert_same, opened, serving
 from support.sight import (
     GEMMA,
@@ -146,7 +148,7 @@ async def test_images_are_right_when_neither_pixels_nor_features_fit_in_memory(q
 
 
 async def test_smolvlm_describes_a_picture_as_mlx_vlm_does():
-    model, image = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (640, 480), "white")
+    model, image = real(SMOLVLM), Image.new("RGB", (640, 480), "white")
     ImageDraw.Draw(image).ellipse((170, 90, 470, 390), "red")
     messages = asking(image, "What colour is the circle? Answer in a sentence.")
     async with opened(model, {"media.max_tiles": 1}) as runtime:

@@ -14,7 +14,7 @@ import pytest
 import stepfuse
 from stepfuse import Config
 from stepfuse.api.bench import llama_cpp
-from support.processes import STEPFUSE, served
+from support.processes import FLOAT32, STEPFUSE, served
 
 
 def run(*arguments):
@@ -91,7 +91,8 @@ def test_a_port_in_use_is_named_before_the_model_loads(tiny):
 
 
 def test_serve_agrees_with_generate_and_ends_streams_on_an_interrupt(tiny):
-    generated = run("generate", tiny(), "Hi", "--max-tokens", 9, "--seed", 3).stdout
+    options = ["--max-tokens", 9, "--seed", 3, "--set", FLOAT32]
+    generated = run("generate", tiny(), "Hi", *options).stdout
     with served(tiny()) as (process, http):
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "seed": 3}
         reply = http.post("/v1/chat/completions", json=body).json()
@@ -121,7 +122,7 @@ def test_the_kv_flag_replaces_a_files_scheme(tmp_path, flag, table):
 
 def test_bench_runs_random_weights_of_a_shape(tiny, tmp_path):
     options = ["--shape", "small-hybrid", "--bits", 4, "--load", "prompt=4,out=3", "--rounds", 1]
-    done = run("bench", tiny(), *options, "--json", tmp_path / "figures.json")
+    done = run("bench", tiny(), *options, "--preset", "auto", "--json", tmp_path / "figures.json")
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "figures.json").read_text())[0]["requests"][0][0] == 3
 
@@ -208,6 +209,7 @@ def test_bench_compares_kv_schemes_and_restarts(tiny, tmp_path):
         targets[1],
         "--load",
         "prefix=50,out=2,restart=true",
+        f"--set={FLOAT32}",
     ]
     done = run("bench", tiny(), *options, "--fidelity", "--rounds", 1, "--json", tmp_path / "out")
     assert done.returncode == 0, done.stderr

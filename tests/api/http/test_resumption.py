@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from support.engines import ON_CUDA
 from support.processes import served
 from support.serving import serving, wait_until
 
@@ -202,7 +203,7 @@ def test_a_journal_of_version_1(tiny, tmp_path):
     assert 0 < reply["usage"]["execution"]["steps"] < 25
 
 
-def test_streams_go_on_unchanged_through_twenty_kills(tiny, tmp_path):
+def test_streams_go_on_unchanged_through_many_kills(tiny, tmp_path):
     items = {"type": "object", "properties": {"the tide": {"enum": ["in", "out"]}}}
     items |= {"required": ["the tide"], "additionalProperties": False}
     common = {"messages": ASK["messages"], "stream": True, "max_tokens": 3000}
@@ -221,9 +222,10 @@ def test_streams_go_on_unchanged_through_twenty_kills(tiny, tmp_path):
             for event in events(post(http, bodies[at], str(at), last)):
                 had[at].append(event)
 
-    for _ in range(20):
+    kills = 4 if ON_CUDA else 20  # a GPU's server takes longer to start
+    for _ in range(kills):
         with served(tiny(), *settings) as (process, http), ThreadPoolExecutor() as threads:
-            goals = [len(own) + draw.randint(2, 12) for own in had]
+            goals = [len(own) + draw.randint(40, 240) // kills for own in had]
             readers = [threads.submit(follow, http, at) for at in range(len(bodies))]
             wait_until(lambda goals=goals: all(map(int.__ge__, map(len, had), goals)))
             process.send_signal(signal.SIGKILL)

@@ -9,6 +9,7 @@ import pytest
 from stepfuse.runtime.engine.messages import MaskedSpan
 from stepfuse.runtime.models.files import locate
 from support.engines import driving
+from support.hub import real
 from support.serving import serving
 
 BERT = "answerdotai/ModernBERT-base"
@@ -16,7 +17,7 @@ BERT = "answerdotai/ModernBERT-base"
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(BERT, {"composition.preset": "auto"}) as running:
+    with serving(real(BERT), {"composition.preset": "auto"}) as running:
         yield running
 
 
@@ -24,7 +25,7 @@ def test_logits_match_those_of_transformers():
     want = json.loads((Path(__file__).parents[2] / "stored/modernbert.json").read_text())
     tokens, masked = tuple(want["tokens"]), tuple(want["masked"])
     block = MaskedSpan(tokens=tokens, masked=masked, least=99, threshold=1, in_order=False)
-    with driving(locate(BERT)) as driver:
+    with driving(locate(real(BERT))) as driver:
         runner, seen = driver.engine.target.runner, []
         head = runner.logits
         runner.logits = lambda hidden: seen.append(head(hidden)) or seen[-1]

@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from support.serving import serving, wait_until
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect, sync_playwright = playwright.expect, playwright.sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]

@@ -10,7 +10,7 @@ from stepfuse.config import progress
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.backends.devices import DEVICES
 from stepfuse.runtime.engine.warmup import warm_up
-from support.engines import driving
+from support.engines import driving, needs_cuda
 from support.models import stock_greedy, tokens_for
 
 METAL = DEVICES["metal"]
@@ -52,6 +52,24 @@ def test_metal_takes_one_short_prompt_and_a_few_steps(driver, tiny, monkeypatch)
     assert sum(sizes) < 100
     assert driver.stats.cached_prefixes == 0
     assert driver.generate(tokens_for(0, 9), 4) == stock_greedy(tiny(), tokens_for(0, 9), 4)
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        *((kind, "bfloat16") for kind in ("modernbert", "hybrid", "experts", "sinks")),
+        ("modernbert", "float32"),
+    ],
+)
+def test_cuda_can_launch_a_forward_of_every_size(tiny, monkeypatch, kind, dtype):
+    monkeypatch.setattr(startup, "start", lambda: DEVICES["cuda"])
+    settings, reports = {"composition.preset": "auto", "model.dtype": dtype}, []
+    with shown(lambda *report: reports.append(report)), driving(tiny(kind), settings) as driver:
+        assert driver.info.packed
+    shares = [share for name, share in reports if name == "warming up"]
+    assert len(shares) > 50
+    assert sum(shares) == pytest.approx(1)
 
 
 def test_its_progress_comes_in_small_parts_that_add_up(driver):
