@@ -43,15 +43,20 @@ __device__ void write_head(const Stored* pool, const T* scales, const T* biases,
   if constexpr (BITS > 0) {
     constexpr int TOP = (1 << BITS) - 1, EACH = 32 / BITS;
     for (int first = 0; first < D / 32; first += GROUP / 32) {
-      float low = x[first], high = low;
+      float low = x[first], high = 0;
       for (int i = first; i < first + GROUP / 32; i++) low = fminf(low, x[i]), high = fmaxf(high, x[i]);
-      T bias = T(warp_reduce(low, [](float a, float b) { return fminf(a, b); }));
+      low = warp_reduce(low, [](float a, float b) { return fminf(a, b); });
       high = warp_reduce(high, [](float a, float b) { return fmaxf(a, b); });
-      T scale = T(fmaxf((high - float(bias)) / TOP, 1e-7f));
+      // The codes must be those of mx.quantize, or `direct` would change the answer. They count from
+      // the extreme that is further from zero, in steps that reach zero exactly.
+      bool upwards = fabsf(low) > high;
+      float scale = fmaxf((high - low) / TOP, 1e-7f) * (upwards ? 1 : -1), bias = upwards ? low : high;
+      if (float steps = roundf(bias / scale)) scale = bias / steps;
+      else bias = 0;
       size_t group = (at + 32 * first) / GROUP;
-      if (lane == 0) const_cast<T*>(scales)[group] = scale, const_cast<T*>(biases)[group] = bias;
+      if (lane == 0) const_cast<T*>(scales)[group] = T(scale), const_cast<T*>(biases)[group] = T(bias);
       for (int i = first; i < first + GROUP / 32; i++) {
-        float code = fminf(fmaxf(rintf((x[i] - float(bias)) / float(scale)), 0.f), float(TOP));
+        float code = fminf(fmaxf(roundf((x[i] - bias) / scale), 0.f), float(TOP));
         unsigned word = unsigned(code) << lane % EACH * BITS;
         for (int gap = 1; gap < EACH; gap *= 2) word |= __shfl_xor_sync(~0u, word, gap);
         if (lane % EACH == 0) const_cast<Stored*>(pool)[(at + 32 * i + lane) / EACH] = word;

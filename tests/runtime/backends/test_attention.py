@@ -62,6 +62,8 @@ def as_stored(spec, runs, *given):
         stored.append(side.restore(side.decode(own))[..., : want.shape[-1]])
         error = mx.linalg.norm((stored[-1] - want).astype(mx.float32)) / want.size**0.5
         assert error.item() < 1.7 * 2**-side.bits + 0.006
+        coded = side.restore(side.decode(side.encode(want)))
+        assert mx.isclose(stored[-1], coded, atol=1e-4).mean() > 0.99, "every backend's codes agree"
     return stored
 
 
