@@ -93,7 +93,8 @@ class DeviceThread:
             self._last()
         finally:
             if mx := sys.modules.get("mlx.core"):
-                mx.clear_streams()
+                with suppress(RuntimeError):  # a GPU that has faulted fails every call
+                    mx.clear_streams()
             _running.discard(self)
             self._ended.set_result(None)
 

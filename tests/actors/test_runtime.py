@@ -280,6 +280,18 @@ async def test_it_reopens_and_leaves_no_thread_or_memory(tiny):
         await runtime.generate(SHORT)
 
 
+async def test_a_device_that_fails_every_call_fails_the_start_and_hangs_nothing(tiny, monkeypatch):
+    def faulted(*_):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    folder = tiny()
+    monkeypatch.setattr(Engine, "launch", faulted)
+    monkeypatch.setattr(mx, "clear_streams", faulted)
+    opening = asyncio.ensure_future(opened(folder).__aenter__())
+    await until(opening.done)
+    assert "illegal memory access" in str(opening.exception())
+
+
 async def test_closing_ends_running_requests_and_errors_pass_unwrapped(tiny):
     async def fail_inside():
         async with opened(tiny()) as runtime:
