@@ -26,6 +26,7 @@ def serve(arguments: list[str], same_blas: bool) -> None:
 def generate(folder: str) -> None:
     """For each line of jobs, run mlx-lm's `BatchGenerator`, and answer with a line of timings."""
     startup.start()
+    import mlx.core as mx
     from mlx_lm.generate import BatchGenerator
 
     model, tokenizer = _load(folder)
@@ -48,6 +49,8 @@ def generate(folder: str) -> None:
                     timing |= {"ended": timing["pieces"][-1], "tokens": len(timing["pieces"])}
                     running -= 1
         generator.close()
+        mx.clear_cache()  # the other targets may share its GPU
+        mx.synchronize()
         print(json.dumps(list(timings.values())), flush=True)
 
 

@@ -53,8 +53,13 @@ def open_engine(
     folder: Path, settings: Settings, draft_folder: Path | None = None
 ) -> Iterator[tuple[Engine, EngineInfo]]:
     backend = current_backend()
-    engine, info = _assemble(folder, draft_folder, settings, backend)
+    # Set before loading, or MLX would keep each layer's stored weights beside the prepared ones.
     before = mx.set_cache_limit(backend.spare_bytes)
+    try:
+        engine, info = _assemble(folder, draft_folder, settings, backend)
+    except BaseException:
+        mx.set_cache_limit(before)
+        raise
     try:
         with backend.serving():
             log.info("warming up")

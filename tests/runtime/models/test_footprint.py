@@ -90,6 +90,18 @@ def test_the_draft_model_counts_and_neither_is_read(tiny, leave_free, reads):
         assert reads == ["loading weights"]
 
 
+def test_loading_keeps_no_freed_weights_for_later(tiny, monkeypatch):
+    kept, build = [], fused._decoder_layer
+    monkeypatch.setattr(type(current_backend()), "spare_bytes", 0)
+    monkeypatch.setattr(
+        fused, "_decoder_layer", lambda *given: kept.append(mx.get_cache_memory()) or build(*given)
+    )
+    folder = tiny(**WIDE)
+    mx.clear_cache()
+    with driving(folder):
+        assert kept == [0, 0]
+
+
 def test_the_vision_encoder_counts(tmp_path, leave_free):
     folder = write_qwen(tmp_path, "qwen2_vl")
     leave_free(int(0.98 * file_size(folder)))
