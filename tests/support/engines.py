@@ -107,7 +107,10 @@ class Driver:
 
 
 @contextmanager
-def driving(folder, settings=None):
+def driving(folder, settings=None, timed=False):
+    """Unless `timed`, a prompt's chunks don't depend on how fast the machine is."""
     drafter = (settings or {}).get("composition.draft.model")
     with open_engine(folder, config_for(folder, settings), drafter) as opened:
+        for worker in () if timed else opened[0]._workers:
+            worker.scheduler.chunks.size = lambda most, beside_decode: most
         yield Driver(*opened)

@@ -74,7 +74,7 @@ def test_chunks_shrink_to_their_time_and_not_for_one_slow_forward():
 
 
 def test_the_scheduler_sizes_chunks_by_their_measured_time(tiny, monkeypatch):
-    with driving(tiny(**LONG), {"composition.prefill_tail_split": False}) as driver:
+    with driving(tiny(**LONG), {"composition.prefill_tail_split": False}, timed=True) as driver:
         totals = driver.engine.target.totals
         monkeypatch.setattr("time.perf_counter", lambda: totals["forward_tokens"] / 100)
         driver.start(tokens_for(0, 6000))
