@@ -4,15 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from stepfuse.runtime.cache.block_pool import Block, BlockPool, Budget, StorageSpec
-from stepfuse.runtime.cache.store import KVCopy
+from stepfuse.runtime.cache.store import KVCopy, Ring
 
 
 @dataclass
-class PageStore:
-    """With a `window`, a row's pages form a ring, which wraps around as a `SlabStore`'s slot does.
-
-    The ring must then be a whole number of pages.
-    """
+class PageStore(Ring):
+    """With a `window`, the ring must be a whole number of pages."""
 
     storage_spec: StorageSpec
     budget: Budget
@@ -22,8 +19,7 @@ class PageStore:
 
     def __post_init__(self) -> None:
         self.pool = BlockPool(self.storage_spec, self.budget, growth=2)
-        self.forgets = self.window is not None
-        self.ring = self.window + self.slack if self.window else None
+        super().__post_init__()
 
     def new_entry(self) -> "Pages":
         return Pages(self)
@@ -53,8 +49,7 @@ class Pages:
 
     @property
     def floor(self) -> int:
-        store = self.store
-        return self.reach - store.slack - 1 if store.ring and self.reach > store.ring else 0
+        return self.store.floor_after(self.reach)
 
     def reserve(self, start: int, end: int) -> int:
         size, count = self.store.block_size, self.store.pages_for(end)

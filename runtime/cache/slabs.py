@@ -14,7 +14,7 @@ from stepfuse.runtime.cache.block_pool import (
     StorageSpec,
     round_up,
 )
-from stepfuse.runtime.cache.store import KVCopy, SavedCopy
+from stepfuse.runtime.cache.store import KVCopy, Ring, SavedCopy
 
 
 def length_class(length: int, short: int) -> int:
@@ -23,13 +23,7 @@ def length_class(length: int, short: int) -> int:
 
 
 @dataclass
-class SlabStore:
-    """With a `window`, a slot wraps around after `window + slack` tokens.
-
-    No step writes more than `slack` tokens, so it overwrites only what lies behind the window of
-    the committed length, and any part of it can be rolled back.
-    """
-
+class SlabStore(Ring):
     storage_spec: StorageSpec
     budget: Budget
     short: int
@@ -38,8 +32,7 @@ class SlabStore:
 
     def __post_init__(self) -> None:
         self.slabs: dict[int, BlockPool] = {}
-        self.forgets = self.window is not None
-        self.ring = self.window + self.slack if self.window else None
+        super().__post_init__()
 
     def new_entry(self) -> "Slot":
         return Slot(self)
@@ -81,8 +74,7 @@ class Slot:
 
     @property
     def floor(self) -> int:
-        ring = self._store.ring
-        return self._reach - self._store.slack - 1 if ring and self._reach > ring else 0
+        return self._store.floor_after(self._reach)
 
     def reserve(self, start: int, end: int) -> int:
         store = self._store

@@ -6,6 +6,25 @@ from typing import Any, NamedTuple, Protocol
 from stepfuse.runtime.cache.block_pool import Block, BlockPool, Budget
 
 
+class Ring:
+    """A store whose rows, if it has a `window`, wrap around after `window + slack` tokens.
+
+    No step writes more than `slack` tokens, so it overwrites only what lies behind the window of
+    the committed length, and any part of it can be rolled back.
+    """
+
+    window: int | None
+    slack: int
+
+    def __post_init__(self) -> None:
+        self.forgets = self.window is not None
+        self.ring = self.window + self.slack if self.window else None
+
+    def floor_after(self, reach: int) -> int:
+        """The shortest length that a row can go back to, once it has written up to `reach`."""
+        return reach - self.slack - 1 if self.ring and reach > self.ring else 0
+
+
 class KVCopy(NamedTuple):
     """A copy of a row's KV that belongs to no store."""
 
