@@ -54,26 +54,30 @@ def open_engine(
 ) -> Iterator[tuple[Engine, EngineInfo]]:
     backend = current_backend()
     # Set before loading, or MLX would keep each layer's stored weights beside the prepared ones.
-    before = mx.set_cache_limit(backend.spare_bytes)
-    try:
+    with _cache_limit(backend.spare_bytes):
         engine, info = _assemble(folder, draft_folder, settings, backend)
-    except BaseException:
-        mx.set_cache_limit(before)
-        raise
+        try:
+            with backend.serving():
+                log.info("warming up")
+                warm_up(engine, info, backend.device)
+                try:
+                    yield engine, info
+                finally:
+                    engine.close()
+        finally:
+            mx.synchronize()  # kernels may still be using memory that MLX doesn't know they have
+            vars(engine).clear()  # whoever still holds the engine must not hold the model
+            gc.collect()
+            mx.synchronize()
+            mx.clear_cache()
+
+
+@contextmanager
+def _cache_limit(size: int) -> Iterator[None]:
+    before = mx.set_cache_limit(size)
     try:
-        with backend.serving():
-            log.info("warming up")
-            warm_up(engine, info, backend.device)
-            try:
-                yield engine, info
-            finally:
-                engine.close()
+        yield
     finally:
-        mx.synchronize()  # kernels may still be using memory that MLX doesn't know they have
-        vars(engine).clear()  # whoever still holds the engine must not hold the model
-        gc.collect()
-        mx.synchronize()
-        mx.clear_cache()
         mx.set_cache_limit(before)
 
 

@@ -40,10 +40,9 @@ def fault(
         return f"its forward raises {error!r}"
     logits = mx.concatenate(got).astype(mx.float32)
     want = model.probe_logits[mx.array(positions), : logits.shape[1]]
-    # In 16 bits, a deep model can make much of its own rounding.
-    allowed = min(max(0.1, 2 * model.rounding), 0.4)
-    if (apart := distance(logits, want)) < (
-        backend.tolerance if model.dtype == mx.float32 else allowed
-    ):
+    allowed = backend.tolerance
+    if model.dtype != mx.float32:  # a deep model can make much of its own rounding
+        allowed = min(max(0.1, 2 * model.rounding), 0.4)
+    if (apart := distance(logits, want)) < allowed:
         return None
     return f"its logits differ from the stock model's by {apart:.1%}"
