@@ -61,9 +61,7 @@ class Streamed:
         return self._product(x, None)
 
     def biased(self, x: mx.array, bias: mx.array) -> mx.array:
-        if len(x) > _FEW:
-            return self(x) + bias
-        return self._launch(x, None, self._tiling(len(x)), bias=bias)
+        return self._product(x, None, bias)
 
     def grouped(
         self, x: mx.array, routes: Routes, tiling: Tiling, bias: mx.array | None
@@ -71,15 +69,18 @@ class Streamed:
         """For experts' layers. Each pair gets a row, and x has one for each pair or each token."""
         return self._launch(x, self._activation, tiling, routes, bias)
 
-    def _product(self, x: mx.array, activation: Activation | None) -> mx.array:
+    def _product(
+        self, x: mx.array, activation: Activation | None, bias: mx.array | None = None
+    ) -> mx.array:
         if len(x) <= _FEW and x.dtype == self._dtype:
-            return self._launch(x, activation, self._tiling(len(x)))
+            return self._launch(x, activation, self._tiling(len(x)), bias=bias)
         weight, *rest = self._tensors
         if rest:
             weight = mx.dequantize(
                 weight, rest[0], (*rest, None)[1], dtype=self._dtype, **self._form
             )
-        return kernels.gate(x @ weight.T, activation) if activation else x @ weight.T
+        y = x @ weight.T if bias is None else mx.addmm(bias, x, weight.T)
+        return kernels.gate(y, activation) if activation else y
 
     def _launch(
         self,

@@ -48,6 +48,17 @@ def test_products(dtype, form, activation):
             assert (np.linalg.norm(error, axis=1) < 0.03 * np.linalg.norm(want, axis=1)).all()
 
 
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)
+@pytest.mark.parametrize("tokens", [1, 9, 65])
+def test_a_bias_is_added_whatever_the_inputs_type_and_size(tokens, dtype):
+    mx.random.seed(0)
+    (layer := nn.Linear(64, 48)).set_dtype(mx.bfloat16)
+    x = mx.random.normal((tokens, 64)).astype(dtype)
+    got = Streamed([layer], mx.bfloat16, None).biased(x, layer.bias)
+    want = wide(x) @ wide(layer.weight).T + wide(layer.bias)
+    assert np.linalg.norm(wide(got) - want) < 0.01 * np.linalg.norm(want)
+
+
 @pytest.mark.parametrize("kind", ["qwen3", "gemma3", "hybrid", "sinks", "mamba2"])
 def test_a_bfloat16_forward_stays_near_the_stock_model(tiny, kind):
     folder, tokens = tiny(kind), tokens_for(0, 120)
