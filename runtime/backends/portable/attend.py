@@ -56,6 +56,9 @@ def attend(
         weights = softmax(own)
         totals.append(own.max(-1) - mx.log(weights.max(-1)))
         outs.append(times(weights.astype(q.dtype), codec.values, values, start, start + step))
+    if not codec.tiled:  # the one tile shares with the sinks alone
+        share = mx.sigmoid(totals[0] - sinks)[..., None]
+        return codec.values.restore((outs[0] * share).astype(q.dtype))
     if sinks is not None:
         totals.append(mx.broadcast_to(sinks, totals[0].shape))
     shares = mx.softmax(mx.stack(totals, axis=-1), axis=-1)[..., None, : len(outs)]
