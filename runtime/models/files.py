@@ -63,6 +63,8 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def load_failure(what: str, error: Exception) -> ModelError:
     reason = " ".join(str(error).split())
+    if re.match(r"cu\w+\(.*\) failed", reason):  # a CUDA call, so no file is to blame
+        what = "the GPU failed during the load"
     if "trust_remote_code" in reason:
         reason = "it has code of its own, which runs only with model.trust_remote_code"
     return ModelError(f"{what}: {reason[:300] or type(error).__name__}")

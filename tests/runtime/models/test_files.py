@@ -110,6 +110,16 @@ def test_other_formats_say_what_to_use(hub, tmp_path, names, advice):
         locate(str(folder / names[1]))
 
 
+def test_a_fault_of_the_gpu_is_not_blamed_on_a_file(tiny, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("cudaMallocManaged(&data, size) failed: out of memory")
+
+    folder = tiny()
+    monkeypatch.setattr(mx, "load", fail)
+    with pytest.raises(ModelError, match=r"^the GPU failed .* out of memory"), driving(folder):
+        pass
+
+
 def test_a_download_that_was_cut_short_is_named(tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     whole = (file := folder / "model.safetensors").read_bytes()
