@@ -33,6 +33,9 @@ def generate(folder: str) -> None:
     for line in sys.stdin:
         clients, jobs = json.loads(line)
         queue = [(tokenizer.encode(job["prompt"]), job["max_tokens"]) for job in reversed(jobs)]
+        if free := mx.device_info().get("free_memory"):
+            # Or MLX would keep freed buffers until they filled a GPU that other targets share.
+            mx.set_memory_limit(mx.get_active_memory() + int(free) * 9 // 10)
         generator = BatchGenerator(model, completion_batch_size=clients)
         timings: dict[int, dict[str, Any]] = {}
         running = 0
