@@ -4,7 +4,8 @@ import pytest
 
 from stepfuse import ConfigError
 from stepfuse.runtime.cache import own
-from stepfuse.runtime.models import rotary
+from stepfuse.runtime.engine import probe
+from stepfuse.runtime.models import loading, rotary
 from support import architectures
 from support.engines import driving
 from support.models import VOCABULARY, stock_greedy, tokens_for
@@ -33,6 +34,20 @@ def test_a_model_that_fails_the_probe_keeps_its_own_caches(tiny, monkeypatch, ca
         (warning,) = (each.getMessage() for each in caplog.records if each.levelname == "WARNING")
         assert "own caches, since packed, its logits differ" in warning
         assert driver.generate(PROMPT, 8) == stock_greedy(tiny(), PROMPT, 8)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "apart", "packed"),
+    [(0, 0.09, True), (0, 0.11, False), (0.1, 0.19, True), (0.1, 0.21, False), (1, 0.41, False)],
+)
+def test_in_16_bits_the_probe_allows_for_the_models_own_rounding(
+    tiny, monkeypatch, rounding, apart, packed
+):
+    monkeypatch.setattr(loading, "distance", lambda *_: rounding)
+    distances = [apart]  # of the packed forward, after which the model's own caches agree
+    monkeypatch.setattr(probe, "distance", lambda *_: distances.pop() if distances else 0)
+    with driving(tiny(), {"model.dtype": "bfloat16"}) as driver:
+        assert driver.info.packed == packed
 
 
 def test_rejection_at_each_position_with_a_drafter_of_the_same_kind(tiny):
