@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 from mlx_lm.models.activations import precise_swiglu
-from mlx_lm.models.gated_delta import compute_g, normalize_qk
+from mlx_lm.models.gated_delta import compute_g
 
 
 class DeltaWeights(NamedTuple):
@@ -23,14 +23,15 @@ class DeltaWeights(NamedTuple):
 class DeltaSteps:
     def __init__(self, weights: DeltaWeights) -> None:
         self.weights = weights
+        # After an RMS norm, these give keys unit length, and queries attention's scale as well.
+        self._scales = mx.array([[[1 / weights.key_dim]], [[weights.key_dim**-0.5]]])
 
     def before(self, convolved: mx.array, projected: mx.array) -> list[mx.array]:
         """Returns the recurrence's inputs."""
         own, count = self.weights, len(convolved)
-        size = own.key_heads * own.key_dim
-        q, k, v = mx.split(convolved, [size, 2 * size], axis=1)
-        q, k = (x.reshape(count, -1, own.key_dim) for x in (q, k))
-        q, k = normalize_qk(q, k, inv_scale=own.key_dim**-0.5, eps=1e-6)
+        both, v = mx.split(convolved, [2 * own.key_heads * own.key_dim], axis=1)
+        both = mx.fast.rms_norm(both.reshape(count, 2, -1, own.key_dim), None, 1e-6 / own.key_dim)
+        q, k = (x.squeeze(1) for x in mx.split(both * self._scales.astype(v.dtype), 2, axis=1))
         beta, rate = mx.split(projected[:, -2 * own.heads :], 2, axis=1)
         decay, beta = compute_g(own.log_rate, rate, own.dt_bias), mx.sigmoid(beta)
         return [q, k, v.reshape(count, own.heads, -1), decay, beta.astype(mx.float32)]

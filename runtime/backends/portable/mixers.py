@@ -1,5 +1,6 @@
 """Convolutions and recurrences from MLX's own operations, and mlx-lm's kernels on Metal."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -169,11 +170,14 @@ class PortableMixer:
         self._pool[layer] = rings.reshape(shape)
         if plan.windows:
             windows = mx.concatenate([history.flatten(0, 1), x])[plan.windows.of(ints)]
+            inputs = list(mx.split(windows, plan.spec.taps, axis=1))
         else:
-            windows = mx.concatenate([history, x[:, None]], axis=1)
-        out = (windows.astype(mx.float32) * weight.T).sum(axis=1)
+            inputs = [*(history[:, at : at + 1] for at in range(plan.spec.taps - 1)), x[:, None]]
+        # Written out tap by tap, the sum compiles into one kernel with the activation.
+        taps = zip(inputs, mx.split(weight.T, plan.spec.taps), strict=True)
+        out = reduce(mx.add, (own.astype(mx.float32) * tap for own, tap in taps))
         out = (out if bias is None else out + bias).astype(x.dtype)
-        return nn.silu(out) if silu else out
+        return (nn.silu(out) if silu else out).squeeze(1)
 
     def recur(self, layer: int, inputs: list[mx.array]) -> mx.array:
         plan: _RecurrentPlan = self._plan
