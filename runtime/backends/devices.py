@@ -30,8 +30,8 @@ class Device(NamedTuple):
     """MLX has one kernel for attention over plain KV, if a row has at least this many queries."""
     quantised_attention: bool = True
     """Attention may multiply by codes. CUDA takes a minute to build each such product."""
-    sorted_pairs: int = 64
-    """MLX's products with experts gain from sorting, from this many token and expert pairs on."""
+    tokens_to_sort: int = 0
+    """Sorting tokens by expert pays only once the average expert gets this many."""
     builds_per_shape: bool = True
     """Its kernels and plans are built anew for each size of forward, so warming up tries many."""
     warm_up_prompt: int = 0
@@ -62,7 +62,7 @@ DEVICES = {
         copy_bytes=2**33,
         fused_queries=2,
         quantised_attention=False,
-        sorted_pairs=1024,
+        tokens_to_sort=8,
     ),
     # Not measured. In MLX's source, Metal builds a kernel once for all sizes, and has other kernels
     # for attention past 8 queries and for quantised products past about 32 tokens.

@@ -21,6 +21,9 @@ from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.sampling.arrays import OnDevice
 from stepfuse.runtime.sampling.sampler import Sampler
 
+# Fewer pairs of a token and an expert are not worth sorting on any device. It is mlx-lm's figure.
+_FEWEST_SORTED = 64
+
 AddNorm = Callable[
     [mx.array, mx.array, mx.array, float, mx.array | None], tuple[mx.array, mx.array]
 ]
@@ -66,7 +69,8 @@ class Backend:
         return None
 
     def experts(self, weights: ExpertWeights, dtype: mx.Dtype) -> Experts:
-        return GatheredExperts(weights, dtype, self.device.sorted_pairs)
+        pairs = self.device.tokens_to_sort * len(weights.gate.weight)
+        return GatheredExperts(weights, dtype, max(pairs, _FEWEST_SORTED))
 
     def speed_up(self, model: Any, dtype: mx.Dtype) -> list[Any]:
         """Gives a stock model faster products. Returns the layers whose weights then go unused."""

@@ -1,5 +1,7 @@
 """Each backend's experts against float64, in every format and with every activation."""
 
+from unittest import mock
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
 
 from stepfuse.runtime.backends.cpu.linear import PanelExperts
 from stepfuse.runtime.backends.cuda.experts import KernelExperts
+from stepfuse.runtime.backends.devices import DEVICES
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.backends.portable.experts import GatheredExperts
 from stepfuse.runtime.backends.portable.linear import quantisation
@@ -86,6 +89,18 @@ def test_portable(case):
     if ON_CUDA and case[2]:
         pytest.skip("MLX takes minutes to build its quantised products there")
     check(Backend(NATIVE.device), mx.float32, GatheredExperts, *case)
+
+
+@pytest.mark.parametrize(
+    ("device", "experts", "pairs"),
+    [("cuda", 32, 256), ("cuda", 128, 1024), ("cuda", 4, 64), ("metal", 128, 64)],
+)
+def test_pairs_are_sorted_once_each_expert_gets_enough(device, experts, pairs):
+    layer = Projector(mx.float32, Backend(DEVICES[device])).experts(SwitchGLU(8, 8, experts))
+    for count in (pairs - 1, pairs):
+        with mock.patch.object(mx, "gather_mm", wraps=mx.gather_mm) as product:
+            layer(mx.zeros((count, 8)), mx.zeros((count, 1), mx.uint32))
+        assert product.call_args.kwargs["sorted_indices"] == (count == pairs)
 
 
 @pytest.mark.skipif(NATIVE.device.kind == "metal", reason="it has no kernels of ours")
