@@ -5,6 +5,7 @@ import difflib
 import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -111,6 +112,7 @@ def read_text(file: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+@cache
 def setting_types() -> dict[str, tuple[inspect.Type, ...]]:
     """The types that each table and setting may have, by dotted name."""
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import update_wrapper
 
@@ -20,6 +21,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """An engine collects garbage as it closes, and would go through all that has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
