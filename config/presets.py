@@ -63,7 +63,7 @@ _PORTABLE = {
 }
 # What was measured to be faster on that device: see docs/performance.md.
 _AUTO: dict[DeviceKind, dict[str, Any]] = {
-    "cpu": _PORTABLE,
+    "cpu": _PORTABLE | {"paged_kv": {"block_size": 32}},
     "cuda": {
         "max_rows": 64,
         "mixed_prefill": True,
@@ -71,18 +71,18 @@ _AUTO: dict[DeviceKind, dict[str, Any]] = {
         "prefill_tail_split": False,
         "paged_kv": {"block_size": 64, "direct": True},
     },
-    "metal": _PORTABLE,  # unmeasured there, but it has the same portable attention as a CPU
+    "metal": _PORTABLE,  # unmeasured there, so it is a CPU's without the kernels
 }
 
 
 def resolve(
     chosen: CompositionSettings, device: DeviceKind, direct_obstacle: str | None = None
 ) -> Composition:
-    """`direct_obstacle` is the model's reason, if it has one, to go without the CUDA kernel."""
-    if device != "cuda":
-        direct_obstacle = f"it needs an NVIDIA GPU and MLX's CUDA build, and the device is {device}"
-    elif chosen.kv and chosen.kv.turbo_quant:
-        direct_obstacle = "it can't read composition.kv.turbo_quant"
+    """`direct_obstacle` is the model's reason, if it has one, to go without our kernels."""
+    if device == "metal":
+        direct_obstacle = "it needs an NVIDIA GPU or a CPU, and the device is metal"
+    elif device == "cuda" and chosen.kv and chosen.kv.turbo_quant:
+        direct_obstacle = "on a GPU it can't read composition.kv.turbo_quant"
     values = dict(_AUTO[device]) if chosen.preset == "auto" else {}
     if direct_obstacle:
         values.pop("paged_kv", None)
@@ -91,12 +91,16 @@ def resolve(
             table = _set_values(value) if isinstance(value, Struct) else {}
             value = None if value is False else values.get(key, {}) | table
         values[key] = _quantisation(value) if key == "kv" else value
+    if device == "cpu" and values.get("paged_kv") is not None:
+        values["paged_kv"] = {"direct": not direct_obstacle} | values["paged_kv"]
     composition = msgspec.convert(values, Composition)
     paging = composition.paged_kv
     if paging and paging.direct and direct_obstacle:
         raise ConfigError(f"composition.paged_kv.direct can't be true: {direct_obstacle}")
-    if paging and paging.direct and paging.block_size % 16:
-        raise ConfigError("composition.paged_kv.block_size must be a multiple of 16 with direct")
+    if paging and paging.direct and device == "cuda" and paging.block_size % 16:
+        raise ConfigError(
+            "composition.paged_kv.block_size must be a multiple of 16 with direct on a GPU"
+        )
     if composition.draft and not composition.draft.model:
         raise ConfigError(
             "composition.draft.model is not set: name a model on the hub, or a folder"
@@ -107,8 +111,8 @@ def resolve(
 
 
 def check(chosen: CompositionSettings) -> None:
-    """Refuses what no device could honour. CUDA is the one that refuses least."""
-    resolve(msgspec.structs.replace(chosen, preset="none"), "cuda")
+    """Refuses what no device could honour. A CPU is the one that refuses least."""
+    resolve(msgspec.structs.replace(chosen, preset="none"), "cpu")
 
 
 def unpacked(chosen: CompositionSettings, resolved: Composition, why: str) -> Composition:
@@ -122,10 +126,14 @@ def unpacked(chosen: CompositionSettings, resolved: Composition, why: str) -> Co
     return msgspec.structs.replace(resolved, paged_kv=None, compiled_decode=False)
 
 
-def denoising(settings: Settings, device: DeviceKind, keeps_kv: bool) -> Composition:
+def denoising(
+    settings: Settings, device: DeviceKind, keeps_kv: bool, direct_obstacle: str | None = None
+) -> Composition:
     """The composition for a model that denoises. What has no meaning there is refused."""
     chosen = settings.composition
-    resolved = resolve(chosen, device, "its kernel is causal, and this model denoises blocks")
+    if device == "cuda":
+        direct_obstacle = "its kernel is causal, and this model denoises blocks"
+    resolved = resolve(chosen, device, direct_obstacle)
     idle = ("draft", "echo", "grammar_proposals", "compiled_decode", "prefill_tail_split")
     asked = {f"composition.{name}": getattr(chosen, name) for name in idle}
     asked["composition.kv.quantized_kv_start"] = resolved.kv.quantized_kv_start

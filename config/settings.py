@@ -67,6 +67,8 @@ class ModelSettings(Table, frozen=True, kw_only=True):
     revision: str | None = None
     aliases: tuple[str, ...] = ()
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantize: Literal[4, 8] | None = None
+    activations: Literal["float", "int8"] | None = None
     max_context: Annotated[int, Meta(ge=2)] | None = None
     rope_scaling: RopeScaling | None = None
     chat_template: str | None = None

@@ -12,7 +12,11 @@ def check_checkpoint(checkpoint: Checkpoint, model: ModelInfo, adapters: Contain
     """Raises RequestError unless it would give here what it would have given where it began."""
     scheme = model.kv_scheme
     if checkpoint.model != model.fingerprint:
-        raise Mismatch("the generation began on another model", "checkpoint")
+        problem = (
+            "the generation began on another model, or with another model.quantize, "
+            "model.activations or model.rope_scaling"
+        )
+        raise Mismatch(problem, "checkpoint")
     if checkpoint.kv_scheme != scheme:
         problem = (
             f"the generation began with the KV scheme {checkpoint.kv_scheme}, and not {scheme}"

@@ -1,6 +1,6 @@
 """Writes a SmolLM2 checkpoint as a GGUF file, so that llama.cpp runs the same weights.
 
-Plain weights become F32, and those of 4 or 8 bits become Q4_0 or Q8_0.
+Weights that have 4 or 8 bits, or that are to get them, become Q4_0 or Q8_0. Others become F32.
 """
 
 import json
@@ -14,7 +14,8 @@ import numpy as np
 _TYPES = {4: gguf.GGMLQuantizationType.Q4_0, 8: gguf.GGMLQuantizationType.Q8_0}
 
 
-def export(folder: Path, target: Path) -> None:
+def export(folder: Path, target: Path, bits: int) -> None:
+    """Unless `bits` is 0, plain matrices are quantised to that many."""
     config, tokenizer, tokenizer_config = (
         json.loads((folder / f"{name}.json").read_bytes())
         for name in ("config", "tokenizer", "tokenizer_config")
@@ -66,7 +67,8 @@ def export(folder: Path, target: Path) -> None:
                 array = (
                     array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
                 )
-            stored = _TYPES[scheme["bits"]] if quantised else gguf.GGMLQuantizationType.F32
+            size = scheme["bits"] if quantised else bits * (array.ndim == 2)
+            stored = _TYPES.get(size, gguf.GGMLQuantizationType.F32)
             renamed = str(names.get_name(name, try_suffixes=[".weight"]))
             writer.add_tensor(renamed, gguf.quantize(array, stored), raw_dtype=stored)
     writer.write_header_to_file()

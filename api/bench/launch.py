@@ -137,6 +137,8 @@ def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
     if kind in ("http", "resumable"):
         file = settings_file(config, site)
         return [sys.executable, "-m", "stepfuse", "serve", "--config", str(file), *address]
+    if config.model.quantize and kind != "llama.cpp":
+        raise ConfigError(f"--target {kind} can't honour model.quantize: use `mlx_lm.convert -q`")
     if kind == "batch-generator":
         return [*_PEER, kind, str(folder)]
     if kind != "llama.cpp":
@@ -145,7 +147,9 @@ def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
             address += ["--num-draft-tokens", str(draft.num_draft_tokens)]
         return [*_PEER, kind, "--model", str(folder), "--decode-concurrency", rows, *address]
     server, gguf = llama_cpp.server(), site.scratch / "model.gguf"
-    subprocess.run([*_PEER, "gguf", str(folder), str(gguf)], check=True)
+    if not gguf.exists():
+        bits = str(config.model.quantize or 0)
+        subprocess.run([*_PEER, "gguf", str(folder), str(gguf), bits], check=True)
     return [server, "-m", str(gguf), "-np", rows, "-c", str(site.rows * site.context), *address]
 
 

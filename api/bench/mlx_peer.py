@@ -75,6 +75,6 @@ if __name__ == "__main__":
     elif kind == "gguf":
         from stepfuse.api.bench.gguf_export import export
 
-        export(*map(Path, rest))
+        export(Path(rest[0]), Path(rest[1]), int(rest[2]))
     else:
         serve(rest, same_blas=kind == "mlx-lm")

@@ -17,6 +17,7 @@ _FLAGS: dict[str, tuple[str, Any, str]] = {
     "port": ("server.port", int, "Port to listen on."),
     "api_key": ("server.api_keys", list[str], "A key that callers must send. Repeat for more."),
     "alias": ("model.aliases", list[str], "Another name for the model. Repeat for more."),
+    "quantize": ("model.quantize", int, "Quantise the weights to 4 or 8 bits as they load."),
     "max_context": ("model.max_context", int, "Most tokens in a prompt and its reply."),
     "preset": ("composition.preset", str, "none, or auto for this device's speed-ups."),
     "max_rows": ("composition.max_rows", int, "Most rows in one forward."),
@@ -27,7 +28,7 @@ _FLAGS: dict[str, tuple[str, Any, str]] = {
     "quantized_kv_start": ("composition.kv.quantized_kv_start", int, "KV is plain until here."),
     "fused_sdpa": ("composition.kv.fused_sdpa", bool, "Read quantised KV a tile at a time."),
 }
-_METAVARS = {"api_key": "KEY", "alias": "NAME"}
+_METAVARS = {"api_key": "KEY", "alias": "NAME", "quantize": "BITS"}
 _ONLY_SERVERS = ("host", "port", "api_key", "alias")
 
 

@@ -135,7 +135,9 @@ class Attention(Protocol):
 
 class AttentionBackend(Protocol):
     in_place: bool
-    """Kernels write into the pools, and a forward may be padded."""
+    """Kernels write into the pools."""
+    pads: bool
+    """A forward may be padded to one of a few sizes."""
     tensors: type[PoolTensors]
     """The kind of pool that it reads."""
 

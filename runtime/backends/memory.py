@@ -8,8 +8,13 @@ from typing import NamedTuple
 
 import psutil
 
-_OWN_CGROUPS = Path("/proc/self/cgroup")
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
+from stepfuse.runtime.backends.cgroups import own_cgroups
+
+# By version: the files with a group's limit and its usage, and the prefix of its statistics.
+_CGROUP_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+}
 # Loading starts about ten threads, and each reserves addresses for a stack and a heap of its own.
 _THREAD_ADDRESSES = 768 * 2**20
 
@@ -34,24 +39,11 @@ def host_memory(for_loading: bool) -> FreeMemory:
 
 
 def _under_cgroups() -> Iterator[FreeMemory]:
-    """A container's limit is at the root, and a service's or a job's on a group further down."""
-    try:
-        lines = _OWN_CGROUPS.read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        if not controllers:
-            root, limit, usage, prefix = _CGROUP_ROOT, "memory.max", "memory.current", ""
-        elif "memory" in controllers.split(","):  # version 1
-            root, prefix = _CGROUP_ROOT / "memory", "total_"
-            limit, usage = "memory.limit_in_bytes", "memory.usage_in_bytes"
-        else:
-            continue
-        own = Path(path.lstrip("/"))
-        for group in (root / each for each in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # it isn't visible from here, or its limit is "max"
-                free = int((group / limit).read_text()) - _held(group, usage, prefix)
-                yield FreeMemory(free, "this container or cgroup", f"raise {group / limit}")
+    for group, version in own_cgroups("memory"):
+        limit, usage, prefix = _CGROUP_FILES[version]
+        with suppress(OSError, ValueError):  # it isn't visible from here, or its limit is "max"
+            free = int((group / limit).read_text()) - _held(group, usage, prefix)
+            yield FreeMemory(free, "this container or cgroup", f"raise {group / limit}")
 
 
 def _held(group: Path, usage: str, prefix: str) -> int:

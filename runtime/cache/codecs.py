@@ -70,7 +70,7 @@ class Turbo(Plain):
         groups = turned.reshape(*x.shape[:-1], -1, self.group)
         scales = mx.sqrt(mx.mean(groups * groups, axis=-1)).astype(x.dtype)
         unit = groups / mx.maximum(scales.astype(mx.float32), 1e-30)[..., None]
-        levels = _levels(self.bits)
+        levels = turbo_levels(self.bits)
         borders = mx.array(np.r_[-np.inf, (levels[1:] + levels[:-1]) / 2].astype(np.float32))
         codes = mx.zeros(unit.shape, mx.int32)
         for bit in reversed(range(self.bits)):
@@ -85,7 +85,7 @@ class Turbo(Plain):
         words, scales = parts
         ones = mx.ones_like(scales)
         codes = mx.dequantize(words, ones, ones * 0, self.group, self.bits).astype(mx.uint32)
-        unit = mx.array(_levels(self.bits)).astype(scales.dtype)[codes]
+        unit = mx.array(turbo_levels(self.bits)).astype(scales.dtype)[codes]
         return (unit.reshape(*scales.shape, self.group) * scales[..., None]).reshape(codes.shape)
 
     def restore(self, mixed: mx.array) -> mx.array:
@@ -112,18 +112,23 @@ PLAIN = Codec()
 
 
 @cache
+def turbo_signs(dim: int) -> np.ndarray:
+    odd = np.frombuffer(shake_128(b"stepfuse").digest(dim), np.uint8) & 1
+    return np.where(odd, -1, 1).astype(np.float32)
+
+
+@cache
 def _rotation(dim: int) -> np.ndarray:
     """Signs, and then a Hadamard transform. Stored KV depends on these, so they can't change."""
-    signs = np.where(np.frombuffer(shake_128(b"stepfuse").digest(dim), np.uint8) & 1, -1, 1)
     hadamard: np.ndarray = np.ones((1, 1))
     while len(hadamard) < dim:
         hadamard = np.kron([[1, 1], [1, -1]], hadamard)
-    rotation: np.ndarray = signs[:, None] * hadamard / math.sqrt(dim)
+    rotation: np.ndarray = turbo_signs(dim)[:, None] * hadamard / math.sqrt(dim)
     return rotation.astype(np.float32)
 
 
 @cache
-def _levels(bits: int) -> np.ndarray:
+def turbo_levels(bits: int) -> np.ndarray:
     """Lloyd's iteration for a unit Gaussian, from the spacing that is best for many levels."""
     normal, count = NormalDist(), 1 << bits
     levels = np.array([math.sqrt(3) * normal.inv_cdf((at + 0.5) / count) for at in range(count)])

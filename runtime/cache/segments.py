@@ -31,7 +31,8 @@ class _Segment(NamedTuple):
 class SegmentedTensors(PoolTensors):
     """`arrays` has just each layer's number, which is all that a compiled step needs of a pool.
 
-    A backend supplies the three functions that reach memory by its address.
+    A backend supplies what reaches memory by its address: the next two functions, and `stacked`,
+    `write`, `copy` and `zero`.
     """
 
     fixed = True
@@ -40,14 +41,8 @@ class SegmentedTensors(PoolTensors):
     def address_of(memory: mx.array) -> int:
         raise NotImplementedError
 
-    @staticmethod
-    def copy_out(addresses: np.ndarray, size: int) -> mx.array:
-        """Returns `[blocks, size]` bytes. It starts at once, since only order makes that safe."""
-        raise NotImplementedError
-
-    @staticmethod
-    def copy_in(addresses: np.ndarray, content: mx.array) -> None:
-        """`content` has each block's bytes, or one block's for all of them."""
+    def move(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Copies whole blocks, from and to these addresses."""
         raise NotImplementedError
 
     def __init__(self, spec: PooledSpec, layers: int, paged: bool) -> None:
@@ -85,43 +80,13 @@ class SegmentedTensors(PoolTensors):
         else:
             for first in range(0, len(moved), most):
                 some = moved[first : first + most]
-                content = self.copy_out(np.array(kept, np.uint64)[some], self._block_bytes)
-                self.copy_in(self.addresses[some], content)
+                self.move(np.array(kept, np.uint64)[some], self.addresses[some])
         if any(each.addresses[0] not in usable for each in old._segments):
             mx.synchronize()  # kernels may still be using the segments that are about to be freed
 
     def read(self, blocks: Sequence[Block], length: int) -> Parts:
         mx.async_eval(parts := self.stacked(blocks, length))
         return [part[layer : layer + 1] for layer in range(len(self.arrays)) for part in parts]
-
-    def stacked(self, blocks: Sequence[Block], length: int) -> Parts:
-        addresses, layers = self.addresses[[block.index for block in blocks]], len(self.arrays)
-        content = self.copy_out(addresses, self._block_bytes).reshape(len(blocks), layers, -1)
-        heads, parts, first = self.heads, [], 0
-        for dim, dtype in self.spec.layout:
-            end = first + heads * self._width * dim * dtype.size
-            part = content[..., first:end].view(dtype).reshape(len(blocks), layers, heads, -1, dim)
-            part = part.transpose(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
-            parts.append(mx.contiguous(part))
-            first = end
-        return parts
-
-    def write(self, blocks: Sequence[Block], copy: Parts, length: int) -> None:
-        count, layers, parts = len(self.spec.layout), len(self.arrays), []
-        for at in range(count):
-            part = mx.concatenate(copy[at::count])[:, :, :length]
-            part = mx.pad(part, [(0, 0), (0, 0), (0, len(blocks) * self._width - length), (0, 0)])
-            part = part.reshape(layers, self.heads, len(blocks), -1).transpose(2, 0, 1, 3)
-            parts.append(part.flatten(2).view(mx.uint8))
-        content = mx.concatenate(parts, axis=2).flatten(1)
-        self.copy_in(self.addresses[[block.index for block in blocks]], content)
-
-    def copy(self, source: Block, target: Block, length: int) -> None:
-        content = self.copy_out(self.addresses[[source.index]], self._block_bytes)
-        self.copy_in(self.addresses[[target.index]], content)
-
-    def zero(self, indices: Sequence[int]) -> None:
-        self.copy_in(self.addresses[list(indices)], mx.zeros((1, self._block_bytes), mx.uint8))
 
     @property
     def _block_bytes(self) -> int:

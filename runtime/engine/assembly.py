@@ -17,6 +17,7 @@ from stepfuse.config.presets import Composition, Quantisation, denoising, resolv
 from stepfuse.config.settings import (
     DenoisingSettings,
     MemorySettings,
+    ModelSettings,
     RopeScaling,
     Settings,
     byte_count,
@@ -88,7 +89,9 @@ def _assemble(
     stored = partial(
         StoredModel, dtype=chosen.dtype, backend=backend, trusted=chosen.trust_remote_code
     )
-    sources = [stored(folder, scaling=chosen.rope_scaling)]
+    target = partial(stored, folder, scaling=chosen.rope_scaling, bits=chosen.quantize)
+    sources = [target()]
+    rounds = _rounds_activations(chosen, sources[0], backend)
     sources += [stored(draft_folder)] if draft_folder else []
     no_images = why_no_images(folder) or _why_no_place_for_images(sources[0])
     models = _read(sources, not no_images, backend)
@@ -104,15 +107,14 @@ def _assemble(
     loaded: list[placement.Loaded] = []
     for each, own in zip(models, layers, strict=True):
         if own:
-            direct = composition.paged_kv and composition.paged_kv.direct
-            packing = backend.direct() if direct else backend
+            packing = backend.direct() if _is_direct(composition, own, backend) else backend
             try:
                 own_encoder = None if loaded else encoder
                 loaded.append(placement.packed(each, own, composition, packing, own_encoder))
                 continue
             except placement.Unpackable as reason:
                 obstacle = str(reason)
-            source = stored(each.folder, scaling=None if loaded else chosen.rope_scaling)
+            source = stored(each.folder) if loaded else target()
             each = _read_again(source, _ROLES[len(loaded)], backend)
             each.obstacle = obstacle
         why = f"this {each.kind} model keeps its own caches, since {each.obstacle}"
@@ -122,13 +124,16 @@ def _assemble(
             no_images, encoder = no_images or why, None
         loaded.append(placement.unpacked(each, backend))
     mx.clear_cache()
+    if rounds:  # only now, since the probes compare with float products
+        backend.round_activations()
+    changes = _changes(chosen.quantize, rounds)
 
     limit = settings.memory.kv_budget
     size = backend.default_budget() if limit is None else byte_count(limit)
     budget = Budget(size, device.copy_bytes)
     runners = [each.runner(budget, vocabulary) for each in loaded]
     stores = [runner.stores for runner in runners]
-    disk = _disk(settings.memory, model, layers[0], composition.kv)
+    disk = _disk(settings.memory, model, layers[0], composition.kv, changes)
     memory = KVCacheManager(
         budget, list(chain(*stores)), settings.memory.prefix_cache, device.min_hit, disk
     )
@@ -152,7 +157,7 @@ def _assemble(
         workers.append(ModelWorker(runner, scheduler, costs, memory, sampler, backend.arrays))
     engine = Engine(workers, composition, memory, backend, encoder)
     info = EngineInfo(
-        fingerprint=_fingerprint(folder, chosen.rope_scaling),
+        fingerprint=_fingerprint(folder, chosen.rope_scaling, changes),
         kv_scheme=_scheme_name(composition.kv, layers[0]),
         device=device.kind,
         dtype=str(model.dtype).rpartition(".")[2],
@@ -176,12 +181,35 @@ def _why_no_place_for_images(source: StoredModel) -> str | None:
     return "its layers aren't of the usual kind"
 
 
-def _fingerprint(folder: Path, scaling: RopeScaling | None) -> str:
+def _rounds_activations(chosen: ModelSettings, source: StoredModel, backend: Backend) -> bool:
+    obstacle = backend.int8_obstacle(source.module, source.dtype)
+    if chosen.activations == "int8" and obstacle:
+        raise ConfigError(f'model.activations can\'t be "int8": {obstacle}')
+    if not (obstacle or chosen.activations or chosen.quantize):
+        log.info(
+            'this quantised model runs faster on a CPU with model.activations = "int8", '
+            "which changes its output a little"
+        )
+    return not obstacle and (chosen.activations or (chosen.quantize and "int8")) == "int8"
+
+
+def _changes(bits: int | None, rounds: bool) -> list[str]:
+    """What sets the answers apart from those of the weights as they are stored."""
+    return [f"quantize {bits}"] * bool(bits) + ["activations int8"] * rounds
+
+
+def _is_direct(composition: Composition, layers: list[PooledSpec], backend: Backend) -> bool:
+    if composition.paged_kv:
+        return composition.paged_kv.direct
+    return backend.direct_on_slabs and not backend.direct_obstacle(layers)
+
+
+def _fingerprint(folder: Path, scaling: RopeScaling | None, changes: list[str]) -> str:
     """A checkpoint is resumed only by a model that gives the same answers."""
     weights = fingerprint(folder, whole=False)
-    if scaling is None:
+    if not (others := [*([scaling.as_config()] if scaling else ()), *changes]):
         return weights
-    return hashlib.sha256(json.dumps([weights, scaling.as_config()]).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps([weights, *others]).encode()).hexdigest()[:32]
 
 
 def _read(sources: list[StoredModel], sighted: bool, backend: Backend) -> list[Model]:
@@ -228,7 +256,8 @@ def _composition(
     (target, *drafters), chosen, device = models, settings.composition, backend.device
     denoises = target.sees != "causal"
     if denoises:
-        composition = denoising(settings, device.kind, keeps_kv=target.sees == "blocks")
+        obstacle = backend.direct_obstacle(target.survey.layers if target.survey else [])
+        composition = denoising(settings, device.kind, target.sees == "blocks", obstacle)
     elif settings.denoising != DenoisingSettings():
         raise ConfigError(f"denoising can't be set: a {target.kind} model is autoregressive")
     elif any(drafter.sees != "causal" for drafter in drafters):
@@ -263,7 +292,11 @@ def _scheme_name(scheme: Quantisation, layers: list[PooledSpec]) -> str:
 
 
 def _disk(
-    settings: MemorySettings, model: Model, layers: list[PooledSpec], scheme: Quantisation
+    settings: MemorySettings,
+    model: Model,
+    layers: list[PooledSpec],
+    scheme: Quantisation,
+    changes: list[str],
 ) -> DiskCache | None:
     if settings.prefix_cache_dir is None:
         return None
@@ -276,6 +309,7 @@ def _disk(
         placement.window_slack(model),
     ]
     recipe += [model.corrections] if model.corrections else []
+    recipe += changes
     key = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]
     limit = byte_count(settings.prefix_cache_dir_size)
     return DiskCache(Path(settings.prefix_cache_dir).expanduser(), limit, key)

@@ -74,8 +74,13 @@ class LoraWeights:
         finally:
             self._tokens, self._masks = None, {}
 
+    @property
+    def in_use(self) -> bool:
+        """Whether any token of the forward that is being built has an adapter."""
+        return self._tokens is not None
+
     def changes(self, site: Site) -> bool:
-        return self._tokens is not None and site in self._stacks
+        return self.in_use and site in self._stacks
 
     def added(self, site: Site, x: mx.array, y: mx.array) -> mx.array:
         if self._tokens is None or not (stack := self._stacks.get(site)):

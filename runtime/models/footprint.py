@@ -18,7 +18,7 @@ class Footprint(NamedTuple):
     """What it is to the user, such as "the draft model"."""
     stored: int
     loaded: int
-    """With the casts and the backend's packed copies."""
+    """Once it is cast, or packed for the backend's kernels."""
     passing: int = 0
     """What loading needs for a moment beside those, while one layer exists in two forms."""
 
@@ -36,23 +36,23 @@ def footprint(name: str, model: StoredModel, backend: Backend, stock: bool = Fal
     weights = model.weights()
     cast = {path: w.size * model.type_for(path, w).size for path, w in weights.items()}
     stored, loaded = sum(weight.nbytes for weight in weights.values()), sum(cast.values())
+    passing = [model.quantising_bytes()]
     for path, layer in modules:
         own = [key for key in _keys(path, layer) if key in weights]
         as_stored, as_cast = sum(weights[key].nbytes for key in own), sum(cast[key] for key in own)
-        is_embedding = hasattr(layer, "as_linear")
-        packed = backend.packed_bytes(layer, model.dtype) if tied or not is_embedding else 0
-        if fused and is_embedding:  # looked up as it is stored, and copied if it is the head too
-            head = packed or as_cast * (tied and as_cast != as_stored)
-            loaded += as_stored + head - as_cast
-        elif packed and not is_embedding:  # mlx-lm's own linear layer keeps what it had
-            loaded += packed + as_stored * (not fused and layer.weight.ndim == 2) - as_cast
-        else:
-            loaded += packed
+        only_looked_up = fused and hasattr(layer, "as_linear") and not tied
+        if packed := backend.packed_bytes(layer, model.dtype):
+            loaded += (as_stored if only_looked_up else packed) - as_cast
+            passing.append(packed)
+            for key in own:
+                del cast[key]
+        elif fused and hasattr(layer, "as_linear"):  # looked up as stored, and cast to be the head
+            loaded += as_stored + as_cast * (tied and as_cast != as_stored) - as_cast
     # The probe casts one weight at a time beside all the stored ones, and so does the last cast.
-    changed = [path for path, w in weights.items() if model.type_for(path, w) != w.dtype]
-    peaks = (max(stored + cast[path], loaded + weights[path].nbytes) for path in changed)
+    changed = [path for path in cast if model.type_for(path, weights[path]) != weights[path].dtype]
     held = max(stored, loaded)
-    return Footprint(name, stored, loaded, max(peaks, default=held) - held)
+    passing += [max(stored + cast[path], loaded + weights[path].nbytes) - held for path in changed]
+    return Footprint(name, stored, loaded, max(passing))
 
 
 def require_room(parts: list[Footprint], dtype: mx.Dtype, backend: Backend) -> None:

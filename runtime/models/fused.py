@@ -1,5 +1,6 @@
 """The most used decoders in as few operations as it takes. It is optional, and probed."""
 
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -7,6 +8,7 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from stepfuse.config.progress import Advance
+from stepfuse.runtime.backends.portable.layers import LayerCall, LayerParts
 from stepfuse.runtime.backends.portable.linear import Projection
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.fused_layers import (
@@ -20,7 +22,8 @@ from stepfuse.runtime.models.projections import Projector, has_plain_experts
 from stepfuse.runtime.models.rotary import Rotation, unit_vector
 from stepfuse.runtime.models.seam import Layers, NetworkInputs
 
-_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "gpt_oss", "gemma3_text")
+_FAMILIES = {"llama", "smollm3", "granite", "granitemoe", "gpt_oss", "gemma3_text"}
+_FAMILIES |= {"qwen2", "qwen3", "qwen3_moe", "qwen3_5"}
 _LINEAR = {
     nn.Linear: {"weight", "bias"},
     nn.QuantizedLinear: {"weight", "bias", "scales", "biases"},
@@ -53,9 +56,11 @@ class DecoderLayer(NamedTuple):
     mix: Mixing
     feed_forward: Projection
     norms: tuple[mx.array, mx.array]
-    """The weights for the input of `feed_forward`, and then for that of whatever comes next."""
     output_norms: tuple[mx.array | None, mx.array | None]
-    """Gemma also norms what each of the two adds to the residual."""
+    """Both are as in `LayerParts`."""
+    is_local: bool
+    whole: Any
+    """Set if the backend can run it in one piece. That may point into what the others hold."""
 
 
 class FusedNetwork:
@@ -75,46 +80,91 @@ class FusedNetwork:
         builder = LayerBuilder(projector, loras, is_gemma=_family(model) == "gemma3_text")
         self._axes, self._dtype, self._eps = axes, dtype, float(args.rms_norm_eps)
         self._ropes, self._unit = _ropes(trunk.layers, getattr(args, "partial_rotary_factor", 1))
+        self._backend, self._loras = backend, loras
         self._add_norm = backend.add_norm(args.hidden_size)
+        self._embedding_scale = getattr(args, "embedding_multiplier", 1)
+        self._residual_scale = getattr(args, "residual_multiplier", 1)
+        self._logits_divisor = getattr(args, "logits_scaling", 1)
+        if builder.is_gemma:  # rounded as it was in training
+            self._embedding_scale = mx.array(args.hidden_size**0.5, mx.bfloat16).item()
         norms = [layer.input_layernorm for layer in trunk.layers] + [trunk.norm]
         self._first_norm, *next_norms = map(builder.norm, norms)
         self._blocks: list[DecoderLayer] = []
         for at, norm in enumerate(next_norms):
-            self._blocks.append(_decoder_layer(trunk.layers.pop(0), f"layers.{at}", norm, builder))
+            self._blocks.append(_decoder_layer(trunk.layers.pop(0), at, norm, builder, args))
             advance(1)
-        self._embedding, self._embedding_scale = trunk.embed_tokens, None
-        if builder.is_gemma:  # rounded as it was in training
-            self._embedding_scale = mx.array(args.hidden_size**0.5, mx.bfloat16).item()
         self._head = projector.joined([model.get("lm_head", trunk.embed_tokens)])
-        if "scales" in self._embedding:
-            self._embedding.set_dtype(dtype)
-        mx.eval(self._unit, self._embedding, self._ropes)
+        tied = None if "lm_head" in model else self._head
+        self._embedding = backend.embedding(trunk.embed_tokens, dtype, tied)
+        mx.eval(self._unit, self._ropes)
 
     def __call__(self, inputs: NetworkInputs, layers: Layers) -> list[mx.array]:
-        eps = self._eps
         rotations = {
-            is_local: Rotation(rope, inputs.rope_positions, self._unit, self._axes, eps)
+            is_local: Rotation(rope, inputs.rope_positions, self._unit, self._axes, self._eps)
             for is_local, rope in self._ropes.items()
         }
         state = ForwardState(iter(layers.attention), layers.mixers, rotations)
-        h = self._embedding(inputs.tokens).astype(self._dtype)
-        h = h * self._embedding_scale if self._embedding_scale else h
+        h = _scaled(self._embedding(inputs.tokens), self._embedding_scale)
         extras: list[mx.array] = []
         if inputs.images:
             where, features = inputs.images
             h[where], *extras = (features[:, at] for at in range(features.shape[1]))
-        x, states = mx.fast.rms_norm(h, self._first_norm, eps), []
-        for mix, feed_forward, norms, output_norms in self._blocks:
-            h, x = self._add_norm(h, mix(x, state), norms[0], eps, output_norms[0])
-            delta = feed_forward(x)
-            if extras:
-                delta = delta.at[where].add(extras.pop(0))
-            h, x = self._add_norm(h, delta, norms[1], eps, output_norms[1])
-            states.append(h)
-        return [inputs.keep(state) for state in (*(states[at] for at in inputs.chosen_layers), x)]
+        x, states = mx.fast.rms_norm(h, self._first_norm, self._eps), {}
+        chosen = [at % len(self._blocks) for at in inputs.chosen_layers]
+
+        def stretch(at: int) -> int | None:
+            """Layers with equal numbers run in one piece. Those with none run part by part."""
+            is_whole = self._blocks[at].whole is not None and not self._loras.in_use
+            return sum(each < at for each in chosen) if is_whole and at >= len(extras) else None
+
+        for number, indices in groupby(range(len(self._blocks)), stretch):
+            if number is not None:
+                *_, last = own = list(indices)
+                h, x = self._run_whole([self._blocks[at] for at in own], h, x, state)
+                states[last] = h
+                continue
+            for at in indices:
+                extra = (where, extras[at]) if at < len(extras) else None
+                h, x = self._run_parts(self._blocks[at], h, x, state, extra)
+                states[at] = h
+        return [inputs.keep(state) for state in (*(states[at] for at in chosen), x)]
 
     def head(self, hidden: mx.array) -> mx.array:
-        return self._head(hidden)
+        logits = self._head(hidden)
+        return logits if self._logits_divisor == 1 else logits / self._logits_divisor
+
+    def _run_whole(
+        self, blocks: list[DecoderLayer], h: mx.array, x: mx.array, state: ForwardState
+    ) -> tuple[mx.array, mx.array]:
+        caches = [next(state.attention) for _ in blocks]
+        calls = [
+            LayerCall(block.whole, cache.attention, cache.index, state.rotations[block.is_local])
+            for block, cache in zip(blocks, caches, strict=True)
+        ]
+        h, x = self._backend.run_layers(calls, h, x)
+        for cache in caches:
+            cache.output = x
+        return h, x
+
+    def _run_parts(
+        self,
+        block: DecoderLayer,
+        h: mx.array,
+        x: mx.array,
+        state: ForwardState,
+        extra: tuple[mx.array, mx.array] | None,
+    ) -> tuple[mx.array, mx.array]:
+        """`extra` has the indices of images' tokens, and more features to add to them."""
+        delta = _scaled(block.mix(x, state), self._residual_scale)
+        h, x = self._add_norm(h, delta, block.norms[0], self._eps, block.output_norms[0])
+        delta = _scaled(block.feed_forward(x), self._residual_scale)
+        if extra:
+            delta = delta.at[extra[0]].add(extra[1])
+        return self._add_norm(h, delta, block.norms[1], self._eps, block.output_norms[1])
+
+
+def _scaled(x: mx.array, factor: Any) -> mx.array:
+    return x if factor == 1 else x * factor
 
 
 def _ropes(layers: list[Any], share: float) -> tuple[dict[bool, Any], mx.array]:
@@ -125,15 +175,23 @@ def _ropes(layers: list[Any], share: float) -> tuple[dict[bool, Any], mx.array]:
 
 
 def _decoder_layer(
-    layer: Any, path: str, next_norm: mx.array, builder: LayerBuilder
+    layer: Any, index: int, next_norm: mx.array, builder: LayerBuilder, args: Any
 ) -> DecoderLayer:
+    path, attention, is_local, whole = f"layers.{index}", None, False, None
     if "linear_attn" in layer:
         mix = builder.gated_delta(f"{path}.linear_attn", layer.linear_attn)
     else:
-        mix = builder.attention(f"{path}.self_attn", layer.self_attn)
-    feed_forward = builder.feed_forward(f"{path}.mlp", layer.mlp)
-    between = builder.norm(layer.post_attention_layernorm)
-    if not builder.is_gemma:
-        return DecoderLayer(mix, feed_forward, (between, next_norm), (None, None))
-    before, after = (builder.norm(layer[f"{at}_feedforward_layernorm"]) for at in ("pre", "post"))
-    return DecoderLayer(mix, feed_forward, (before, next_norm), (between, after))
+        mix, attention = builder.attention(f"{path}.self_attn", layer.self_attn)
+        is_local = has_local_rope(layer.self_attn)
+    name = "mlp" if "mlp" in layer else "block_sparse_moe"
+    feed_forward, feed = builder.feed_forward(f"{path}.{name}", layer[name])
+    norms = builder.norm(layer.post_attention_layernorm), next_norm
+    output_norms: tuple[mx.array | None, mx.array | None] = None, None
+    if builder.is_gemma:
+        output_norms = norms[0], builder.norm(layer.post_feedforward_layernorm)
+        norms = builder.norm(layer.pre_feedforward_layernorm), next_norm
+    if attention and feed:
+        factors = getattr(args, "residual_multiplier", 1), args.rms_norm_eps
+        parts = LayerParts(attention, feed, norms, output_norms, *factors)
+        whole = builder.projector.backend.whole_layer(parts)
+    return DecoderLayer(mix, feed_forward, norms, output_norms, is_local, whole)

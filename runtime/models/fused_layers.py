@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx_lm.models.smollm3 import NoPE
 
 from stepfuse.runtime.backends.attention import HeadWeights
 from stepfuse.runtime.backends.portable.activations import Activation
 from stepfuse.runtime.backends.portable.gated_delta import DeltaWeights
+from stepfuse.runtime.backends.portable.layers import AttentionParts, DenseParts, RoutedParts
 from stepfuse.runtime.backends.portable.linear import Projection
-from stepfuse.runtime.models.adapters import LoraWeights
+from stepfuse.runtime.models.adapters import LoraWeights, Site
 from stepfuse.runtime.models.projections import Projector
 from stepfuse.runtime.models.rotary import Rotation
 from stepfuse.runtime.models.seam import AttentionLayer, MixerLayer
@@ -28,8 +30,17 @@ Mixing = Callable[[mx.array, ForwardState], mx.array]
 
 
 def has_local_rope(attention: Any) -> bool:
-    """Gemma's layers with a window turn at frequencies of their own."""
-    return bool(getattr(attention, "is_sliding", False))
+    """Gemma's layers with a window turn at frequencies of their own, and some of SmolLM3's at 0."""
+    return bool(getattr(attention, "is_sliding", False)) or isinstance(attention.rope, NoPE)
+
+
+class _Adapted(NamedTuple):
+    plain: Projection
+    loras: LoraWeights
+    site: Site
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.loras.added(self.site, x, self.plain(x))
 
 
 class LayerBuilder(NamedTuple):
@@ -44,7 +55,7 @@ class LayerBuilder(NamedTuple):
         mx.eval(weight := weight + 1 if self.is_gemma else weight)
         return weight
 
-    def attention(self, path: str, module: Any) -> Mixing:
+    def attention(self, path: str, module: Any) -> tuple[Mixing, AttentionParts]:
         inputs = self._joined(path, module, "q_proj", "k_proj", "v_proj")
         output, is_local = self._joined(path, module, "o_proj"), has_local_rope(module)
         count, size = head_count(module), head_size(module)
@@ -65,7 +76,7 @@ class LayerBuilder(NamedTuple):
             layer.output = layer.attention.fused(layer.index, qkv, rotation, heads, scale)
             return output(layer.output.flatten(1))
 
-        return attend
+        return attend, AttentionParts(inputs.plain, output.plain, heads, scale)
 
     def gated_delta(self, path: str, module: Any) -> Mixing:
         inputs = self._joined(path, module, *(f"in_proj_{name}" for name in ("qkv", "z", "b", "a")))
@@ -85,28 +96,33 @@ class LayerBuilder(NamedTuple):
 
         return mix
 
-    def feed_forward(self, path: str, module: Any) -> Projection:
+    def feed_forward(
+        self, path: str, module: Any
+    ) -> tuple[Projection, DenseParts | RoutedParts | None]:
+        """Returns no parts for one that has a shared expert."""
         if "gate_proj" in module:
             return self._dense(path, module)
-        if "router" in module:
-            names, count, normalised = ("router", "experts"), module.num_experts_per_tok, True
-        else:
-            names, count, normalised = ("gate", "switch_mlp"), module.top_k, module.norm_topk_prob
-        router, experts = (
-            self._joined(path, module, names[0]),
-            self.projector.experts(module[names[1]]),
-        )
+        if "router" not in module:
+            router, switch = self._joined(path, module, "gate"), module.switch_mlp
+            count, normalised = module.top_k, module.norm_topk_prob
+        elif "experts" in module:  # gpt-oss
+            router, switch = self._joined(path, module, "router"), module.experts
+            count, normalised = module.num_experts_per_tok, True
+        else:  # Granite
+            router = self._joined(f"{path}.router", module.router, "layer")
+            switch, count, normalised = module.switch_mlp, module.router.top_k, True
+        experts = self.projector.experts(switch)
 
         def routed(x: mx.array) -> mx.array:
             return experts.routed(x, router(x), count, normalised)
 
         if "shared_expert" not in module:
-            return routed
-        shared = self._dense(f"{path}.shared_expert", module.shared_expert)
+            return routed, RoutedParts(router.plain, experts, count, normalised)
+        shared, _ = self._dense(f"{path}.shared_expert", module.shared_expert)
         share = self._joined(path, module, "shared_expert_gate")
-        return lambda x: routed(x) + mx.sigmoid(share(x)) * shared(x)
+        return lambda x: routed(x) + mx.sigmoid(share(x)) * shared(x), None
 
-    def _dense(self, path: str, module: Any) -> Projection:
+    def _dense(self, path: str, module: Any) -> tuple[Projection, DenseParts]:
         activation: Activation = "gelu" if self.is_gemma else "silu"
         loras, backend = self.loras, self.projector.backend
         halves = loras.site(f"{path}.gate_proj", f"{path}.up_proj")
@@ -118,12 +134,11 @@ class LayerBuilder(NamedTuple):
                 return down(backend.activated(loras.added(halves, x, both(x)), activation))
             return down(gated(x))
 
-        return feed
+        return feed, DenseParts(gated, down.plain)
 
-    def _joined(self, path: str, module: Any, *names: str) -> Projection:
-        loras, site = self.loras, self.loras.site(*(f"{path}.{name}" for name in names))
-        product = self.projector.joined([module[name] for name in names])
-        return lambda x: loras.added(site, x, product(x))
+    def _joined(self, path: str, module: Any, *names: str) -> _Adapted:
+        site = self.loras.site(*(f"{path}.{name}" for name in names))
+        return _Adapted(self.projector.joined([module[name] for name in names]), self.loras, site)
 
 
 def head_count(attention: Any) -> int:

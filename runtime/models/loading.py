@@ -39,6 +39,7 @@ class Model:
         self._model, self._type_for = vars(source).pop("module"), source.type_for
         self.folder, self.config, self.dtype = source.folder, source.config, source.dtype
         self.corrections = source.corrections
+        backend = source.backend
         self.kind: str = self.config["model_type"]
         self.sees = CONTEXTS.get(self.kind, "causal")
 
@@ -53,8 +54,11 @@ class Model:
             self.survey = survey(self._model)
         except ModelError as error:
             self.obstacle = str(error)
+        self._model.update(stored)
         try:
-            self.probe_logits = self._probe(stored)
+            with backend.probing(self._model, self.dtype):
+                self._cast()
+                self.probe_logits = self._probe(stored)
             self.rounding = 0.0
             """How far the logits move if some weights change in their last bit. 0 for float32."""
             if self.dtype != mx.float32:

@@ -69,9 +69,9 @@ class PackedForward:
 
     def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
         """The caller advances the sequences' lengths."""
-        size, wanted, in_place = len(tokens), batch.wanted, self._attention.in_place
+        size, wanted, pads = len(tokens), batch.wanted, self._attention.pads
         decoding = len(wanted) == size == len(batch.sizes)
-        padded = in_place and (decoding or size <= PADDED_TOKENS) and not batch.images
+        padded = pads and (decoding or size <= PADDED_TOKENS) and not batch.images
         inputs = Inputs(round_up(size) if padded else None)
         shape = self._plan(batch, inputs)
         if padded and round_up(size) > size:

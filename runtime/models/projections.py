@@ -10,6 +10,7 @@ from stepfuse.runtime.backends.portable.activations import Activation
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights
 from stepfuse.runtime.backends.portable.linear import (
+    Biased,
     Projection,
     quantisation,
     stacked,
@@ -34,7 +35,7 @@ class Projector(NamedTuple):
         if "bias" not in layers[0]:
             return product
         bias = stacked(layers, "bias", self.dtype)
-        return lambda x: native.biased(x, bias) if native else product(x) + bias
+        return Biased(native, bias) if native else lambda x: product(x) + bias
 
     def gated(self, gate: Any, up: Any, activation: Activation) -> tuple[Projection, Projection]:
         """The activation of the two layers' outputs, and those outputs side by side."""

@@ -10,7 +10,7 @@ from mlx_lm.utils import load_config, load_model
 from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.settings import RopeScaling
 from stepfuse.runtime.backends.portable.backend import Backend
-from stepfuse.runtime.models import reading, rope_scaling
+from stepfuse.runtime.models import quantizing, reading, rope_scaling
 from stepfuse.runtime.models.configs import corrections
 from stepfuse.runtime.models.denoisers import CONTEXTS, denoiser_classes
 from stepfuse.runtime.models.files import load_failure
@@ -39,8 +39,10 @@ class StoredModel:
         backend: Backend,
         trusted: bool = False,
         scaling: RopeScaling | None = None,
+        bits: int | None = None,
     ) -> None:
-        self.folder = folder
+        """With `bits`, its plain layers are quantised as they are read."""
+        self.folder, self.backend = folder, backend
         self._unread: reading.Tensors = {}
         has_head = "lm_head.weight" in _tensor_names(folder)
         try:
@@ -63,6 +65,7 @@ class StoredModel:
                 )
             if rope_scaling.enforce(self.module, self.config, scaling):
                 self.corrections |= {"rope_scaling_enforced": True}
+            self._pending = quantizing.quantize(self.module, self.config, bits) if bits else []
         except ConfigError:
             raise
         except Exception as error:
@@ -95,17 +98,23 @@ class StoredModel:
             for w in own
         )
 
+    def quantising_bytes(self) -> int:
+        """The largest weight that exists in full while it is quantised."""
+        return max((each.source.nbytes for each in self._pending), default=0)
+
     def read(self) -> None:
-        """Brings the text model's tensors into memory, and computes nothing."""
+        """Brings the text model's tensors into memory, and computes only what is quantised."""
         used = {id(weight) for weight in self.weights().values()}
         tensors = [
             tensor
             for name, tensor in self._unread.items()
-            if id(tensor) in used or not reading.ENCODER_TENSOR.search(name)
+            if id(tensor) in used or not (self._pending or reading.ENCODER_TENSOR.search(name))
         ]
         self._unread.clear()
         try:
             reading.read(tensors, "loading weights")
+            if self._pending:
+                quantizing.compute(self._pending)
         except RuntimeError as error:
             raise load_failure(f"can't read the weights in {self.folder}", error) from error
 

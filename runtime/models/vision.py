@@ -12,7 +12,8 @@ from typing import Any
 import mlx.core as mx
 
 from stepfuse.config.errors import ModelError
-from stepfuse.runtime.backends.cpu.linear import pack_layers
+from stepfuse.runtime.backends.cpu.panels import Rounding
+from stepfuse.runtime.backends.cpu.stock import pack_layers
 from stepfuse.runtime.models.files import read_json
 from stepfuse.runtime.models.images import ImageAttention, ImageInput, ImageStyle
 from stepfuse.runtime.models.slicing import Slicer, Slices
@@ -130,7 +131,7 @@ class VisionEncoder:
             raise ModelError(f"mlx-vlm can't load {folder}: {str(error)[:300]}") from error
         for unused in ("language_model", "audio_tower", "embed_audio"):
             model.pop(unused, None)
-        pack_layers(model, dtype)
+        pack_layers(model, dtype, Rounding())
         model.set_dtype(dtype)
         self.encoded = self._cached_bytes = 0
         self._model, self._dtype, self._slicer = model, dtype, Slicer(model, patches)

@@ -115,14 +115,17 @@ def test_the_caller_beats_the_preset_which_beats_the_default():
     assert (
         composition("cpu", paged_kv=True).paged_kv
         == composition("cpu", paged_kv={}).paged_kv
-        == Paging()
+        == Paging(direct=True)
     )
+    assert composition("cpu", "no compiler", paged_kv=True).paged_kv == Paging()
+    assert composition("cpu", paged_kv={"direct": False}).paged_kv == Paging()
+    assert composition("cpu", preset="auto", paged_kv={"block_size": 5}).paged_kv.direct
     assert composition("cuda", "odd heads", preset="auto").paged_kv is None
 
 
 def test_auto_on_metal_is_the_portable_paths_and_keeps_the_output():
     auto = composition("metal", preset="auto")
-    assert auto == composition("cpu", preset="auto")
+    assert auto == composition("cpu", preset="auto", paged_kv=False)
     assert (auto.max_rows, auto.mixed_prefill, auto.grammar_jump) == (32, True, True)
     assert (auto.fill, auto.kv, auto.paged_kv) == (False, Composition().kv, None)
 
@@ -130,7 +133,7 @@ def test_auto_on_metal_is_the_portable_paths_and_keeps_the_output():
 @pytest.mark.parametrize(
     ("device", "obstacle", "block_size", "reason"),
     [
-        ("cpu", None, 16, "NVIDIA"),
+        ("cpu", "no compiler", 16, "no compiler"),
         ("metal", None, 16, "NVIDIA"),
         ("cuda", "odd heads", 16, "odd heads"),
         ("cuda", None, 24, "multiple of 16"),

@@ -3,27 +3,41 @@
 import time
 from contextlib import contextmanager
 from itertools import count
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from stepfuse import Config
+from stepfuse.runtime.backends.cpu import blas
+from stepfuse.runtime.backends.cpu.backend import CpuBackend
 from stepfuse.runtime.engine.assembly import open_engine
 from stepfuse.runtime.engine.messages import Close, Draft, Open, Step
 from stepfuse.runtime.sampling.types import Sampling
 
 ON_CUDA = mx.cuda.is_available()
 needs_cuda = pytest.mark.skipif(not ON_CUDA, reason="needs an NVIDIA GPU")
+ON_CPU = blas.library is not None and mx.default_device() == mx.cpu
+needs_cpu = pytest.mark.skipif(not ON_CPU, reason="for Linux CPUs")
+needs_kernels = pytest.mark.skipif(not (ON_CPU or ON_CUDA), reason="it has no kernels of ours")
 
 UNPAGED = {}
-PAGED = {"composition.paged_kv.block_size": 16}
+PORTABLE = {"portable": True}
+"""Unpaged KV without the CPU's attention kernel, as a Mac has it. `driving` takes this key out."""
+PAGED = {"composition.paged_kv.block_size": 16, "composition.paged_kv.direct": False}
 DIRECT = PAGED | {"composition.paged_kv.direct": True}
 LAYOUTS = [
     pytest.param(UNPAGED, id="unpaged"),
+    pytest.param(PORTABLE, id="portable", marks=needs_cpu),
     pytest.param(PAGED, id="paged"),
-    pytest.param(DIRECT, id="direct", marks=needs_cuda),
+    pytest.param(DIRECT, id="direct", marks=needs_kernels),
 ]
+
+
+def portable_attention(on=True):
+    """Engines that open meanwhile read unpaged KV with MLX's operations."""
+    return mock.patch.object(CpuBackend, "direct_on_slabs", not on)
 
 
 def wide(array):
@@ -109,8 +123,12 @@ class Driver:
 @contextmanager
 def driving(folder, settings=None, timed=False):
     """Unless `timed`, a prompt's chunks don't depend on how fast the machine is."""
-    drafter = (settings or {}).get("composition.draft.model")
-    with open_engine(folder, config_for(folder, settings), drafter) as opened:
+    settings = dict(settings or {})
+    drafter, attention = settings.get("composition.draft.model"), settings.pop("portable", False)
+    with (
+        portable_attention(attention),
+        open_engine(folder, config_for(folder, settings), drafter) as opened,
+    ):
         for worker in () if timed else opened[0]._workers:
             worker.scheduler.chunks.size = lambda most, beside_decode: most
         yield Driver(*opened)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stepfuse import Request
 from stepfuse.actors.chat.messages import images_in
-from support.engines import ON_CUDA
+from support.engines import ON_CUDA, portable_attention
 from support.families import tool
 from support.models import write_model
 from support.pairs import SETTINGS, features
@@ -85,10 +85,14 @@ class Matrix:
         if on & {"draft", "adaptive draft"}:
             composition["draft.model"] = self.model(model, blur=0.1)
         settings = {"composition": composition}
+        if "quantize" in on and not ON_CUDA:  # MLX takes minutes to build its products there
+            settings["model.quantize"] = 4
         if model in ("block diffusion", "masked"):
             settings["denoising"] = _DENOISING
         elif ON_CUDA and "paged_kv" in on and "turbo_quant" not in on:
             composition["paged_kv.direct"] = True
+        if on >= {"paged_kv", "portable attention"}:
+            composition["paged_kv.direct"] = False
         if "prefix_cache_dir" in on:
             settings["memory.prefix_cache_dir"] = self._scratch / f"kv {next(self._numbers)}"
         return settings
@@ -109,7 +113,7 @@ class Matrix:
 
     def solo(self, case):
         """One row at a time, with only what may change the output."""
-        kept = {case["kv"], "quantized_kv_start", "fill"}
+        kept = {case["kv"], "quantized_kv_start", "fill", "quantize"}
         kept |= {"grammar_jump"} if case["model"] in ("block diffusion", "masked") else set()
         settings = self.settings(case["model"], features(case) & kept)
         plain = {"composition.max_rows": 1, "memory.prefix_cache": False}
@@ -152,7 +156,8 @@ class Matrix:
         async with self.solo(cases[0]) as solo:
             expected = await self.expected(solo, cases)
             before()
-            results, runtime = await self.together(cases, expected, in_turn)
+            with portable_attention(cases[0]["path"] == "portable attention"):
+                results, runtime = await self.together(cases, expected, in_turn)
             for got, (request, want) in zip(results, expected, strict=True):
                 if cases[0]["kv"] and await _parted_on_a_tie(solo, request, got, want):
                     continue

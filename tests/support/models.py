@@ -49,6 +49,14 @@ _SHAPE = {
     "rope_theta": 10000.0,
     "eos_token_id": EOS,
 }
+_GRANITE = {
+    "hidden_size": 256,
+    "attention_bias": False,
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 1.5,
+}
 CONFIGS = {
     "llama": {"model_type": "llama", "tie_word_embeddings": False},
     "qwen2": {"model_type": "qwen2", "hidden_size": 256, "tie_word_embeddings": False},
@@ -60,6 +68,10 @@ CONFIGS = {
         "sliding_window_pattern": 3,
         "query_pre_attn_scalar": 64,
     },
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "granite": _GRANITE | {"model_type": "granite", "mlp_bias": False},
+    "granite experts": _GRANITE
+    | {"model_type": "granitemoe", "num_local_experts": 8, "num_experts_per_tok": 3},
     "gemma2": {"model_type": "gemma2", "query_pre_attn_scalar": 64},
     "hybrid": {
         "model_type": "qwen3_5",

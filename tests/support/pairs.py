@@ -8,6 +8,7 @@ SETTINGS = {
     "model": ["full attention", "sliding window", "hybrid", "vision", "block diffusion", "masked"],
     "kv": [None, "kv 8", "kv 4", "kv config", "turbo_quant"],
     "draft": [None, "draft", "adaptive draft"],
+    "path": [None, "portable attention", "quantize"],
 } | {
     name: [None, name]
     for name in (

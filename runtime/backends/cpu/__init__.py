@@ -1,1 +1,1 @@
-"""Fast matrix products for MLX's Linux CPU build."""
+"""Fast kernels for MLX's Linux CPU build."""

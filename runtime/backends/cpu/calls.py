@@ -1,6 +1,8 @@
 """Runs a job in C as a step of MLX's graph, by making it look like a matrix product."""
 
-from enum import IntEnum
+import struct
+from collections.abc import Sequence
+from enum import IntEnum, auto
 
 import mlx.core as mx
 import numpy as np
@@ -9,20 +11,70 @@ from stepfuse.runtime.backends.cpu import blas
 
 
 class Job(IntEnum):
-    """As sgemm.c numbers them."""
+    """As kernels/jobs.h numbers them."""
 
-    ROWS = 0
-    ZEROS = -1
-    GROUPED = -2
-    CONVOLVE = -3
-    RECUR = -4
+    PRODUCT = 0
+    LOOK_UP = auto()
+    EXPERTS = auto()
+    ATTEND = auto()
+    LAYERS = auto()
+    ADD_NORM = auto()
+    ACTIVATE = auto()
+    SOFTMAX = auto()
+    CONVOLVE = auto()
+    RECUR = auto()
+    ZEROS = auto()
 
 
-def call(job: Job, sizes: list[int], x: mx.array, tables: list[mx.array], width: int) -> mx.array:
-    """Returns `[len(x), width]` in float32. The job finds the int32 `tables` after its header."""
-    header = blas.header(job).view(np.int32).copy()
-    header[8 : 8 + len(sizes)] = sizes
-    words = mx.concatenate([mx.array(header), *(table.flatten() for table in tables)])
-    # MLX only hands this view's address to cblas_sgemm. Its elements mean nothing.
-    operand = mx.as_strided(words.view(mx.float32), (x.shape[1], width), (1, x.shape[1]))
-    return mx.contiguous(x.astype(mx.float32)) @ operand
+class Tables:
+    """Collects a job's tables, which are arrays of any 32-bit type."""
+
+    def __init__(self, *tables: mx.array) -> None:
+        self.parts: list[mx.array] = []
+        self._size = 0
+        for table in tables:
+            self.add(table)
+
+    def add(self, table: mx.array | None) -> int:
+        """Returns its offset in words, or -1 for none."""
+        if table is None:
+            return -1
+        self.parts.append(table.flatten().view(mx.int32))
+        self._size += table.size
+        return self._size - table.size
+
+
+def words(*values: float) -> bytes:
+    """Integers and floats, as 32-bit members of a C structure."""
+    kinds = "".join("f" if isinstance(value, float) else "i" for value in values)
+    return struct.pack(f"={kinds}", *values)
+
+
+def addresses(*values: int) -> bytes:
+    return struct.pack(f"={len(values)}Q", *values)
+
+
+def address_of(array: mx.array | np.ndarray | None) -> int:
+    """The caller keeps the array for as long as a kernel may read it."""
+    return 0 if array is None else int(np.asarray(array).ctypes.data)
+
+
+def operand(memory: mx.array, shape: Sequence[int], offset: int = 0) -> mx.array:
+    """MLX only hands this view's address to cblas_sgemm. No other operation may read it."""
+    return mx.as_strided(memory, shape, (1, shape[0]), offset)
+
+
+def multiply(x: mx.array, operand: mx.array) -> mx.array:
+    """Every job starts here. `x` must not be a transposed view: MLX passes that on as it lies."""
+    return x @ operand
+
+
+def call(
+    job: Job, arguments: bytes, x: mx.array, width: int, tables: Tables | None = None
+) -> mx.array:
+    """Returns `[len(x), width]` in float32. Each row of `x` has at least two elements."""
+    header = mx.array(
+        np.frombuffer(blas.SIGNATURE + words(job) + arguments.ljust(44, b"\0"), np.int32)
+    )
+    memory = mx.concatenate([header, *(tables.parts if tables else ())]).view(mx.float32)
+    return multiply(mx.contiguous(x.astype(mx.float32)), operand(memory, (x.shape[1], width)))

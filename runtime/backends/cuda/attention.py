@@ -58,7 +58,7 @@ class AttentionMetadata(NamedTuple):
 
 
 class DirectAttentionBackend:
-    in_place = True
+    in_place = pads = True
     tensors: type[PoolTensors] = DeviceSegments
 
     def plan(

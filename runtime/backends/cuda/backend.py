@@ -17,10 +17,10 @@ from stepfuse.runtime.backends.devices import Device
 from stepfuse.runtime.backends.memory import FreeMemory, host_memory
 from stepfuse.runtime.backends.mixers import MixerBackend
 from stepfuse.runtime.backends.portable.activations import Activation
-from stepfuse.runtime.backends.portable.backend import AddNorm, Backend, Product, trim_heap
+from stepfuse.runtime.backends.portable.backend import AddNorm, Backend, trim_heap
 from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights
 from stepfuse.runtime.backends.portable.gated_delta import DeltaSteps, DeltaWeights
-from stepfuse.runtime.backends.portable.linear import Projection, replace_products
+from stepfuse.runtime.backends.portable.linear import Product, Projection, replace_products
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.sampling.sampler import Sampler
 

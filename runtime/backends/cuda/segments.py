@@ -1,11 +1,14 @@
 """Reaches the blocks of a segmented pool on the GPU."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import mlx.core as mx
 import numpy as np
 
 from stepfuse.runtime.backends.cuda.kernels import launch
+from stepfuse.runtime.cache.block_pool import Block
+from stepfuse.runtime.cache.codecs import Parts
 from stepfuse.runtime.cache.segments import SegmentedTensors
 
 
@@ -14,8 +17,40 @@ class DeviceSegments(SegmentedTensors):
     def address_of(memory: mx.array) -> int:
         return cast(int, launch("address", [memory], [((1,), mx.uint64)], (1, 1), 1)[0].item())
 
+    def move(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        self.copy_in(targets, self.copy_out(sources, self._block_bytes))
+
+    def stacked(self, blocks: Sequence[Block], length: int) -> Parts:
+        addresses, layers = self.addresses[[block.index for block in blocks]], len(self.arrays)
+        content = self.copy_out(addresses, self._block_bytes).reshape(len(blocks), layers, -1)
+        heads, parts, first = self.heads, [], 0
+        for dim, dtype in self.spec.layout:
+            end = first + heads * self._width * dim * dtype.size
+            part = content[..., first:end].view(dtype).reshape(len(blocks), layers, heads, -1, dim)
+            part = part.transpose(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
+            parts.append(mx.contiguous(part))
+            first = end
+        return parts
+
+    def write(self, blocks: Sequence[Block], copy: Parts, length: int) -> None:
+        count, layers, parts = len(self.spec.layout), len(self.arrays), []
+        for at in range(count):
+            part = mx.concatenate(copy[at::count])[:, :, :length]
+            part = mx.pad(part, [(0, 0), (0, 0), (0, len(blocks) * self._width - length), (0, 0)])
+            part = part.reshape(layers, self.heads, len(blocks), -1).transpose(2, 0, 1, 3)
+            parts.append(part.flatten(2).view(mx.uint8))
+        content = mx.concatenate(parts, axis=2).flatten(1)
+        self.copy_in(self.addresses[[block.index for block in blocks]], content)
+
+    def copy(self, source: Block, target: Block, length: int) -> None:
+        self.move(self.addresses[[source.index]], self.addresses[[target.index]])
+
+    def zero(self, indices: Sequence[int]) -> None:
+        self.copy_in(self.addresses[list(indices)], mx.zeros((1, self._block_bytes), mx.uint8))
+
     @staticmethod
     def copy_out(addresses: np.ndarray, size: int) -> mx.array:
+        """Returns `[blocks, size]` bytes. It starts at once, since only order makes that safe."""
         inputs, shape = [mx.array(addresses), mx.array([size // 16])], (len(addresses), size)
         (out,) = launch("copy_out", inputs, [(shape, mx.uint8)], _blocks(addresses, size), 256)
         mx.async_eval(out)
@@ -23,6 +58,7 @@ class DeviceSegments(SegmentedTensors):
 
     @staticmethod
     def copy_in(addresses: np.ndarray, content: mx.array) -> None:
+        """`content` has each block's bytes, or one block's for all of them."""
         vectors = content.shape[1] // 16
         inputs = [content, mx.array(addresses), mx.array([vectors, vectors * (len(content) > 1)])]
         blocks = _blocks(addresses, content.shape[1])

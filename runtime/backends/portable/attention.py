@@ -75,7 +75,7 @@ class _Run(NamedTuple):
 
 
 class PortableAttentionBackend:
-    in_place = False
+    in_place = pads = False
 
     def __init__(
         self, device: Device, softmax: Softmax, tensors: type[PoolTensors] = PoolTensors

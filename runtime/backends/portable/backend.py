@@ -1,9 +1,9 @@
 """The backend made of MLX's own operations. Apple Silicon runs it, and the others build on it."""
 
 import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.gemma3_text import clip_residual
@@ -16,6 +16,8 @@ from stepfuse.runtime.backends.portable.activations import Activation, activated
 from stepfuse.runtime.backends.portable.attention import PortableAttentionBackend
 from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights, GatheredExperts
 from stepfuse.runtime.backends.portable.gated_delta import DeltaSteps, DeltaWeights
+from stepfuse.runtime.backends.portable.layers import LayerCall, LayerParts
+from stepfuse.runtime.backends.portable.linear import Product, Projection
 from stepfuse.runtime.backends.portable.mixers import PortableMixerBackend
 from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.sampling.arrays import OnDevice
@@ -33,17 +35,6 @@ With a second weight, the delta is normed first, and the sum kept finite in floa
 """
 
 
-class Product(Protocol):
-    """A backend's own kernel for linear layers that read one input."""
-
-    def __call__(self, x: mx.array) -> mx.array: ...
-
-    def both(self, x: mx.array) -> mx.array:
-        """For a gated product, returns the gate's and the up projection's outputs side by side."""
-
-    def biased(self, x: mx.array, bias: mx.array) -> mx.array: ...
-
-
 class Backend:
     """Supplies products, attention, sampling and memory, so that no other code asks the device."""
 
@@ -52,6 +43,8 @@ class Backend:
     """The freed buffers that MLX may keep for reuse. By default that is nearly all memory."""
     tolerance = 0.1
     """How far two orders of the same float32 forward may differ, as a share of the logits."""
+    direct_on_slabs = False
+    """Its `direct` backend is also the one for unpaged KV."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -68,6 +61,13 @@ class Backend:
         """
         return None
 
+    def embedding(self, layer: Any, dtype: mx.Dtype, tied: Projection | None) -> Projection:
+        """Returns what looks tokens up. `tied` is the output head, if it has the same weights."""
+        if "scales" in layer:
+            layer.set_dtype(dtype)
+        mx.eval(layer)
+        return lambda tokens: layer(tokens).astype(dtype)
+
     def experts(self, weights: ExpertWeights, dtype: mx.Dtype) -> Experts:
         pairs = self.device.tokens_to_sort * len(weights.gate.weight)
         return GatheredExperts(weights, dtype, max(pairs, _FEWEST_SORTED))
@@ -76,9 +76,31 @@ class Backend:
         """Gives a stock model faster products. Returns the layers whose weights then go unused."""
         return []
 
+    def probing(self, model: Any, dtype: mx.Dtype) -> AbstractContextManager[None]:
+        """Meanwhile a stock model runs once, and its products may read its weights as stored."""
+        return nullcontext()
+
     def packed_bytes(self, layer: Any, dtype: mx.Dtype) -> int:
-        """Returns the size of the copy that its products make of a module's weights, if any."""
+        """Returns the size of the packed form that replaces a module's weights, if any."""
         return 0
+
+    def int8_obstacle(self, model: Any, dtype: mx.Dtype) -> str | None:
+        """Says why this model's products can't round their inputs to int8, if they can't."""
+        return f"it is for a CPU, and the device is {self.device.kind}"
+
+    def round_activations(self) -> None:
+        """From now on, products with quantised weights round their inputs to int8."""
+        raise NotImplementedError("there is an int8_obstacle")
+
+    def whole_layer(self, parts: LayerParts) -> Any:
+        """Returns what `run_layers` takes, or None if the layer must run part by part."""
+        return None
+
+    def run_layers(
+        self, calls: Sequence[LayerCall], h: mx.array, x: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        """Takes the residual and its norm through consecutive layers."""
+        raise NotImplementedError("it has no whole layers")
 
     def add_norm(self, width: int) -> AddNorm:
         return _add_norm
@@ -105,7 +127,7 @@ class Backend:
 
     def direct(self) -> "Backend":
         """Returns the backend for `composition.paged_kv.direct`."""
-        raise NotImplementedError("settings allow paged_kv.direct only on CUDA")
+        raise NotImplementedError("settings allow paged_kv.direct only on CUDA and a CPU")
 
     def sampler(self, vector_greedy: bool) -> Sampler:
         return Sampler(self.arrays, vector_greedy)

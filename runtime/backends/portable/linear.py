@@ -1,12 +1,31 @@
 """Joins linear layers' tensors, and gives a stock model's layers another product."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
 
 Projection = Callable[[mx.array], mx.array]
+
+
+class Product(Protocol):
+    """A backend's own kernel for linear layers that read one input."""
+
+    def __call__(self, x: mx.array) -> mx.array: ...
+
+    def both(self, x: mx.array) -> mx.array:
+        """For a gated product, returns the gate's and the up projection's outputs side by side."""
+
+    def biased(self, x: mx.array, bias: mx.array) -> mx.array: ...
+
+
+class Biased(NamedTuple):
+    product: Product
+    bias: mx.array
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.product.biased(x, self.bias)
 
 
 def stacked(layers: list[Any], name: str, dtype: mx.Dtype) -> mx.array:
@@ -25,7 +44,8 @@ def stacked_weights(layers: list[Any], dtype: mx.Dtype) -> list[Any]:
 
 def weight_format(layer: Any) -> tuple[Any, ...]:
     """Layers can be joined if they agree on this."""
-    return (*quantisation(layer).values(), layer.weight.dtype, *sorted(layer))
+    types = [layer[name].dtype for name in ("weight", "scales") if name in layer]
+    return (*quantisation(layer).values(), *types, *sorted(layer))
 
 
 def quantisation(layer: Any) -> dict[str, Any]:
@@ -38,7 +58,7 @@ def _linear(self: Any, x: mx.array) -> mx.array:
     return y + self.bias if "bias" in self else y
 
 
-REPLACEABLE = {
+_REPLACEABLE = {
     stock: type(stock.__name__, (stock,), {method: _linear})
     for method, classes in {
         "__call__": (nn.Linear, nn.QuantizedLinear),
@@ -54,7 +74,7 @@ def replace_products(model: Any, make: Callable[[Any], Projection | None]) -> li
     unused = []
     for module in model.modules():
         linear = not hasattr(module, "as_linear")
-        if type(module) in REPLACEABLE and (linear or tied) and (product := make(module)):
-            module.product, module.__class__ = product, REPLACEABLE[type(module)]
+        if type(module) in _REPLACEABLE and (linear or tied) and (product := make(module)):
+            module.product, module.__class__ = product, _REPLACEABLE[type(module)]
             unused += [module] * linear
     return unused

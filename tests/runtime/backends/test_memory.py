@@ -1,4 +1,4 @@
-"""Each device's free memory and KV budget, from answers that stand in for the system's."""
+"""Each device's free memory, KV budget and threads, from answers that stand in for the system's."""
 
 import resource
 from types import SimpleNamespace
@@ -7,13 +7,15 @@ import mlx.core as mx
 import psutil
 import pytest
 
-from stepfuse.runtime.backends import memory
+from stepfuse.runtime.backends import cgroups
+from stepfuse.runtime.backends.cpu import cores
 from stepfuse.runtime.backends.cpu.backend import CpuBackend
 from stepfuse.runtime.backends.cuda.backend import CudaBackend
 from stepfuse.runtime.backends.devices import DEVICES
 from stepfuse.runtime.backends.portable.backend import Backend
 
 GIB = 2**30
+VERSION_1 = {"own": "4:cpu,cpuacct:/docker/a", "cpu/cpu.cfs_period_us": 100000}
 
 
 @pytest.fixture
@@ -24,8 +26,8 @@ def machine(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=4 * GIB))
     monkeypatch.setattr(resource, "getrlimit", lambda _: (resource.RLIM_INFINITY,) * 2)
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "_CGROUP_ROOT", tmp_path)
 
     def write(files):
         for name, content in files.items():
@@ -102,3 +104,28 @@ def test_cuda_goes_by_the_gpus_free_memory(machine, monkeypatch, total, free):
     )
     monkeypatch.setattr(mx, "get_cache_memory", lambda: GIB)
     assert CudaBackend(DEVICES["cuda"]).free_memory().size == free * GIB
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "cpu_affinity"), reason="for Linux CPUs")
+@pytest.mark.parametrize(
+    ("files", "asked", "threads"),
+    [
+        ({}, "", 5),
+        ({"own": "0::/", "cpu.max": "max 100000"}, "", 5),
+        ({"own": "0::/", "cpu.max": "150000 100000"}, "", 2),
+        ({"own": "0::/a/b", "a/cpu.max": "5000 100000", "a/b/cpu.max": "400000 100000"}, "", 1),
+        (VERSION_1 | {"cpu/cpu.cfs_quota_us": 300000}, "", 3),
+        (VERSION_1 | {"cpu/cpu.cfs_quota_us": -1}, "", 5),
+        ({"own": "0::/", "cpu.max": "150000 100000"}, "7", 7),
+    ],
+)
+def test_threads_follow_the_allowed_cores_and_the_quota(
+    machine, monkeypatch, tmp_path, files, asked, threads
+):
+    """It may run on both hardware threads of three cores, and on one each of two more."""
+    siblings = "cpu{}/topology/thread_siblings_list"
+    machine(files | {siblings.format(cpu): f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)})
+    monkeypatch.setattr(cores, "_CPUS", tmp_path)
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: [0, 1, 2, 3, 8, 9, 10, 12])
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert cores.thread_count() == threads

@@ -9,7 +9,7 @@ import pytest
 from stepfuse import ConfigError
 from stepfuse.runtime.cache.codecs import Turbo
 from stepfuse.runtime.engine.messages import Failure
-from support.engines import DIRECT, LAYOUTS, ON_CUDA, PAGED, driving
+from support.engines import DIRECT, LAYOUTS, ON_CUDA, PAGED, driving, needs_cuda
 from support.models import stock_logprobs, tokens_for
 
 PROMPT = tokens_for(0, 90)
@@ -172,7 +172,7 @@ def test_a_wrong_kv_config_is_named(configured, text, complaint):
         (kv(turbo_quant="k8v3"), "not a power of two"),
         (kv(turbo_quant="k3v3"), "it is written as k8v3"),
         (kv(turbo_quant="k8v3", override=8), "can't be combined"),
-        (kv(turbo_quant="k8v3") | DIRECT, "direct can't be true"),
+        pytest.param(kv(turbo_quant="k8v3") | DIRECT, "direct can't be true", marks=needs_cuda),
         (kv(quantized_kv_start=5), "quantized_kv_start needs"),
     ],
     ids=str,

@@ -5,7 +5,7 @@ import pytest
 
 from stepfuse import ConfigError
 from stepfuse.runtime.cache.tensors import PoolTensors
-from support.engines import LAYOUTS, ON_CUDA, PAGED, active_memory, driving
+from support.engines import LAYOUTS, ON_CUDA, PAGED, PORTABLE, active_memory, driving
 from support.models import stock_greedy, tokens_for
 
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 4  # layers, keys and values, heads, dimensions, float32
@@ -179,7 +179,7 @@ def test_rows_that_start_together_grow_their_slab_once(tiny, monkeypatch):
         sizes.append(blocks)
         resize(pool, keep, blocks, width)
 
-    with driving(tiny()) as driver:
+    with driving(tiny(), PORTABLE) as driver:
         monkeypatch.setattr(PoolTensors, "resize", noted)
         for seed in range(8):
             driver.start(tokens_for(seed, 12))

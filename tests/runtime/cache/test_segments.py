@@ -5,7 +5,7 @@ import random
 import mlx.core as mx
 import pytest
 
-from stepfuse.runtime.backends.cpu.mixers import HostSegments
+from stepfuse.runtime.backends.cpu.tensors import HostSegments
 from stepfuse.runtime.backends.cuda.segments import DeviceSegments
 from stepfuse.runtime.cache import segments
 from stepfuse.runtime.cache.block_pool import BlockPool, Budget

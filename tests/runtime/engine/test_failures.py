@@ -11,7 +11,7 @@ from stepfuse.runtime.engine.loop import EngineLoop
 from stepfuse.runtime.engine.messages import Close, Failure, Outcome
 from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.models.packed import PackedForward
-from support.engines import LAYOUTS, PAGED, driving
+from support.engines import LAYOUTS, PAGED, PORTABLE, driving
 from support.models import stock_greedy, tokens_for
 
 POISON = 1
@@ -21,9 +21,8 @@ PROMPT, EARLIER = ([t for t in tokens_for(at, 60) if t != POISON] for at in (0, 
 def poison(driver):
     """Gives one token a NaN embedding, as an overflow would, so its row's KV is NaN too."""
     network = driver.engine.target.runner.forward._network
-    owner = network if hasattr(network, "_embedding") else network._model.model
-    embedding = owner._embedding if owner is network else owner.embed_tokens
-    embedding.weight = embedding.weight.at[POISON].add(mx.nan)
+    look_up = network._embedding
+    network._embedding = lambda ids: mx.where((ids == POISON)[:, None], mx.nan, look_up(ids))
 
 
 @pytest.mark.parametrize("ahead", [False, True])
@@ -73,9 +72,10 @@ def test_nan_fails_its_row_and_keeps_all_other_kv(tiny, kind, layout):
         assert (driver.generate(EARLIER, 3), driver.last.cached) == (earlier, len(EARLIER) - 1)
 
 
-def test_nan_that_a_cancelled_row_left_behind_fails_nobody(tiny):
+@pytest.mark.parametrize("layout", [{}, PORTABLE], ids=["unpaged", "portable"])
+def test_nan_that_a_cancelled_row_left_behind_fails_nobody(tiny, layout):
     folder = tiny(tie_word_embeddings=False)
-    with driving(folder, {"memory.prefix_cache": False}) as driver:
+    with driving(folder, layout | {"memory.prefix_cache": False}) as driver:
         poison(driver)
         driver.ask(driver.open(len(PROMPT)), PROMPT)  # it keeps the slab alive
         bad = driver.start([5, 6, 7, POISON, 8, 9])

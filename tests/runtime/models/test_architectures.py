@@ -7,7 +7,7 @@ from stepfuse.runtime.cache import own
 from stepfuse.runtime.engine import probe
 from stepfuse.runtime.models import loading, rotary
 from support import architectures
-from support.engines import driving
+from support.engines import PORTABLE, driving
 from support.models import VOCABULARY, stock_greedy, tokens_for
 
 PROMPT = tokens_for(0, 40)
@@ -29,7 +29,7 @@ def test_batched_logprobs_equal_the_stock_models(tmp_path, name, served):
 
 def test_a_model_that_fails_the_probe_keeps_its_own_caches(tiny, monkeypatch, caplog):
     monkeypatch.setattr(rotary.Rotation, "__call__", lambda self, heads, norm: heads)
-    with driving(tiny()) as driver:
+    with driving(tiny(), PORTABLE) as driver:
         assert not driver.info.packed
         (warning,) = (each.getMessage() for each in caplog.records if each.levelname == "WARNING")
         assert "own caches, since packed, its logits differ" in warning

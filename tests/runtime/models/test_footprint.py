@@ -11,12 +11,13 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 
 from stepfuse import ModelError
+from stepfuse.runtime.backends.cpu import blas
 from stepfuse.runtime.backends.memory import FreeMemory
 from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.models import footprint, fused, reading
 from stepfuse.runtime.models.loading import Model
 from stepfuse.runtime.models.stored import StoredModel
-from support.engines import ON_CUDA, driving
+from support.engines import ON_CPU, ON_CUDA, PORTABLE, driving
 from support.sight import write_qwen
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 2048}
@@ -64,7 +65,8 @@ def test_a_huge_model_is_refused_with_both_sizes(tiny, tmp_path, reads):
     assert reads == []
 
 
-def test_the_cast_counts(tiny, leave_free):
+def test_the_cast_counts(tiny, leave_free, monkeypatch):
+    monkeypatch.setattr(blas, "library", None)  # the CPU's kernels need no cast
     folder = tiny(stored="float16", **WIDE)
     leave_free(*[int(1.5 * file_size(folder))] * 2)
     with pytest.raises(ModelError, match=r"as stored.*float32.*buy more"), driving(folder):
@@ -119,7 +121,7 @@ def test_a_model_that_fails_the_probe_is_freed_and_weighed_again(tiny, leave_fre
         return FreeMemory(next(room), "the box", "buy more")
 
     monkeypatch.setattr(type(current_backend()), "free_memory", free_memory)
-    with pytest.raises(ModelError, match="doesn't fit"), driving(folder):
+    with pytest.raises(ModelError, match="doesn't fit"), driving(folder, PORTABLE):
         pass
     assert held[1] - held[0] < file_size(folder) / 10
 
@@ -133,6 +135,8 @@ def test_a_model_that_fails_the_probe_is_freed_and_weighed_again(tiny, leave_fre
         ("qwen3", "bfloat16", {"stored": "bfloat16"}),
         ("llama", "bfloat16", {}),
         ("gemma2", "float32", {"stored": "bfloat16"}),
+        ("gemma2", "float32", {"stored": "float16", "bits": 4}),
+        ("granite experts", "float32", {"stored": "bfloat16"}),
         ("gemma2", "bfloat16", {"stored": "bfloat16", "bits": 4}),
     ],
     ids=str,
@@ -149,3 +153,5 @@ def test_the_estimate_is_what_the_loaded_model_takes(tiny, kind, dtype, form):
     gc.collect()
     mx.synchronize()
     assert mx.get_active_memory() - before == pytest.approx(estimate.loaded, rel=0.1), network
+    if ON_CPU and dtype == "float32":
+        assert estimate.loaded < 1.05 * file_size(folder), "no weight is widened, or held twice"

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from support.engines import LAYOUTS, ON_CUDA, driving
+from stepfuse.runtime.models.fused import FusedNetwork
+from support.engines import LAYOUTS, ON_CUDA, PORTABLE, driving
 from support.models import stock_greedy, stock_logprobs, tokens_for
 
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
@@ -35,6 +36,14 @@ def test_logprobs_equal_the_stock_models_across_chunks_and_windows(tiny, kind, l
     with driving(tiny(kind), layout) as driver:
         assert_matches_stock(driver, tiny(kind), tokens_for(0, 3), steps=20)
         assert_matches_stock(driver, tiny(kind), tokens_for(1, 765), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("layout", [PORTABLE, LAYOUTS[-1]], ids=["portable", "direct"])
+@pytest.mark.parametrize("kind", ["smollm3", "granite", "granite experts"])
+def test_the_fused_decoders_other_families(tiny, kind, layout):
+    with driving(tiny(kind), layout) as driver:
+        assert isinstance(driver.engine.target.runner.forward._network, FusedNetwork)
+        assert_matches_stock(driver, tiny(kind), tokens_for(2, 70))
 
 
 @pytest.mark.skipif(ON_CUDA, reason="each variant costs a GPU many seconds of compiling")

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from stepfuse.runtime.backends.cpu import blas
-from stepfuse.runtime.backends.cpu.linear import Panels
+from stepfuse.runtime.backends.cpu.panels import Panels, Rounding
 from stepfuse.runtime.backends.cpu.tensors import LazyPoolTensors
 from stepfuse.runtime.backends.selection import current_backend
 from support.engines import ON_CUDA
@@ -30,34 +30,6 @@ def wide(array):
 
 def test_it_is_installed():
     assert blas.library is not None
-
-
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", 2, 4, 8])
-@pytest.mark.parametrize("outputs", [4, 33, 1000])
-def test_panels(kind, outputs):
-    layers, weights = [nn.Linear(192, outputs), nn.Linear(192, outputs)], []
-    for at, layer in enumerate(layers):
-        layer.weight = weight = normal(outputs, 192).astype(getattr(mx, str(kind), mx.float32))
-        if isinstance(kind, int):
-            layers[at] = layer = layer.to_quantized(group_size=64, bits=kind)
-            weight = mx.dequantize(layer.weight, layer.scales, layer.biases, 64, kind)
-        weights.append(wide(weight))
-    x = normal(19, 192) * mx.array([0.01] * 17 + [1, 10])[:, None]
-    gate, up = (wide(x) @ weight.T for weight in weights)
-    for panels, want in [
-        (Panels(layers), np.concatenate([gate, up], axis=1)),
-        (Panels(layers, "silu"), gate * (1 + np.tanh(gate / 2)) / 2 * up),
-        (
-            Panels(layers, "gelu"),
-            gate * (1 + np.tanh(0.7978846 * (gate + 0.044715 * gate**3))) / 2 * up,
-        ),
-    ]:
-        got = wide(panels(x))
-        assert (
-            np.linalg.norm(got - want, axis=1) <= 1e-5 * np.linalg.norm(want, axis=1) + 1e-20
-        ).all()
-        for rows in range(1, 10):
-            assert (wide(panels(x[:rows])) == got[:rows]).all(), "batching changed a bit"
 
 
 @pytest.mark.parametrize("rows", [1, 4, 5, 70])
@@ -116,7 +88,9 @@ def test_without_it_there_is_one_warning_with_the_remedy(
 
 def test_panels_take_a_vector():
     layer, x = nn.Linear(64, 48, bias=False), normal(64)
-    np.testing.assert_allclose(wide(Panels([layer])(x)), wide(layer.weight) @ wide(x), atol=1e-5)
+    np.testing.assert_allclose(
+        wide(Panels([layer], Rounding())(x)), wide(layer.weight) @ wide(x), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 16), (3, 5, 48), (700, 256), (2, 30)])

@@ -1,4 +1,4 @@
-// Convolutions and recurrences over packed tokens. sgemm.c includes this, and A has the tokens.
+// Convolutions and recurrences over packed tokens, which A has.
 //
 // A table of rows follows the header. runtime/cache/spec.py has the layout of a row's slot.
 
@@ -12,10 +12,10 @@ typedef struct {
 
 typedef struct { int32_t rows, layer, taps, ring, biased, silu; } Convolution;
 
-static void convolve_channels(const Product *p, int from, int to) {
-  const Header *header = (const Header *)p->b;
-  const Convolution c = *(const Convolution *)header->sizes;
-  const Row *table = (const Row *)(header + 1);
+static void convolve_channels(const void *context, long from, long to) {
+  const Call *p = context;
+  const Convolution c = *(const Convolution *)arguments_of(p);
+  const Row *table = (const Row *)tables_of(p);
   const float *weights = (const float *)(table + c.rows);
   long channels = p->n, count = to - from;
   for (const Row *row = table; row < table + c.rows; row++) {
@@ -31,10 +31,7 @@ static void convolve_channels(const Product *p, int from, int to) {
         for (long i = 0; i < count; i++) out[i] += in[i] * weights[tap * channels + from + i];
       }
       for (long i = 0; c.silu && i < count; i += LANES) {
-        floats some = {};
-        memcpy(&some, out + i, MIN(LANES, count - i) * sizeof(float));
-        some = silu(some);
-        memcpy(out + i, &some, MIN(LANES, count - i) * sizeof(float));
+        store_some(out + i, silu(load_some(out + i, count - i)), count - i);
       }
     }
     for (long at = row->size - MIN(row->size, c.ring); at < row->size; at++) {
@@ -43,11 +40,13 @@ static void convolve_channels(const Product *p, int from, int to) {
   }
 }
 
+static void convolve_job(const Call *p) { parallel(convolve_channels, p, p->n, 8 * WIDTH, 4 * (p->m + 4)); }
+
 // ---- Recurrences. A token has q, and then the four inputs that are logged: k, v, decay and beta.
 
 typedef struct { int32_t rows, layer, heads, key_heads, key_dim, log, delta, channel_decay; } Recurrence;
 
-enum { INPUTS = 4, BLOCK = 8 };  // BLOCK lines of a state go through a row's tokens together
+enum { INPUTS = 4, LINES = 8 };  // LINES lines of a state go through a row's tokens together
 
 typedef struct {
   long size[INPUTS], in_token[INPUTS], in_slot[INPUTS], layer;
@@ -83,17 +82,17 @@ INLINE float step_line(const Recurrence *r, float *restrict s, const float *q, c
 }
 
 // Each element of the output belongs to one line of one head's state.
-static void recur_lines(const Product *p, int from, int to) {
-  const Header *header = (const Header *)p->b;
-  const Recurrence r = *(const Recurrence *)header->sizes;
+static void recur_lines(const void *context, long from, long to) {
+  const Call *p = context;
+  const Recurrence r = *(const Recurrence *)arguments_of(p);
   const Places at = places_of(&r, p->n);
-  const Row *table = (const Row *)(header + 1);
+  const Row *table = (const Row *)tables_of(p);
   int value_dim = p->n / r.heads, sharing = r.heads / r.key_heads;
-  float lines[BLOCK][r.key_dim];
+  float lines[LINES][r.key_dim];
   for (const Row *row = table; row < table + r.rows; row++) {
     float *state = row->slot + r.layer * at.layer;
     for (long first = from, count; first < to; first += count) {
-      count = MIN(MIN(BLOCK, to - first), value_dim - first % value_dim);
+      count = MIN(MIN(LINES, to - first), value_dim - first % value_dim);
       long head = first / value_dim, key = head / sharing * r.key_dim;
       size_t bytes = count * sizeof lines[0];
       if (row->start > row->logged) memcpy(lines, state + first * r.key_dim, bytes);
@@ -115,11 +114,10 @@ static void recur_lines(const Product *p, int from, int to) {
   }
 }
 
-static void log_uncommitted(const Product *p) {
-  const Header *header = (const Header *)p->b;
-  const Recurrence r = *(const Recurrence *)header->sizes;
+static void log_uncommitted(const Call *p) {
+  const Recurrence r = *(const Recurrence *)arguments_of(p);
   const Places at = places_of(&r, p->n);
-  const Row *table = (const Row *)(header + 1);
+  const Row *table = (const Row *)tables_of(p);
   for (const Row *row = table; row < table + r.rows; row++) {
     long own = row->committed - MIN(row->committed, row->logged);
     for (long place = row->log_start + row->logged; own < row->size; own++, place++) {
@@ -129,4 +127,9 @@ static void log_uncommitted(const Product *p) {
       }
     }
   }
+}
+
+static void recur_job(const Call *p) {
+  parallel(recur_lines, p, p->n, WIDTH, 2.0 * (p->m + 4) * ((const Recurrence *)arguments_of(p))->key_dim);
+  log_uncommitted(p);
 }
