@@ -124,6 +124,7 @@ def _assemble(
             no_images, encoder = no_images or why, None
         loaded.append(placement.unpacked(each, backend))
     mx.clear_cache()
+    backend.give_back_memory()
     if rounds:  # only now, since the probes compare with float products
         backend.round_activations()
     changes = _changes(chosen.quantize, rounds)

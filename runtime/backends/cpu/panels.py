@@ -42,14 +42,18 @@ class Panels:
     """
 
     def __init__(
-        self, layers: list[Any], rounding: Rounding, activation: Activation | None = None
+        self,
+        layers: list[Any],
+        rounding: Rounding,
+        activation: Activation | None = None,
+        memory: mx.array | None = None,
     ) -> None:
+        """`memory` is from `panel_memory`, if these panels aren't to have their own."""
         assert blas.library is not None
         counts = [layer.weight.shape[-2] for layer in layers]
         self.outputs, self._rounds = sum(counts) // (2 if activation else 1), rounding.flag
         header = _header(layers[0], self.outputs, activation, self._rounds)
-        # Two dimensions, because an MLX dimension is 32 bits. The extra row is room to align in.
-        memory = lazy_zeros((-(-_packed_bytes(header) // 256) + 1, 64), mx.float32)
+        memory = panel_memory(_packed_bytes(header)) if memory is None else memory
         offset = -address_of(memory) % _LINE
         self.address = address_of(memory) + offset
         ctypes.memmove(self.address, header, len(header))
@@ -92,6 +96,11 @@ def can_pack(layer: Any, dtype: mx.Dtype) -> bool:
     return layer.weight.dtype in _TYPES and layer.weight.shape[-1] * layer.weight.itemsize % 4 == 0
 
 
+def panel_memory(size: int) -> mx.array:
+    """It has two dimensions, because an MLX dimension is 32 bits, and a spare row to align in."""
+    return lazy_zeros((-(-size // 256) + 1, 64), mx.float32)
+
+
 def panel_bytes(layer: Any) -> int:
     """For a layer that `can_pack`."""
     return _packed_bytes(_header(layer, layer.weight.shape[-2], None, None))
@@ -130,4 +139,6 @@ def _tensors(layer: Any) -> list[mx.array]:
 
 
 def _bytes_of(tensor: mx.array) -> np.ndarray:
-    return np.ascontiguousarray(tensor.view(mx.uint16) if tensor.itemsize == 2 else tensor)
+    """NumPy has no bfloat16."""
+    view = memoryview(tensor)
+    return np.frombuffer(view if view.c_contiguous else mx.contiguous(tensor), np.uint8)

@@ -11,7 +11,13 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from stepfuse.runtime.backends.cpu.calls import addresses
 from stepfuse.runtime.backends.cpu.experts import grouped
-from stepfuse.runtime.backends.cpu.panels import Panels, Rounding, can_pack
+from stepfuse.runtime.backends.cpu.panels import (
+    Panels,
+    Rounding,
+    can_pack,
+    panel_bytes,
+    panel_memory,
+)
 
 
 def _linear(layer: Any, x: mx.array) -> mx.array:
@@ -77,8 +83,10 @@ def packing_briefly(model: Any, dtype: mx.Dtype) -> Iterator[None]:
     MLX's own products would take a float32 copy of plain weights, and minutes with quantised ones.
     """
     layers = {id(m): (m, copy(m)) for m in model.modules() if is_packable(m, dtype)}
+    memory = panel_memory(max((panel_bytes(layer) for layer, _ in layers.values()), default=0))
     for layer, stored in layers.values():
-        layer.with_panels, layer.__class__ = _discarding(stored), _REPLACEMENTS[type(stored)]
+        layer.with_panels = _discarding(stored, memory)
+        layer.__class__ = _REPLACEMENTS[type(stored)]
     try:
         yield
     finally:
@@ -90,9 +98,9 @@ def _keeping(panels: Panels) -> Callable[[Use], mx.array]:
     return lambda use: use(panels)
 
 
-def _discarding(stored: Any) -> Callable[[Use], mx.array]:
+def _discarding(stored: Any, memory: mx.array) -> Callable[[Use], mx.array]:
     def with_panels(use: Use) -> mx.array:
-        panels = Panels([stored], Rounding())
+        panels = Panels([stored], Rounding(), memory=memory)
         mx.eval(out := use(panels))
         return out
 

@@ -88,7 +88,7 @@ INLINE floats weights_at(const words *pair, int vector, int nth, int format) {
   return SUBNORMAL_CODES ? (floats)codes_at(word, nth, format) : to_floats(codes_at(word, nth, format));
 }
 
-// ---- Packing. One layer at a time fills its outputs, in memory that starts out zeroed.
+// ---- Packing. One layer at a time fills its outputs. A last panel's spare lanes are never stored.
 
 typedef struct {
   Weights *packed;
