@@ -8,4 +8,5 @@ from stepfuse.runtime.backends.portable.backend import Backend
 
 def current_backend() -> Backend:
     device = startup.start()
-    return {"cpu": CpuBackend, "cuda": CudaBackend, "metal": Backend}[device.kind](device)
+    kinds: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend, "metal": Backend}
+    return kinds[device.kind](device)

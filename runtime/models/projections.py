@@ -35,7 +35,9 @@ class Projector(NamedTuple):
         if "bias" not in layers[0]:
             return product
         bias = stacked(layers, "bias", self.dtype)
-        return Biased(native, bias) if native else lambda x: product(x) + bias
+        if native:
+            return Biased(native, bias)
+        return lambda x: product(x) + bias
 
     def gated(self, gate: Any, up: Any, activation: Activation) -> tuple[Projection, Projection]:
         """The activation of the two layers' outputs, and those outputs side by side."""

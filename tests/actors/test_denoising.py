@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stepfuse import ConfigError, Delta, Request, RequestError
 from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.models.stored import StoredModel
-from support.engines import PAGED
+from support.engines import PAGED, needs_cuda
 from support.families import tool
 from support.models import MASK, tokens_for
 from support.serving import assert_same, opened, until
@@ -277,7 +277,7 @@ async def test_what_the_method_has_no_use_for_is_refused(tiny, kind, field, valu
         ("llada", "composition.echo", True),
         ("llada", "composition.grammar_proposals", True),
         ("llada", "composition.compiled_decode", True),
-        ("llada", "composition.paged_kv.direct", True),
+        pytest.param("llada", "composition.paged_kv.direct", True, marks=needs_cuda),
         ("modernbert", "composition.kv.override", 8),
         ("llama", "denoising.threshold", 0.5),
     ],

@@ -35,6 +35,10 @@ LAYOUTS = [
 ]
 
 
+def is_paged(layout):
+    return "composition.paged_kv.block_size" in layout
+
+
 def portable_attention(on=True):
     """Engines that open meanwhile read unpaged KV with MLX's operations."""
     return mock.patch.object(CpuBackend, "direct_on_slabs", not on)

@@ -26,7 +26,7 @@ def whole_layer(parts: LayerParts) -> np.ndarray | None:
         routing = words(0, False)
     elif isinstance(feed.experts, PanelExperts) and not feed.experts.own_activation:
         linear += [_linear(feed.router), *feed.experts.layers]
-        routing = words(feed.count, feed.normalised)
+        routing = words(feed.top_k, feed.normalised)
     else:
         return None
     if not all(linear):
@@ -41,7 +41,9 @@ def whole_layer(parts: LayerParts) -> np.ndarray | None:
 
 def _linear(projection: Projection) -> bytes:
     """Empty if the kernels can't run it."""
-    product, bias = projection if isinstance(projection, Biased) else (projection, None)
+    product, bias = projection, None
+    if isinstance(projection, Biased):
+        product, bias = projection.product, projection.bias
     return addresses(product.address, address_of(bias)) if isinstance(product, Panels) else b""
 
 

@@ -138,7 +138,7 @@ def _tensors(layer: Any) -> list[mx.array]:
     return [layer.weight, scales, scales * -12]
 
 
-def _bytes_of(tensor: mx.array) -> np.ndarray:
+def _bytes_of(tensor: Any) -> np.ndarray:
     """NumPy has no bfloat16."""
-    view = memoryview(tensor)
-    return np.frombuffer(view if view.c_contiguous else mx.contiguous(tensor), np.uint8)
+    tensor = tensor if memoryview(tensor).c_contiguous else mx.contiguous(tensor)
+    return np.frombuffer(tensor, np.uint8)

@@ -25,7 +25,7 @@ class DenseParts(NamedTuple):
 class RoutedParts(NamedTuple):
     router: Projection
     experts: Experts
-    count: int
+    top_k: int
     normalised: bool
 
 

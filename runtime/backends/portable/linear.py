@@ -1,7 +1,8 @@
 """Joins linear layers' tensors, and gives a stock model's layers another product."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -20,7 +21,8 @@ class Product(Protocol):
     def biased(self, x: mx.array, bias: mx.array) -> mx.array: ...
 
 
-class Biased(NamedTuple):
+@dataclass(frozen=True)
+class Biased:
     product: Product
     bias: mx.array
 

@@ -10,7 +10,7 @@ import pytest
 
 from stepfuse import ConfigError
 from stepfuse.runtime.cache import disk
-from support.engines import LAYOUTS, PAGED, driving
+from support.engines import LAYOUTS, PAGED, driving, is_paged
 from support.models import stock_greedy, tokens_for
 
 PROMPT = tokens_for(0, 400)
@@ -31,7 +31,7 @@ def test_a_prefix_survives_a_restart_and_a_change_of_layout(tiny, tmp_path, kind
     want, cached = run(tiny(kind), tmp_path, **scheme, **layout)
     assert cached == 0
     assert run(tiny(kind), tmp_path, **scheme, **layout) == (want, 399)
-    assert run(tiny(kind), tmp_path, **scheme, **({} if layout else PAGED))[1] == 399
+    assert run(tiny(kind), tmp_path, **scheme, **({} if is_paged(layout) else PAGED))[1] == 399
     branch = PROMPT[:390] + tokens_for(1, 9)
     assert run(tiny(kind), tmp_path, branch, **scheme, **layout) == (
         run(tiny(kind), tmp_path / "empty", branch, **scheme, **layout)[0],

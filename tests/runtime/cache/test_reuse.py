@@ -5,7 +5,7 @@ import pytest
 
 from stepfuse import ConfigError
 from stepfuse.runtime.cache.tensors import PoolTensors
-from support.engines import LAYOUTS, ON_CUDA, PAGED, PORTABLE, active_memory, driving
+from support.engines import LAYOUTS, ON_CUDA, PAGED, PORTABLE, active_memory, driving, is_paged
 from support.models import stock_greedy, tokens_for
 
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 4  # layers, keys and values, heads, dimensions, float32
@@ -94,7 +94,9 @@ def test_windows_fall_back_to_the_last_snapshot_before_the_match(tiny, layout):
 @by_layout
 def test_the_least_recently_used_prefix_goes_first(tiny, layout):
     first, second, third = (tokens_for(seed, 250) for seed in range(3))
-    budget = (3 if not layout else 2.2) * 256 * TOKEN_BYTES  # unpaged, a running row is a copy
+    budget = (
+        (2.2 if is_paged(layout) else 3) * 256 * TOKEN_BYTES
+    )  # unpaged, a running row is a copy
     with driving(tiny(), layout | {"memory.kv_budget": int(budget)}) as driver:
         cached = []
         for prompt in (first, second, first, third, first, second):
@@ -109,9 +111,8 @@ def test_preempted_rows_continue_unchanged_and_nothing_starves(tiny, kind, layou
     prompts = [tokens_for(seed, size) for seed, size in enumerate((230, 240, 500, 20, 250))]
     with driving(tiny(kind), layout) as driver:
         want = [driver.generate(prompt, 60, temperature=1.0) for prompt in prompts]
-    budget = (520 if layout and kind == "llama" else 770) * TOKEN_BYTES + 64 * TOKEN_BYTES * bool(
-        layout
-    )
+    paged = is_paged(layout)
+    budget = ((520 if paged and kind == "llama" else 770) + 64 * paged) * TOKEN_BYTES
     with driving(tiny(kind), layout | {"memory.kv_budget": budget}) as driver:
         got = {driver.start(prompt, ahead=True, temperature=1.0): [] for prompt in prompts}
         for _ in range(400):
@@ -122,7 +123,7 @@ def test_preempted_rows_continue_unchanged_and_nothing_starves(tiny, kind, layou
                 else:
                     driver.close(row)
         assert list(got.values()) == want
-        if layout or not ON_CUDA:  # a GPU keeps these rows in one slab, where they take turns
+        if paged or not ON_CUDA:  # a GPU keeps these rows in one slab, where they take turns
             assert driver.stats.preemptions > 0
 
 

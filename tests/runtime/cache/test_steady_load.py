@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from stepfuse.runtime.cache.tensors import PoolTensors
-from support.engines import PAGED, driving
+from support.engines import DIRECT, ON_CPU, PAGED, driving
 from support.models import tokens_for
 
 
@@ -30,20 +29,20 @@ def serve(driver, draw, requests, drafts):
 
 @pytest.mark.parametrize("budget", [5000 * 2048, 2**30], ids=["full", "ample"])
 @pytest.mark.parametrize("pools", ["pages and a window", "slabs and a window", "a drafter's"])
-def test_a_steady_load_copies_nothing(tiny, monkeypatch, pools, budget):
+def test_a_steady_load_copies_nothing(tiny, pools, budget):
     drafts = pools == "a drafter's"
     settings = {"memory.kv_budget": budget, "memory.prefix_cache": budget < 2**30}
-    settings |= {} if pools.startswith("slabs") else PAGED
+    settings |= {} if pools.startswith("slabs") else DIRECT if ON_CPU else PAGED
     settings |= {"composition.draft.model": tiny()} if drafts else {}
-    resize, resizes, draw = PoolTensors.resize, [], random.Random(0)
+    draw = random.Random(0)
     with driving(tiny("llama" if drafts else "gemma3"), settings) as driver:
         driver.ask(driver.open(1), [5])  # so that the server is never empty
         serve(driver, draw, 80, drafts)
-        monkeypatch.setattr(PoolTensors, "resize", lambda *given: resizes.append(resize(*given)))
+        before = driver.engine.memory.budget.resizes
         serve(driver, draw, 80, drafts)
         assert not driver.stats.preemptions
         assert driver.stats.cached_prefixes > 3 or budget == 2**30
-        assert len(resizes) <= 1
+        assert driver.engine.memory.budget.resizes - before <= 1
 
 
 def test_spare_memory_goes_back_once_it_has_not_been_needed_for_a_while(tiny, monkeypatch):

@@ -101,7 +101,20 @@ INLINE void unpack_eight(const uint8_t *from, int bits, eight_ints *codes) {
   *codes = (eight_ints)(all >> places & ((1 << bits) - 1));
 }
 
+// `first` has the first 16 of the levels.
+INLINE void look_up_levels(const float *levels, const eight_floats first[2], int bits,
+                           const eight_ints *codes, eight_floats *values) {
+#ifdef X86
+  __m256 low = _mm256_permutevar8x32_ps(first[0], (__m256i)*codes);
+  __m256 high = _mm256_permutevar8x32_ps(first[1], (__m256i)*codes);
+  if (bits <= 4) return (void)(*values = bits < 4 ? low : _mm256_blendv_ps(low, high, (__m256)(*codes << 28)));
+#endif
+  UNROLLED for (int at = 0; at < 8; at++) (*values)[at] = levels[(*codes)[at]];
+}
+
 INLINE void decode_bits(Codec c, Encoded from, long count, float *to, long stride, int bits) {
+  eight_floats levels[2] = {};
+  if (c.levels) memcpy(levels, c.levels, MIN(sizeof levels, sizeof(float) << bits));
   for (; count--; to += stride) {
     for (int first = 0; first < c.dim; first += c.group) {
       float scale = *from.scales++, bias = c.levels ? 0 : *from.biases++;
@@ -109,7 +122,7 @@ INLINE void decode_bits(Codec c, Encoded from, long count, float *to, long strid
         eight_ints codes;
         unpack_eight(from.codes, bits, &codes);
         eight_floats values = __builtin_convertvector(codes, eight_floats);
-        if (c.levels) UNROLLED for (int at = 0; at < 8; at++) values[at] = c.levels[codes[at]];
+        if (c.levels) look_up_levels(c.levels, levels, bits, &codes, &values);
         *(eight_floats *)(to + i) = values * scale + bias;
       }
     }

@@ -64,7 +64,7 @@ enum { SUBNORMAL_CODES = 1 };
 #else
 enum { SUBNORMAL_CODES = 0 };
 #endif
-static const float INPUT_FACTOR = SUBNORMAL_CODES ? 0x1p100f : 1, SUM_FACTOR = SUBNORMAL_CODES ? 0x1p49f : 1;
+static const float INPUT_FACTOR = SUBNORMAL_CODES ? 0x1p90f : 1, SUM_FACTOR = SUBNORMAL_CODES ? 0x1p59f : 1;
 
 // Most codes are left at their own bit of the word, which saves a shift. Inputs are scaled down to match.
 INLINE int code_place(int nth, int format) {

@@ -211,6 +211,7 @@ SPECS = {
         for codec in (
             Codec(Affine(4, 64), Affine(6, 32)),
             Codec(Affine(5, 32), Turbo(3)),
+            Codec(Affine(8, 32), Turbo(4)),
             Codec(Affine(2, 32), Turbo(8)),
         )
     },
