@@ -127,6 +127,7 @@ def _assemble(
     backend.give_back_memory()
     if rounds:  # only now, since the probes compare with float products
         backend.round_activations()
+        log.info("quantised products round their inputs to int8")
     changes = _changes(chosen.quantize, rounds)
 
     limit = settings.memory.kv_budget

@@ -51,15 +51,18 @@ def compute(pending: list[Pending]) -> None:
             source, results = pending.pop()
             mx.eval(source)  # alone, so that a GPU's work doesn't wait for the disk
             mx.eval(results)
+            mx.synchronize()  # or a GPU still holds this source when the next is read
             advance(source.nbytes)
 
 
 def _cast_as_configured(model: Any, config: dict[str, Any]) -> None:
     name = config.get("torch_dtype") or (config.get("text_config") or {}).get("dtype")
-    allows = getattr(model, "cast_predicate", lambda _: True)
+    if name not in _TYPES:
+        return
+    dtype, allows = getattr(mx, str(name)), getattr(model, "cast_predicate", lambda _: True)
 
     def cast(path: str, weight: mx.array) -> mx.array:
-        is_cast = name in _TYPES and allows(path) and mx.issubdtype(weight.dtype, mx.floating)
-        return weight.astype(getattr(mx, str(name))) if is_cast else weight
+        differs = weight.dtype != dtype and mx.issubdtype(weight.dtype, mx.floating)
+        return weight.astype(dtype) if differs and allows(path) else weight
 
     model.update(tree_map_with_path(cast, model.parameters()))

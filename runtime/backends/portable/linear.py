@@ -34,7 +34,7 @@ def stacked(layers: list[Any], name: str, dtype: mx.Dtype) -> mx.array:
     """Joins one tensor of each layer along its outputs. Experts' have one more axis before that."""
     stack = mx.concatenate([layer[name] for layer in layers], axis=layers[0].weight.ndim - 2)
     stack = stack.astype(dtype) if mx.issubdtype(stack.dtype, mx.floating) else stack
-    mx.eval(stack)
+    mx.eval(stack := mx.contiguous(stack))  # a lone layer's may be a view
     return stack
 
 

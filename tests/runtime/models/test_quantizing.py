@@ -47,8 +47,9 @@ def test_the_weights_are_those_of_mlx_lms_conversion(tiny, tmp_path, capsys, kin
 
 
 def test_with_float_activations_it_answers_as_the_conversion_does(tiny, tmp_path):
-    convert(str(tiny()), str(tmp_path / "out"), quantize=True, q_bits=4)
-    with driving(tiny(), {"model.quantize": 4, "model.activations": "float"}) as driver:
+    folder = tiny(hidden_size=256)  # on an H100, MLX's own product is wrong for 64 inputs
+    convert(str(folder), str(tmp_path / "out"), quantize=True, q_bits=4)
+    with driving(folder, {"model.quantize": 4, "model.activations": "float"}) as driver:
         assert driver.info.packed
         assert driver.generate(PROMPT[:9], 3) == stock_greedy(tmp_path / "out", PROMPT[:9], 3)
 
