@@ -79,6 +79,7 @@ def test_commands(tiny, monkeypatch, page, text):
     """curl runs. Our own commands go as far as their settings, and installers are not run."""
     started = []
     monkeypatch.setattr("anyio.run", lambda _, config, *rest: started.append(config))
+    monkeypatch.setattr("stepfuse.api.bench.llama_cpp.describe_build", str)  # it may be absent
     for line in re.split(r"&&|\n", text.replace("\\\n", "").strip()):
         words = shlex.split(line, comments=True)
         if words[0] == "curl":

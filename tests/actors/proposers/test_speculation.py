@@ -88,7 +88,7 @@ async def test_speculation_changes_nothing(tiny, plain, proposers, layout):
         if on["prediction"] and (proposers != "all" or at % 3 == 0):
             request = replace(request, prediction=result.text[:20] + "?" + result.text[23:])
         if on["custom"] and (proposers != "all" or at % 3 == 1):
-            request = replace(request, propose=knowing(request, result, 7))
+            request = replace(request, propose=knowing(request, result, 4))
         requests.append(request)
     async with opened(tiny(kind), {"composition": composition} | layout) as runtime:
         got = await asyncio.gather(*map(runtime.generate, requests))
