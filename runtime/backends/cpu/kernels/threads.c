@@ -61,7 +61,7 @@ static void claim_work(void) {
     if (!atomic_compare_exchange_weak(&pool.unclaimed, &left, left - pieces)) continue;
     long from = (PIECES(pool.count, pool.grain) - left) * pool.grain;
     pool.work(pool.context, from, MIN(from + pieces * pool.grain, pool.count));
-    if (!(pool.unfinished -= pieces)) wake(&pool.unfinished, &pool.caller_asleep);
+    if (atomic_fetch_sub(&pool.unfinished, pieces) == pieces) wake(&pool.unfinished, &pool.caller_asleep);
   }
 }
 
