@@ -36,6 +36,11 @@ class PoolRows(NamedTuple):
         block, offset = np.divmod(self.starts[rows] + within, self.width)
         return self.firsts[rows] + within, self.tables[rows, block % self.counts[rows]], offset
 
+    def used_blocks(self) -> np.ndarray:
+        """Returns the rows' block tables one after the other, without their unused entries."""
+        used: np.ndarray = self.tables[np.arange(self.tables.shape[1]) < self.counts[:, None]]
+        return used
+
 
 def spread(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For runs of these sizes laid end to end, returns each element's run and its index there."""

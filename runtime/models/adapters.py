@@ -12,7 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from stepfuse.runtime.backends.portable.linear import Projection
+from stepfuse.runtime.backends.portable.linear import Projection, input_size
 from stepfuse.runtime.models.lora import Lora, site_name
 from stepfuse.runtime.models.projections import Projector
 
@@ -126,5 +126,4 @@ def _adaptable(model: Any) -> list[tuple[str, Any]]:
 
 
 def _shape(layer: Any) -> tuple[int, int]:
-    outputs, inputs = layer.weight.shape[-2:]
-    return inputs * 32 // layer.bits if "scales" in layer else inputs, outputs
+    return input_size(layer), layer.weight.shape[-2]

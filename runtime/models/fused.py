@@ -78,7 +78,7 @@ class FusedNetwork:
         model, (dtype, backend) = _text_model(model), projector
         trunk, args = model.model, model.args
         builder = LayerBuilder(projector, loras, is_gemma=_family(model) == "gemma3_text")
-        self._axes, self._dtype, self._eps = axes, dtype, float(args.rms_norm_eps)
+        self._axes, self._eps = axes, float(args.rms_norm_eps)
         self._ropes, self._unit = _ropes(trunk.layers, getattr(args, "partial_rotary_factor", 1))
         self._backend, self._loras = backend, loras
         self._add_norm = backend.add_norm(args.hidden_size)

@@ -47,7 +47,7 @@ class CpuAttentionBackend:
             entry[:, :-6], entry[:, -3] = _codecs(spec), rows.width
             entry.T[-6:-3] = rows.firsts, rows.starts, rows.sizes
             entry.T[-2:] = counts, end + 2 * (counts.cumsum() - counts)
-            used = rows.tables[np.arange(rows.tables.shape[1]) < counts[:, None]]
+            used = rows.used_blocks()
             blocks.append(cast(HostSegments, rows.tensors).addresses[used].view(np.int32))
             entries.append(entry.ravel())
             end += 2 * len(used)

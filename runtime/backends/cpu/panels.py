@@ -19,6 +19,7 @@ from stepfuse.runtime.backends.cpu.calls import (
 )
 from stepfuse.runtime.backends.cpu.tensors import lazy_zeros
 from stepfuse.runtime.backends.portable.activations import Activation
+from stepfuse.runtime.backends.portable.linear import input_size
 
 # As kernels/panels.c numbers them. Codes of 3, 5 or 6 bits are widened.
 _TYPES = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2}
@@ -64,7 +65,7 @@ class Panels:
             pointers = addresses(self.address, *map(address_of, sources)).ljust(32, b"\0")
             blas.library.stepfuse_pack(pointers + words(counts[at], *places, bits))
         self._operand, self._both = (
-            operand(memory, (_inputs(layers[0]), width), offset // 4)
+            operand(memory, (input_size(layers[0]), width), offset // 4)
             for width in (self.outputs, sum(counts))
         )
         mx.eval(self._operand, self._both)
@@ -112,13 +113,9 @@ def _packed_bytes(header: bytes) -> int:
     return int(blas.library.stepfuse_packed_bytes(header))
 
 
-def _inputs(layer: Any) -> int:
-    return int(layer.weight.shape[-1] * (32 / layer.bits if "scales" in layer else 1) + 0.5)
-
-
 def _header(layer: Any, outputs: int, activation: Activation | None, rounds: Any) -> bytes:
     weight, *scales = _tensors(layer)
-    inputs, experts = _inputs(layer), len(weight) if weight.ndim == 3 else 1
+    inputs, experts = input_size(layer), len(weight) if weight.ndim == 3 else 1
     if scales:
         form = _MXFP4 if layer.mode == "mxfp4" else _CODES[layer.bits]
         groups = layer.group_size, _TYPES[scales[0].dtype]

@@ -94,7 +94,7 @@ class DirectAttentionBackend:
             (counts.cumsum() - counts)[row],
             counts[row],
         )
-        tables = rows.tables[np.arange(rows.tables.shape[1]) < counts[:, None]]
+        tables = rows.used_blocks()
         padded = np.zeros((max(8192, 1 << len(tables).bit_length()), 2), np.int32)
         padded[: len(tables)] = addresses[tables]
         fewest = 4 if inputs.padded_size else 1  # most of its tiles may be empty

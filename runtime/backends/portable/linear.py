@@ -44,6 +44,11 @@ def stacked_weights(layers: list[Any], dtype: mx.Dtype) -> list[Any]:
     return [stacked(layers, name, dtype) for name in names]
 
 
+def input_size(layer: Any) -> int:
+    width: int = layer.weight.shape[-1]
+    return int(width * 32 // layer.bits) if "scales" in layer else width
+
+
 def weight_format(layer: Any) -> tuple[Any, ...]:
     """Layers can be joined if they agree on this."""
     types = [layer[name].dtype for name in ("weight", "scales") if name in layer]
