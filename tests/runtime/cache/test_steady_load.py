@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.engines import DIRECT, ON_CPU, PAGED, driving
+from support.engines import PAGED, driving
 from support.models import tokens_for
 
 
@@ -32,7 +32,7 @@ def serve(driver, draw, requests, drafts):
 def test_a_steady_load_copies_nothing(tiny, pools, budget):
     drafts = pools == "a drafter's"
     settings = {"memory.kv_budget": budget, "memory.prefix_cache": budget < 2**30}
-    settings |= {} if pools.startswith("slabs") else DIRECT if ON_CPU else PAGED
+    settings |= {} if pools.startswith("slabs") else PAGED
     settings |= {"composition.draft.model": tiny()} if drafts else {}
     draw = random.Random(0)
     with driving(tiny("llama" if drafts else "gemma3"), settings) as driver:
