@@ -73,7 +73,7 @@ templates:
 architectures *names:
     cd tests && python -m support.architectures {{ names }}
 
-# Installs the wheel, and then the git URL, outside the checkout, and generates text with each.
+# Installs the wheel, and then the git URL, outside the checkout, and generates text with each on our kernels.
 check-install:
     #!/usr/bin/env bash
     set -euo pipefail
@@ -84,5 +84,10 @@ check-install:
     for source in ./*.whl "git+file://{{ justfile_directory() }}"; do
         uv venv --quiet --clear env
         uv pip install --quiet --python env "$source"
-        env/bin/stepfuse generate {{ model }} "What is the capital of France?" --temperature 0 | grep Paris
+        env/bin/stepfuse generate {{ model }} "What is the capital of France?" --temperature 0 2>&1 | tee said
+        grep --quiet Paris said
+        if grep --quiet "times slower" said; then
+            echo "the installed package can't build its kernels" >&2
+            exit 1
+        fi
     done
