@@ -132,7 +132,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(tiny, changes, settings, com
     [(4, {}, 1), (4, {"model.activations": "float"}, 0), (None, {}, 0)],
 )
 def test_a_quantised_checkpoint_gets_a_hint(tiny, caplog, bits, settings, hints):
-    with caplog.at_level(logging.INFO), driving(tiny(bits=bits) if bits else tiny(), settings):
+    with (
+        caplog.at_level(logging.INFO, "stepfuse"),
+        driving(tiny(bits=bits) if bits else tiny(), settings),
+    ):
         assert caplog.text.count('model.activations = "int8"') == hints
 
 
