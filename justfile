@@ -69,6 +69,10 @@ matrix:
 templates:
     STEPFUSE_REWRITE_DOCS=1 pytest tests/actors/chat/test_templates.py
 
+# Stores what sentence-transformers makes of the tests' embedders and rerankers. It fetches PyTorch.
+references:
+    cd tests && uv run --with sentence-transformers python -m support.pooling_references
+
 # Checks a tiny model of each of mlx-lm's architectures, and rewrites the table in docs/models.md.
 architectures *names:
     cd tests && python -m support.architectures {{ names }}

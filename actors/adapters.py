@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 import anyio
 
 from stepfuse.config.errors import ConfigError, RequestError
+from stepfuse.config.models import ConfiguredModel
 from stepfuse.config.paths import named_path
 from stepfuse.runtime.engine.messages import EngineInfo
 from stepfuse.runtime.models.lora import Lora, check_lora, read_lora
@@ -24,30 +25,56 @@ def _check_name(name: str, taken: Collection[str]) -> None:
 
 
 class AdapterRegistry:
+    """One model's. Its adapters stay in the host's memory while the model is unloaded."""
+
     def __init__(
-        self, info: EngineInfo, taken: Iterable[str], keep: Callable[[list[Lora]], Awaitable[None]]
+        self, model: ConfiguredModel, keep: Callable[[list[Lora]], Awaitable[None]]
     ) -> None:
-        """`keep` has the engine hold exactly the adapters given."""
+        """`keep` has the engine hold exactly the adapters given, if it is loaded."""
         self.names: dict[str, str] = {}
         """From an adapter's name to its content's hash. It is replaced, and never changed."""
-        self._shapes, self._taken, self._keep = info.adaptable, set(taken), keep
+        self._taken, self._keep = set(model.names), keep
+        self._unread = dict(model.settings.adapters)
+        self._shapes: dict[str, tuple[int, int]] | None = None
         self._held: dict[str, Lora] = {}
         self._users: Counter[str] = Counter()
         self._turn = anyio.Lock()
 
+    @property
+    def offered(self) -> list[str]:
+        """Also those of the settings that wait for the model's first load."""
+        return [*self.names, *self._unread]
+
+    def current(self) -> dict[str, str]:
+        return self.names
+
+    async def attach(self, info: EngineInfo) -> None:
+        """Gives the adapters to an engine that has just been loaded."""
+        self._shapes = info.adaptable if info.generates else None
+        async with self._turn:
+            if self._held:
+                await self._keep(list(self._held.values()))
+        for name, folder in list(self._unread.items()):
+            await self.mount(name, folder)
+
     async def mount(self, name: str, folder: str | os.PathLike[str]) -> None:
+        """The model must be loaded."""
         _check_name(name, self._taken)
+        if self._shapes is None:
+            raise ConfigError(f"adapters.{name}: only a model that generates text takes adapters")
         adapter = await anyio.to_thread.run_sync(
             read_lora, name, named_path(f"adapters.{name}", folder), self._shapes
         )
         async with self._turn:
             await self._hold(self._held | {adapter.hash: adapter})
             self.names = self.names | {name: adapter.hash}
+            self._unread.pop(name, None)
         await self.tidy()
 
     async def unmount(self, name: str) -> None:
-        if name not in self.names:
+        if name not in self.offered:
             raise ConfigError(f"no adapter is mounted as {name!r}")
+        self._unread.pop(name, None)
         self.names = {other: content for other, content in self.names.items() if other != name}
         await self.tidy()
 

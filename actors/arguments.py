@@ -1,7 +1,7 @@
 """Checks the kinds of what is passed to the Python API, and says what to pass instead."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stepfuse.actors.types import Request
@@ -45,6 +45,13 @@ def check_request(request: object) -> None:
         elif isinstance(request[0], Request | str):
             remedy = "make a call for each stepfuse.Request; those made at once share forwards"
     raise RequestError(f"a request is a stepfuse.Request, not {kind_of(request)}; {remedy}")
+
+
+def listed(values: Any) -> Any:
+    """Takes an array, a data frame's column or a generator as the list that it stands for."""
+    if hasattr(values, "tolist"):
+        return values.tolist()
+    return list(values) if isinstance(values, Iterator) else values
 
 
 def kind_of(value: object) -> str:

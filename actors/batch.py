@@ -1,22 +1,23 @@
-"""The batch actor: passes every row's steps to the engine, and its outcomes back to each row."""
+"""The batch actor: passes every row's steps to its model's engine, and the outcomes back."""
 
 import asyncio
 import math
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING
 
 import anyio
+import msgspec
 import structlog
 from anyio.lowlevel import checkpoint
 from anyio.streams.memory import MemoryObjectSendStream
 
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.pacing import Pacer
-from stepfuse.config.errors import GenerationError, OverloadedError
+from stepfuse.config.errors import GenerationError, OverloadedError, UnavailableError
 from stepfuse.config.log import log
 from stepfuse.runtime.engine.loop import EngineLoop
 from stepfuse.runtime.engine.messages import (
@@ -30,16 +31,13 @@ from stepfuse.runtime.engine.messages import (
     Grant,
     Open,
     Outcome,
+    Pooled,
     Prefill,
     Question,
     Report,
     Step,
 )
 from stepfuse.runtime.engine.thread import DeviceThread
-from stepfuse.runtime.models.lora import Lora
-
-if TYPE_CHECKING:
-    from stepfuse.runtime.engine.core import Engine
 
 RowMessage = tuple[int, Question]
 Mail = RowMessage | Report | Exception
@@ -85,6 +83,13 @@ class RowChannel:
         self.sent = outcome.target_length
         return outcome
 
+    async def pooled(self) -> Pooled:
+        with suppress(anyio.WouldBlock, anyio.ClosedResourceError):  # most come in groups
+            self._unread += self._received.receive_nowait()
+        answer = await self._receive()
+        assert isinstance(answer, Pooled)
+        return answer
+
     async def ask(self, step: Step) -> Outcome:
         self.send(step)
         return await self.outcome()
@@ -93,7 +98,9 @@ class RowChannel:
         self, known: tuple[int, ...], count: int, mask: bytes | None
     ) -> tuple[int, ...]:
         self.send(Draft(known=known, count=count, mask=mask))
-        return (await self._receive()).tokens
+        answer = await self._receive()
+        assert isinstance(answer, Drafted)
+        return answer.tokens
 
     def answer(self, answer: Answer, costs: Costs) -> None:
         """Passes it to the actor at once, unless it is from the middle of a burst."""
@@ -132,7 +139,7 @@ class RowChannel:
         if held and self._open:
             self._answers.send_nowait(held)
 
-    async def _receive(self) -> Outcome | Drafted:
+    async def _receive(self) -> Outcome | Drafted | Pooled:
         if not self._unread:
             try:
                 self._unread += await self._received.receive()
@@ -140,15 +147,20 @@ class RowChannel:
                 raise GenerationError("the row is closed") from None
         answer = self._unread.popleft()
         if isinstance(answer, Failure):
-            raise GenerationError(answer.reason)
+            raise (UnavailableError if answer.may_pass else GenerationError)(answer.reason)
         return answer
 
 
 class BatchActor:
-    def __init__(self, engine: "Engine", device: DeviceThread, capacity: int) -> None:
-        self.stats, self._costs = EngineStats(), Costs()
-        self.device, self.metrics = device, Metrics()
-        self._engine, self._capacity = engine, capacity
+    def __init__(self, device: DeviceThread, capacity: int) -> None:
+        post = asyncio.get_running_loop().call_soon_threadsafe
+        self.engines = EngineLoop(lambda mail: post(self._post, mail))
+        """Only the device thread calls it."""
+        self.device, self.metrics, self._capacity = device, Metrics(), capacity
+        self._stats: dict[str, EngineStats] = {}
+        self.on_memory_short: Callable[[], None] = lambda: None
+        """Called when a row has found no room beside other models."""
+        self._costs: dict[str, Costs] = {}
         self._rows_by_caller: Counter[str] = Counter()
         self._rows: dict[int, RowChannel] = {}
         self._ids = count()
@@ -161,9 +173,19 @@ class BatchActor:
         # reports only on work that it was given.
         self._inbox, self._received = anyio.create_memory_object_stream[Mail](math.inf)
 
+    @property
+    def stats(self) -> EngineStats:
+        """Summed over all models."""
+        each = map(msgspec.structs.astuple, self._stats.values())
+        totals = map(sum, zip(*each, strict=True))
+        return EngineStats(**dict(zip(EngineStats.__struct_fields__, totals, strict=False)))
+
+    def stats_of(self, model: str) -> EngineStats:
+        return self._stats.get(model, EngineStats())
+
     def open(self, openings: list[Open], max_choices: int | None) -> list[RowChannel]:
         """All of a request's rows, or none. Its caller may have `max_choices` in all."""
-        caller = openings[0].caller
+        caller, costs = openings[0].caller, self._costs.get(openings[0].model, Costs())
         if max_choices and self._rows_by_caller[caller] + len(openings) > max_choices:
             raise OverloadedError(
                 f"your queue is full: server.limits.queue_per_caller is {max_choices} choices"
@@ -176,20 +198,15 @@ class BatchActor:
         request_id = structlog.contextvars.get_contextvars().get("request_id", openings[0].request)
         for row_id, opening in rows.items():
             self._rows[row_id] = RowChannel(
-                row_id, caller, self._inbox, self._costs, self._pacer, request_id
+                row_id, caller, self._inbox, costs, self._pacer, request_id
             )
             self._inbox.send_nowait((row_id, opening))
         self._rows_by_caller[caller] += len(rows)
         return [self._rows[row_id] for row_id in rows]
 
-    async def keep_adapters(self, adapters: list[Lora]) -> None:
-        await self.device.call(partial(self._engine.keep_adapters, adapters))
-
     async def run(self) -> None:
         """Passes on the steps that have come, as one group, while it delivers each report."""
-        loop = asyncio.get_running_loop()
-        engine = EngineLoop(self._engine, lambda mail: loop.call_soon_threadsafe(self._post, mail))
-        self.device.run_loop(engine)
+        self.device.run_loop(self.engines)
         try:
             while True:
                 self._take(await self._received.receive())
@@ -197,7 +214,7 @@ class BatchActor:
                 if self._unsent or self._engine_waits:
                     self._engine_waits = False
                     messages, self._unsent = self._unsent, []
-                    self.device.submit(partial(engine.receive, messages, self._reports))
+                    self.device.submit(partial(self.engines.receive, messages, self._reports))
         finally:
             self.device.run_loop(None)
 
@@ -242,10 +259,14 @@ class BatchActor:
                 raise mail
 
     def _deliver(self, report: Report) -> None:
-        self.stats, self._costs, self._reports = report.stats, report.costs, self._reports + 1
+        self._reports += 1
+        self._stats[report.model], self._costs[report.model] = report.stats, report.costs
+        if report.crowded_out:
+            self.on_memory_short()
         for shares in report.forwards:
-            self.metrics.forward(shares)
-        self._pacer.rows = report.costs.rows
+            self.metrics.forward(shares, report.model)
+        if isinstance(next(iter(report.answers.values()), None), Outcome):
+            self._pacer.rows = report.costs.rows
         self._engine_waits |= bool(report.awaited)
         for row_id, prefill in report.prefills.items():
             if row := self._rows.get(row_id):

@@ -5,9 +5,24 @@ from typing import Any
 import msgspec
 
 from stepfuse.actors.inputs.model_info import ModelInfo
+from stepfuse.actors.served import LoadedModel
 
 
-def capabilities(model: ModelInfo, caching: bool) -> dict[str, Any]:
+def capabilities(model: LoadedModel) -> dict[str, Any]:
+    info, found = model.info, {}
+    if model.processor:
+        found = _of_generation(model.generation, model.settings.memory.prefix_cache)
+    found |= {"device": info.device, "dtype": info.dtype, "weight_bytes": info.weight_bytes}
+    if pooling := model.pooling:
+        found.setdefault("max_context", pooling.max_tokens)
+        found |= {"max_input_tokens": pooling.max_tokens, "pooling": list(pooling.spec.modes)}
+    if pooling and model.kind == "embedding":
+        found |= {"dimensions": info.dimensions, "normalized": pooling.spec.normalises}
+        found["prompts"] = pooling.spec.prompts
+    return found
+
+
+def _of_generation(model: ModelInfo, caching: bool) -> dict[str, Any]:
     composition = model.composition
     sees = not isinstance(model.image_processor, str)
     method = "autoregressive" if model.context == "causal" else "denoising"
@@ -27,8 +42,6 @@ def capabilities(model: ModelInfo, caching: bool) -> dict[str, Any]:
         "media_batch": sees,
         "media_prefix_cache": sees and caching,
         "packed": model.packed,
-        "device": model.device,
-        "dtype": model.dtype,
         "max_context": model.max_context,
         "kv_budget": model.kv_budget,
         "composition": msgspec.to_builtins(composition),

@@ -1,6 +1,7 @@
 """Counts a runtime's requests, tokens and latencies, for `/metrics` and the playground."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
 
 from prometheus_client import Histogram
 
@@ -17,6 +18,7 @@ class Metrics:
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
         """The usage of ended requests."""
+        self.by_model: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.proposed: Counter[str] = Counter()
         self.accepted: Counter[str] = Counter()
         """Tokens, by their proposer's name."""
@@ -32,10 +34,14 @@ class Metrics:
         self.tokens = _histogram(
             "tokens_per_forward", "Tokens in a forward.", tuple(2**power for power in range(14))
         )
-        self.recent: deque[tuple[int, list[Share]]] = deque(maxlen=256)
-        """The last forwards of the model, numbered."""
+        self.recent: deque[tuple[int, list[Share], str]] = deque(maxlen=256)
+        """The last forwards of all models, each with its number and its model."""
 
-    def forward(self, shares: list[Share]) -> None:
+    def request_ended(self, model: str, usage: Mapping[str, int]) -> None:
+        for totals in (self.totals, self.by_model[model]):
+            totals.update(usage, requests=1)
+
+    def forward(self, shares: list[Share], model: str) -> None:
         self.rows.observe(len(shares))
         self.tokens.observe(sum(share.known + share.uncommitted for share in shares))
-        self.recent.append((self.recent[-1][0] + 1 if self.recent else 1, shares))
+        self.recent.append((self.recent[-1][0] + 1 if self.recent else 1, shares, model))

@@ -15,24 +15,32 @@ from stepfuse.actors.adapters import check_adapter
 from stepfuse.config import presets
 from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.loading import is_inline_template, read_text
+from stepfuse.config.models import ConfiguredModel, configured_models, errors_of
 from stepfuse.config.paths import require_folder
 from stepfuse.config.settings import DraftSettings, Settings
 from stepfuse.runtime.models.files import locate
 
 
 def check_before_loading(settings: Settings) -> None:
+    for each in configured_models(settings):
+        with errors_of(each):
+            _check_model(each)
+    if (folder_name := settings.memory.prefix_cache_dir) is not None:
+        require_folder("memory.prefix_cache_dir", Path(folder_name).expanduser())
+
+
+def _check_model(configured: ConfiguredModel) -> None:
+    settings = configured.settings
     model, composition = settings.model, settings.composition
     presets.check(composition)
     if model.chat_template is not None:
         _check_template(model.chat_template)
     for name, folder in settings.adapters.items():
-        check_adapter(name, folder, (model.id, *model.aliases))
+        check_adapter(name, folder, configured.names)
     if isinstance(composition.draft, DraftSettings) and composition.draft.model:
         _check_drafter(composition.draft.model)
     if composition.kv and composition.kv.override == "config":
         _check_kv_config(model.id)
-    if (folder_name := settings.memory.prefix_cache_dir) is not None:
-        require_folder("memory.prefix_cache_dir", Path(folder_name).expanduser())
 
 
 class _GenerationTag(jinja2.ext.Extension):

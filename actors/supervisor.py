@@ -1,68 +1,67 @@
-"""`Runtime`: loads a model, supervises the actors, and admits requests."""
+"""`Runtime`: supervises the models and the actors, and admits requests."""
 
 import os
-import threading
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from itertools import count
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import anyio
 import msgspec
+import numpy as np
 import structlog
-from anyio.abc import TaskGroup
+from anyio.abc import TaskGroup, TaskStatus
+from msgspec.structs import replace
 
-from stepfuse.actors.adapters import AdapterRegistry
-from stepfuse.actors.arguments import Source, check_request, config_from
+from stepfuse.actors.arguments import Source, check_request, config_from, listed
 from stepfuse.actors.batch import BatchActor
-from stepfuse.actors.capabilities import capabilities
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, restored
 from stepfuse.actors.checkpoints.journal import Journal
+from stepfuse.actors.checks import checked
 from stepfuse.actors.choices import Choices
+from stepfuse.actors.hosting import EngineHost
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.prepared import PreparedRequest
-from stepfuse.actors.inputs.processor import InputProcessor
-from stepfuse.actors.loading import load
+from stepfuse.actors.inputs.totals import check_choices
 from stepfuse.actors.loop_guard import LoopGuard
+from stepfuse.actors.pooling import PoolingActor, PoolingResult
 from stepfuse.actors.preflight import check_before_loading
+from stepfuse.actors.registry import ModelRegistry
+from stepfuse.actors.retrieval.requests import EmbedRequest, RerankRequest
+from stepfuse.actors.served import LoadedModel, ServedModel
 from stepfuse.actors.stream import Stream
-from stepfuse.actors.types import Caller, Request, Result
-from stepfuse.config.errors import UnavailableError
+from stepfuse.actors.types import Caller, Request, RerankResult, Result
+from stepfuse.config.errors import ConfigError, RequestError, UnavailableError
 from stepfuse.config.loading import Config
 from stepfuse.config.log import log
-from stepfuse.config.progress import cancelled_by
 from stepfuse.runtime.engine.thread import DeviceThread
-
-if TYPE_CHECKING:
-    from stepfuse.runtime.engine.core import Engine
+from stepfuse.runtime.models.pooling_spec import Kind
 
 _ANYONE = Caller()
 
 
 class Runtime:
-    """A served model. Get one from `Runtime.open`, and use it on the event loop that opened it."""
+    """Served models. Get one from `Runtime.open`, and use it on the event loop that opened it."""
 
     def __init__(
         self,
         config: Config,
-        model: ModelInfo,
+        models: ModelRegistry,
         batch: BatchActor,
         journal: Journal,
         tasks: TaskGroup,
     ) -> None:
         self.config = config
         self.journal = journal
-        self.model_info = model
+        self.registry = models
         self.batch = batch
         self.stopped: str | None = None
         """Why no request is admitted any more."""
         self._tasks, self._loop_guard = tasks, LoopGuard()
-        self._adapters = AdapterRegistry(
-            model, (config.model.id, *config.model.aliases), batch.keep_adapters
-        )
-        self._inputs = InputProcessor(model, config, lambda: self._adapters.names, batch.metrics)
         self._streams: set[Stream] = set()
+        self._poolings: set[PoolingActor] = set()
+        self._workers = anyio.CapacityLimiter(4)
         self._numbers = count()
         self._batching = anyio.CancelScope()
 
@@ -74,37 +73,113 @@ class Runtime:
         config = config_from(source)
         await anyio.to_thread.run_sync(check_before_loading, config, abandon_on_cancel=True)
         raised: BaseException | None = None
-        async with _journal(config) as journal, _loaded(config) as (device, engine, model):
-            with closing(BatchActor(engine, device, config.server.limits.queue)) as batch:
-                async with anyio.create_task_group() as tasks:
-                    runtime = cls(config, model, batch, journal, tasks)
-                    tasks.start_soon(runtime._run_batch)
-                    try:
-                        for name, folder in config.adapters.items():
-                            await runtime.mount_adapter(name, folder)
-                        yield runtime
-                    except BaseException as error:  # the task group would wrap it in a group
-                        raised = error
-                    runtime.stop("the runtime is closed")
+        async with (
+            _journal(config) as journal,
+            _preloaded(config) as (models, batch),
+            anyio.create_task_group() as tasks,
+        ):
+            runtime = cls(config, models, batch, journal, tasks)
+            try:
+                await tasks.start(runtime._run_batch)
+                yield runtime
+            except BaseException as error:  # the task group would wrap it in a group
+                raised = error
+            runtime.stop("the runtime is closed")
         if raised:
             raise raised
 
     @property
     def capabilities(self) -> dict[str, Any]:
-        return capabilities(self.model_info, self.config.memory.prefix_cache)
+        """The default model's, and under `models` each one's, as far as they are known."""
+        each = {
+            model.name: {"state": model.state, "kind": model.kind} | model.capabilities
+            for model in self.registry.all
+        }
+        return each[self.registry.default.name] | {"models": each}
+
+    @property
+    def model_info(self) -> ModelInfo:
+        """The default model's. It must be loaded, and be one that generates."""
+        assert self.registry.default.loaded
+        return self.registry.default.loaded.generation
 
     @property
     def adapters(self) -> list[str]:
-        return list(self._adapters.names)
+        return [name for model in self.registry.all for name in model.adapters.offered]
 
-    async def mount_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
+    async def mount_adapter(
+        self, name: str, folder: str | os.PathLike[str], *, model: str | None = None
+    ) -> None:
         """Replaces any of that name. Running requests keep the one that they began with."""
-        self._check_running()
-        await self._adapters.mount(name, folder)
+        async with self.using(model, "generation") as loaded:
+            owner = self.registry.names.listed().get(name)
+            if owner and owner.name != loaded.name:
+                raise ConfigError(f"adapters.{name}: {owner.config.table} uses that name")
+            await loaded.adapters.mount(name, folder)
 
     async def unmount_adapter(self, name: str) -> None:
         self._check_running()
-        await self._adapters.unmount(name)
+        await self.registry.names.listed().get(name, self.registry.default).adapters.unmount(name)
+
+    @asynccontextmanager
+    async def using(self, name: str | None, kind: Kind) -> AsyncIterator[LoadedModel]:
+        """Finds the model that a request names, and keeps it loaded meanwhile."""
+        self._check_running()
+        model = await self.registry.names.find(checked(name, str | None, "model"), kind)
+        self._check_running()
+        async with self.registry.using(model) as loaded:
+            loaded.require(kind)
+            yield loaded
+
+    async def embed(
+        self,
+        texts: str | Sequence[str | Sequence[int]],
+        model: str | None = None,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> np.ndarray:
+        """A row of float32 for each text, or one vector for a lone string."""
+        fields = {"model": model, "prompt_name": prompt_name, "dimensions": dimensions}
+        given = [texts] if isinstance(texts, str) else listed(texts)
+        request = checked(fields | {"texts": given, "truncate": truncate}, EmbedRequest)
+        vectors = (await self.pool(request)).vectors
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        model: str | None = None,
+        *,
+        top_n: int | None = None,
+        instruction: str | None = None,
+        truncate: bool = False,
+    ) -> list[RerankResult]:
+        """Each document's index and score, the best first."""
+        fields = {"query": query, "documents": listed(documents), "model": model, "top_n": top_n}
+        request = checked(
+            fields | {"instruction": instruction, "truncate": truncate}, RerankRequest
+        )
+        return (await self.pool(request)).ranked(request.top_n)
+
+    async def pool(
+        self, request: EmbedRequest | RerankRequest, caller: Caller = _ANYONE
+    ) -> PoolingResult:
+        """Runs a row for each input. Cancelling it frees them."""
+        kind: Kind = "embedding" if isinstance(request, EmbedRequest) else "rerank"
+        field = "texts" if kind == "embedding" else "documents"
+        check_choices(len(getattr(request, field)), field, self.config.server.limits, caller)
+        if request.model in self.adapters:
+            raise RequestError("model: an adapter can only generate text", "model")
+        async with self.using(request.model, kind) as model:
+            self._check_running()
+            self._poolings.add(actor := PoolingActor(request, model, caller, next(self._numbers)))
+            try:
+                return await actor.run(self.batch, self._workers)
+            finally:
+                self._poolings.discard(actor)
 
     async def generate(self, request: Request) -> Result:
         async with self.stream(request) as events:
@@ -123,8 +198,11 @@ class Runtime:
         for request in requests:
             check_request(request)
         arrived, number = time.monotonic(), next(self._numbers)
-        prepared = await self._inputs.prepare(requests, caller, number)
-        with closing(await self._admit(prepared, caller, one_token_deltas, arrived)) as stream:
+        async with self.using(requests[0].model, "generation") as model:
+            adapted = [_with_named_adapter(request, model) for request in requests]
+            prepared = await model.inputs.prepare(adapted, caller, number)
+            stream = await self._admit(prepared, model, caller, one_token_deltas, arrived)
+        with closing(stream):
             yield stream
 
     @asynccontextmanager
@@ -133,34 +211,41 @@ class Runtime:
     ) -> AsyncIterator[Stream]:
         """Go on from a stream's `checkpoint()` or its JSON text, given the same images."""
         self._check_running()
-        start = await self._inputs.off_loop(lambda: restored(checkpoint))
+        start = await anyio.to_thread.run_sync(
+            restored, checkpoint, abandon_on_cancel=True, limiter=self._workers
+        )
         sources = [(f"images[{at}]", image) for at, image in enumerate(images)]
-        async with self.replay(start, sources, one_token_deltas=False) as stream:
+        # Where it began, the model may have had another name. Its fingerprint is checked anyway.
+        name = start.model_name if start.model_name in self.config.models else None
+        async with self.replay(start, name, sources, one_token_deltas=False) as stream:
             yield stream
 
     @asynccontextmanager
     async def replay(
         self,
         start: Checkpoint,
+        name: str | None,
         images: list[tuple[str, Any]],
         one_token_deltas: bool,
         caller: Caller = _ANYONE,
     ) -> AsyncIterator[Stream]:
-        self._check_running()
         arrived, number = time.monotonic(), next(self._numbers)
-        prepared = await self._inputs.resume(start, images, caller, number)
-        with closing(await self._admit(prepared, caller, one_token_deltas, arrived)) as stream:
+        async with self.using(name, "generation") as model:
+            prepared = await model.inputs.resume(start, images, caller, number)
+            stream = await self._admit(prepared, model, caller, one_token_deltas, arrived)
+        with closing(stream):
             yield stream
 
     async def tokenize(self, request: Request, framed: bool) -> tuple[int, ...]:
         """The prompt that a request would have, even if that is too long."""
         self._check_running()
         check_request(request)
-        return await self._inputs.tokenize(request, framed)
+        async with self.using(request.model, "generation") as model:
+            return await model.inputs.tokenize(request, framed)
 
     @property
     def busy(self) -> bool:
-        return bool(self._streams)
+        return bool(self._streams or self._poolings or self.registry.waiting)
 
     def refuse(self, reason: str) -> None:
         """Admit nothing more."""
@@ -171,22 +256,31 @@ class Runtime:
         self.refuse(reason)
         for stream in list(self._streams):
             stream.end(UnavailableError(reason))
+        for actor in self._poolings:
+            actor.end(reason)
+        self.registry.stop(reason)
         self._batching.cancel()
 
     async def _admit(
-        self, prepared: PreparedRequest, caller: Caller, one_token_deltas: bool, arrived: float
+        self,
+        prepared: PreparedRequest,
+        model: LoadedModel,
+        caller: Caller,
+        one_token_deltas: bool,
+        arrived: float,
     ) -> Stream:
         start, choices = prepared.start, Choices(prepared, one_token_deltas)
         if start.begun:
-            await self._inputs.off_loop(choices.replay)
+            await model.inputs.off_loop(choices.replay)
         self._check_running()
-        self._adapters.check(each.adapter for each in start.plans)
+        model.adapters.check(each.adapter for each in start.plans)
         rows = [row for prompt in prepared.prompts for row in prompt.rows]
         channels = self.batch.open(rows, caller.max_choices)
         stream = Stream(choices, channels, self.batch.metrics, arrived)
         self._streams.add(stream)
-        self._adapters.count((each.adapter for each in start.plans), 1)
-        self._tasks.start_soon(self._run_stream, stream, rows[0].request)
+        model.adapters.count((each.adapter for each in start.plans), 1)
+        self.registry.hold(served := self.registry.names.listed()[model.name])
+        self._tasks.start_soon(self._run_stream, stream, served, rows[0].request)
         return stream
 
     def _check_running(self) -> None:
@@ -194,7 +288,7 @@ class Runtime:
             raise UnavailableError(self.stopped)
         self._loop_guard.check()
 
-    async def _run_stream(self, stream: Stream, number: int) -> None:
+    async def _run_stream(self, stream: Stream, model: ServedModel, number: int) -> None:
         if "request_id" not in structlog.contextvars.get_contextvars():
             structlog.contextvars.bind_contextvars(request_id=number)
         try:
@@ -202,18 +296,31 @@ class Runtime:
         finally:
             stream.end(UnavailableError("the runtime is closed"))
             self._streams.discard(stream)
-            self.batch.metrics.totals.update(msgspec.structs.asdict(stream.usage), requests=1)
+            self.registry.release(model)
+            self.batch.metrics.request_ended(model.name, msgspec.structs.asdict(stream.usage))
         if adapters := [each.adapter for each in stream.plans if each.adapter]:
-            self._adapters.count(adapters, -1)
-            await self._adapters.tidy()
+            model.adapters.count(adapters, -1)
+            await model.adapters.tidy()
 
-    async def _run_batch(self) -> None:
-        try:
-            with self._batching:
-                await self.batch.run()
-        except Exception as error:
-            log.error("the batch actor stopped", exc_info=error)
-            self.stop(f"the batch actor stopped: {error!r}")
+    async def _run_batch(self, task_status: TaskStatus[None]) -> None:
+        with self._batching:
+            async with anyio.create_task_group() as background:
+                self.registry.start(background)
+                task_status.started()
+                try:
+                    await self.batch.run()
+                except Exception as error:
+                    log.error("the batch actor stopped", exc_info=error)
+                    self.stop(f"the batch actor stopped: {error!r}")
+
+
+def _with_named_adapter(request: Request, model: LoadedModel) -> Request:
+    """A request's `model` may name an adapter."""
+    if request.model not in model.adapters.names:
+        return request
+    if request.adapter not in (None, request.model):
+        raise RequestError(f"adapter: model already names the adapter {request.model}", "adapter")
+    return replace(request, adapter=request.model)
 
 
 @asynccontextmanager
@@ -232,25 +339,21 @@ async def _journal(config: Config) -> AsyncIterator[Journal]:
 
 
 @asynccontextmanager
-async def _loaded(config: Config) -> AsyncIterator[tuple[DeviceThread, "Engine", ModelInfo]]:
-    """Starts the device thread, and has it load the model and at last free it."""
-    stack, cancelled = ExitStack(), threading.Event()
-    device = DeviceThread(last=stack.close)
-
-    def enter() -> tuple["Engine", ModelInfo]:
-        with cancelled_by(cancelled):
-            return stack.enter_context(load(config))
-
+async def _preloaded(config: Config) -> AsyncIterator[tuple[ModelRegistry, BatchActor]]:
+    """Starts the device thread, and has it load the first models and at last free all."""
+    device, patience = DeviceThread(last=lambda: host.close()), None
     try:
-        engine, model = await device.call(enter)
-    except BaseException as error:
-        # A cancelled load stops at its next report of progress, and cleans up behind us.
-        cancelled.set()
-        with anyio.move_on_after(None if isinstance(error, Exception) else 0, shield=True):
-            await device.close()
-        raise
-    try:
-        yield device, engine, model
+        with closing(BatchActor(device, config.server.limits.queue)) as batch:
+            host: EngineHost = EngineHost(config, batch.engines)
+            models = ModelRegistry(config, batch, host)
+            try:
+                await models.preload()
+            except BaseException as error:
+                # A cancelled load stops at its next report of progress, and cleans up behind us.
+                host.cancelled.set()
+                patience = None if isinstance(error, Exception) else 0
+                raise
+            yield models, batch
     finally:
-        with anyio.CancelScope(shield=True):
+        with anyio.move_on_after(patience, shield=True):
             await device.close()

@@ -11,11 +11,13 @@ from contextlib import (
 )
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from stepfuse.actors.arguments import Source
 from stepfuse.actors.portal import PortalThread
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.supervisor import Runtime
-from stepfuse.actors.types import Delta, Done, Request, Result
+from stepfuse.actors.types import Delta, Done, Request, RerankResult, Result
 
 T = TypeVar("T")
 
@@ -53,7 +55,7 @@ class SyncStream:
 
 
 class SyncRuntime:
-    """A served model whose calls block. Calls from several threads share forwards."""
+    """Served models whose calls block. Calls from several threads share forwards."""
 
     def __init__(self, source: Source) -> None:
         self._thread = PortalThread(Runtime.open(source))
@@ -83,12 +85,47 @@ class SyncRuntime:
     def adapters(self) -> list[str]:
         return self._runtime.adapters
 
-    def mount_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
+    def mount_adapter(
+        self, name: str, folder: str | os.PathLike[str], *, model: str | None = None
+    ) -> None:
         """Replaces any of that name. Running requests keep the one that they began with."""
-        self._thread.call(lambda: self._runtime.mount_adapter(name, folder))
+        self._thread.call(lambda: self._runtime.mount_adapter(name, folder, model=model))
 
     def unmount_adapter(self, name: str) -> None:
         self._thread.call(lambda: self._runtime.unmount_adapter(name))
+
+    def embed(
+        self,
+        texts: str | Sequence[str | Sequence[int]],
+        model: str | None = None,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> np.ndarray:
+        """A row of float32 for each text, or one vector for a lone string."""
+        return self._thread.call(
+            lambda: self._runtime.embed(
+                texts, model, prompt_name=prompt_name, dimensions=dimensions, truncate=truncate
+            )
+        )
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        model: str | None = None,
+        *,
+        top_n: int | None = None,
+        instruction: str | None = None,
+        truncate: bool = False,
+    ) -> list[RerankResult]:
+        """Each document's index and score, the best first."""
+        return self._thread.call(
+            lambda: self._runtime.rerank(
+                query, documents, model, top_n=top_n, instruction=instruction, truncate=truncate
+            )
+        )
 
     def generate(self, request: Request) -> Result:
         with self.stream(request) as events:

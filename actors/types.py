@@ -16,6 +16,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
     prompt: str | Sequence[int] | None = None
     messages: Sequence[Mapping[str, Any]] | None = None
+    model: str | None = None
+    """The name or an alias of a configured one."""
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool | None = None
     """The last message is the assistant's, and the reply goes on from its text."""
@@ -160,3 +162,9 @@ class Result(Choice, frozen=True, kw_only=True):
 
     choices: tuple[Choice, ...]
     usage: Usage
+
+
+class RerankResult(Struct, frozen=True):
+    index: int
+    """The document's place among those that were given."""
+    relevance_score: float

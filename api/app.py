@@ -1,11 +1,9 @@
 """The ASGI application and its routes."""
 
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -13,25 +11,26 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Scope
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stepfuse.actors.arguments import kind_of
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Caller
-from stepfuse.api import playground, tokens
+from stepfuse.api import playground, status, tokens
 from stepfuse.api.anthropic.messages import MessageExchange
 from stepfuse.api.http import errors
 from stepfuse.api.http.access import Keys, check_names
-from stepfuse.api.http.bodies import check_model, on_body, served_names
+from stepfuse.api.http.bodies import on_body
 from stepfuse.api.http.connection import Connection
 from stepfuse.api.http.encoding import LongJSON, json_pieces
-from stepfuse.api.http.errors import JSON
-from stepfuse.api.http.metrics import RuntimeCollector
 from stepfuse.api.http.replies import Decode, Reply, plainly
 from stepfuse.api.http.resumption import Resumptions, resumable
+from stepfuse.api.http.targets import Target, target_of
 from stepfuse.api.openai.chat import ChatExchange
 from stepfuse.api.openai.completions import CompletionExchange
 from stepfuse.api.openai.responses import ResponseExchange
+from stepfuse.api.retrieval.embeddings import embeddings
+from stepfuse.api.retrieval.rerank import rerank
 from stepfuse.config.errors import ConfigError, StepfuseError
 
 _OPENAI: dict[str, Decode] = {
@@ -78,7 +77,11 @@ def application(runtime: Runtime, local: bool) -> Starlette:
         )
         middleware.insert(0, cors)
     return Starlette(
-        routes=[*_posted(runtime), *_described(runtime), *playground.routes(runtime)],
+        routes=[
+            *_posted(runtime),
+            *status.routes(runtime, keys.admits),
+            *playground.routes(runtime),
+        ],
         middleware=middleware,
         exception_handlers=dict.fromkeys((StepfuseError, HTTPException), errors.handle),
     )
@@ -88,17 +91,33 @@ def _posted(runtime: Runtime) -> list[Route]:
     resumptions = Resumptions(runtime)
 
     def generating(path: str, decode: Decode) -> Route:
-        async def endpoint(request: Request) -> Response:
-            body, request_id = request.scope["body"], request.scope["request_id"]
-            exchange = await on_body(lambda raw: decode(raw, request_id, runtime), body)
-            deliver = resumptions.delivery if resumable(request) else partial(plainly, runtime)
-            return Reply(exchange, deliver, runtime.config.server.keep_alive_seconds)
+        async def reply(request: Request, scope: Scope, receive: Receive, send: Send) -> None:
+            body, request_id = scope["body"], scope["request_id"]
+            async with target_of(body, runtime) as target:
+                exchange = await on_body(lambda raw: decode(raw, request_id, target), body)
+                deliver = resumptions.delivery if resumable(request) else partial(plainly, runtime)
+                seconds = runtime.config.server.keep_alive_seconds
+                await Reply(exchange, deliver, seconds)(scope, receive, send)
+
+        async def endpoint(request: Request) -> ASGIApp:
+            return partial(reply, request)
 
         return Route(path, endpoint, methods=["POST"])
 
-    def answering(path: str, answer: Callable[[bytes, Runtime], Awaitable[Any]]) -> Route:
+    def answering(path: str, answer: Callable[[bytes, Runtime, Target], Awaitable[Any]]) -> Route:
         async def endpoint(request: Request) -> Response:
-            return LongJSON(json_pieces(await answer(request.scope["body"], runtime)), slow=False)
+            async with target_of(body := request.scope["body"], runtime) as target:
+                return LongJSON(json_pieces(await answer(body, runtime, target)), slow=False)
+
+        return Route(path, endpoint, methods=["POST"])
+
+    def pooling(
+        path: str, answer: Callable[[bytes, Runtime, Caller, str], Awaitable[Any]]
+    ) -> Route:
+        async def endpoint(request: Request) -> Response:
+            scope = request.scope
+            reply = await answer(scope["body"], runtime, scope["caller"], scope["request_id"])
+            return LongJSON(json_pieces(reply), slow=False)
 
         return Route(path, endpoint, methods=["POST"])
 
@@ -109,43 +128,6 @@ def _posted(runtime: Runtime) -> list[Route]:
         answering("/v1/messages/count_tokens", tokens.count_tokens),
         answering("/tokenize", tokens.tokenize),
         answering("/detokenize", tokens.detokenize),
-    ]
-
-
-def _described(runtime: Runtime) -> list[Route]:
-    started, registry = int(time.time()), prometheus_client.CollectorRegistry()
-    registry.register(RuntimeCollector(runtime))
-    prometheus_client.ProcessCollector(registry=registry)
-
-    def card(name: str) -> dict[str, Any]:
-        described = {"id": name, "object": "model", "created": started, "owned_by": "stepfuse"}
-        return described | {"max_model_len": runtime.model_info.max_context}
-
-    async def models(_: Request) -> Response:
-        return JSON({"object": "list", "data": list(map(card, served_names(runtime)))})
-
-    async def model(request: Request) -> Response:
-        return JSON(card(check_model(request.path_params["name"], runtime)))
-
-    async def capabilities(_: Request) -> Response:
-        return JSON(runtime.capabilities)
-
-    async def health(_: Request) -> Response:
-        if runtime.stopped:
-            return JSON({"status": "unavailable", "reason": runtime.stopped}, 503)
-        if (seconds := runtime.batch.device.busy_seconds) > runtime.config.server.stuck_seconds:
-            reason = f"the device thread has been in one call for {seconds:.0f} seconds"
-            return JSON({"status": "stuck", "reason": reason}, 503)
-        return JSON({"status": "ok"})
-
-    async def metrics(_: Request) -> Response:
-        text = prometheus_client.generate_latest(registry)
-        return Response(text, media_type="text/plain; version=0.0.4")
-
-    return [
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", model),
-        Route("/v1/capabilities", capabilities),
-        Route("/health", health),
-        Route("/metrics", metrics),
+        pooling("/v1/embeddings", embeddings),
+        *(pooling(f"/v{version}/rerank", partial(rerank, version)) for version in (1, 2)),
     ]

@@ -17,6 +17,7 @@ from hypercorn.asyncio import run as hypercorn_run
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.config import Sockets
 
+from stepfuse.actors.loading import import_libraries
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api import signals
 from stepfuse.api.app import application
@@ -86,14 +87,21 @@ class _Connection(TCPServer):
 @asynccontextmanager
 async def opened(config: Config) -> AsyncIterator[Runtime]:
     """For a process of our own. Loading makes a million objects that last, and the collector
-    would walk them again and again, then and later."""
+    would walk them again and again, then and later.
+
+    A frozen object is never collected, so a model that may be unloaded must come after that.
+    """
     gc.disable()
     thresholds, switch = gc.get_threshold(), sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.set_threshold(_OBJECTS_BEFORE_COLLECTING)
     try:
-        async with Runtime.open(config) as runtime:
+        if config.models:
+            import_libraries()
             gc.freeze()
+        async with Runtime.open(config) as runtime:
+            if not config.models:
+                gc.freeze()
             gc.enable()
             yield runtime
     finally:
@@ -135,9 +143,10 @@ async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitabl
         # On Python 3.12 and later, hypercorn waits for ever on a client that doesn't read.
         tasks.cancel_scope.deadline = anyio.current_time() + 2 * _GOODBYE_SECONDS
 
-    model = runtime.model_info
+    known = runtime.capabilities
+    model = {"device": "device", "dtype": "dtype", "context": "max_context"}
     url = f"http{'s' * options.ssl_enabled}://{f'[{host}]' if ':' in host else host}:{port}"
-    log.info("ready", url=url, device=model.device, dtype=model.dtype, context=model.max_context)
+    log.info("ready", url=url, **{name: known[key] for name, key in model.items() if key in known})
     vars(hypercorn_run)["TCPServer"] = _Connection
     # A task of its own: hypercorn's shutdown leaves the task that ran it marked as cancelled.
     async with anyio.create_task_group() as tasks:

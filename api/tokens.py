@@ -16,15 +16,14 @@ from stepfuse.actors.types import Request
 from stepfuse.api.anthropic import decoding
 from stepfuse.api.http.bodies import (
     check_generation_prompt,
-    check_model,
     fields_in,
     on_body,
     reasoning_budget,
-    template_variables,
 )
 from stepfuse.api.http.known import SAMPLING
 from stepfuse.api.http.renaming import renamed
 from stepfuse.api.http.replies import Decode
+from stepfuse.api.http.targets import Target
 from stepfuse.config.errors import RequestError
 
 # So that a chat's body can be counted as it is.
@@ -54,10 +53,9 @@ class _Tokens(Struct):
     model: str | None = None
 
 
-async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
+async def tokenize(raw: bytes, runtime: Runtime, target: Target) -> dict[str, Any]:
     served = {*_Text.__struct_fields__, *_AFTER_THE_PROMPT}
     body = await on_body(lambda raw: checked(fields_in(raw, served), _Text), raw)
-    check_model(body.model, runtime)
     name = "add_special" if body.add_special_tokens is None else "add_special_tokens"
     framed = getattr(body, name)
     if body.add_special not in (None, framed):
@@ -67,15 +65,16 @@ async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
     check_generation_prompt(body.add_generation_prompt, body.continue_final_message)
     reasoning_budget(effort := body.reasoning_effort, "reasoning_effort")
     request = Request(
+        model=body.model,
         prompt=body.prompt,
         messages=body.messages,
         tools=body.tools,
         tool_choice=body.tool_choice,
-        chat_template_kwargs=template_variables(effort, body.chat_template_kwargs, runtime),
+        chat_template_kwargs=target.template_variables(effort, body.chat_template_kwargs),
         documents=body.documents,
         continue_final_message=body.continue_final_message,
     )
-    tokens, model = await runtime.tokenize(request, framed is not False), runtime.model_info
+    tokens, model = await runtime.tokenize(request, framed is not False), target.model
     spell = cache(lambda token: model.vocabulary.spellings[token].decode(errors="backslashreplace"))
     names = None
     if body.return_token_strs:
@@ -84,13 +83,12 @@ async def tokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
 
 
-async def detokenize(raw: bytes, runtime: Runtime) -> dict[str, Any]:
-    return {"prompt": await on_body(partial(_detokenized, runtime), raw)}
+async def detokenize(raw: bytes, _: Runtime, target: Target) -> dict[str, Any]:
+    return {"prompt": await on_body(partial(_detokenized, target), raw)}
 
 
-def _detokenized(runtime: Runtime, raw: bytes) -> str:
-    body, model = checked(fields_in(raw, _Tokens.__struct_fields__), _Tokens), runtime.model_info
-    check_model(body.model, runtime)
+def _detokenized(target: Target, raw: bytes) -> str:
+    body, model = checked(fields_in(raw, _Tokens.__struct_fields__), _Tokens), target.model
     if len(body.tokens) > (most := max(_MOST_TO_DECODE, model.max_context)):
         raise RequestError(f"tokens: a request has at most {most}", "tokens")
     check_ids(body.tokens, model, "tokens")
@@ -100,8 +98,8 @@ def _detokenized(runtime: Runtime, raw: bytes) -> str:
     return model.vocabulary.text_of(body.tokens)
 
 
-async def count_tokens(raw: bytes, runtime: Runtime) -> dict[str, Any]:
-    request, _, _, names = await on_body(lambda raw: decoding.decode(raw, runtime), raw)
+async def count_tokens(raw: bytes, runtime: Runtime, target: Target) -> dict[str, Any]:
+    request, _, _, names = await on_body(lambda raw: decoding.decode(raw, target), raw)
     assert request.messages
     # Agents count histories that end in a whole reply, from which no other could go on.
     if any(map(request.messages[-1].get, ("tool_calls", "reasoning_content"))):
@@ -110,13 +108,13 @@ async def count_tokens(raw: bytes, runtime: Runtime) -> dict[str, Any]:
         return {"input_tokens": len(await runtime.tokenize(request, True))}
 
 
-async def render(decode: Decode, raw: bytes, runtime: Runtime) -> Any:
+async def render(decode: Decode, raw: bytes, runtime: Runtime, target: Target) -> Any:
     """vllm-router routes a request by its prompt's tokens, which it asks a worker for."""
-    exchange = await on_body(lambda raw: decode(raw, "", runtime), raw)
+    exchange = await on_body(lambda raw: decode(raw, "", target), raw)
     prompts, total = [], 0
     with renamed(exchange.names):
         for request in exchange.requests:
             tokens = await runtime.tokenize(request, True)
-            check_tokens(total := total + len(tokens), runtime.model_info.max_context, "prompt")
+            check_tokens(total := total + len(tokens), target.model.max_context, "prompt")
             prompts.append({"token_ids": tokens})
     return prompts if exchange.kind == "text_completion" else prompts[0]

@@ -53,6 +53,8 @@ class Composition(Struct, frozen=True, kw_only=True):
     paged_kv: Paging | None = None
 
 
+# Its rows hold no KV, so only a forward's tokens need a low limit.
+_ENCODER_ROWS = 512
 _PORTABLE = {
     "max_rows": 32,
     "mixed_prefill": True,
@@ -145,6 +147,23 @@ def denoising(
         }
         _refuse(asked, "this model sees its whole text, and keeps no KV between steps")
     return msgspec.structs.replace(resolved, **dict.fromkeys(idle[1:], False))
+
+
+def encoding(settings: Settings) -> Composition:
+    """The composition for a text encoder. What has no meaning there is refused."""
+    chosen, why = (
+        settings.composition,
+        "this model is an encoder, and reads each text in one forward",
+    )
+    asked = {f"composition.{name}": value for name, value in _set_values(chosen).items()}
+    del asked["composition.preset"]
+    rows = asked.pop("composition.max_rows", _ENCODER_ROWS)
+    _refuse(asked | {"model.rope_scaling": settings.model.rope_scaling}, why)
+    plain = dict.fromkeys(
+        ("prefill_tail_split", "compiled_decode", "vector_greedy_sampling"), False
+    )
+    values = {"preset": chosen.preset, "max_rows": rows, "mixed_prefill": True} | plain
+    return msgspec.convert(values, Composition)
 
 
 def _refuse(asked: dict[str, Any], why: str) -> None:

@@ -178,6 +178,16 @@ class CompositionSettings(Table, frozen=True, kw_only=True):
     paged_kv: PagedKV | bool | None = None
 
 
+class NamedModel(ModelSettings, frozen=True, kw_only=True):
+    """A `[models.NAME]` table."""
+
+    preload: bool = False
+    idle_seconds: Annotated[float, Meta(gt=0, le=10**9)] | None = None
+    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
+    composition: CompositionSettings = field(default_factory=CompositionSettings)
+    adapters: dict[str, str] = field(default_factory=dict)
+
+
 class _Sized(Table, frozen=True, kw_only=True):
     """A table whose `int | str` settings are sizes."""
 
@@ -194,7 +204,9 @@ class _Sized(Table, frozen=True, kw_only=True):
 
 
 class MemorySettings(_Sized, frozen=True, kw_only=True):
+    budget: int | str | None = None
     kv_budget: int | str | None = None
+    wait_seconds: Annotated[float, Meta(ge=0, le=86400)] = 30.0
     prefix_cache: bool = True
     prefix_cache_dir: str | None = None
     prefix_cache_dir_size: int | str = "10GiB"
@@ -222,6 +234,7 @@ class MediaSettings(Table, frozen=True, kw_only=True):
 class Settings(Table, frozen=True, kw_only=True):
     version: Literal[1] = 1
     model: ModelSettings = field(default_factory=ModelSettings)
+    models: dict[str, NamedModel] = field(default_factory=dict)
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     grammar: GrammarSettings = field(default_factory=GrammarSettings)
     denoising: DenoisingSettings = field(default_factory=DenoisingSettings)

@@ -1,6 +1,6 @@
 import gc
 import os
-from functools import update_wrapper
+from functools import cache, update_wrapper
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -65,3 +65,13 @@ def short_hits():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(startup, "start", lambda: device)
         yield
+
+
+@pytest.fixture(scope="session")
+def pooling(tmp_path_factory):
+    """pooling("bert") is the folder of a small seeded embedder or reranker."""
+    from support.pooling import write_pooling
+
+    return cache(
+        lambda name, **options: write_pooling(tmp_path_factory.mktemp("p"), name, **options)
+    )

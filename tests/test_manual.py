@@ -38,17 +38,22 @@ def model_for(tiny, page):
     return tiny("modernbert" if page == "denoising" else "llama")
 
 
+def settings_for(pooling, page):
+    named = {"models.embed.id": pooling("bert"), "models.rerank.id": pooling("bert-scores")}
+    return SHORT | (named if page == "retrieval" else {})
+
+
 def test_no_example_is_left_out():
     assert {language for _, language, _ in BLOCKS} == {"", "python", "sh", "json", "toml"}
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(("page", "text"), blocks("python"))
-async def test_python(tiny, tmp_path, monkeypatch, page, text):
+async def test_python(tiny, pooling, tmp_path, monkeypatch, page, text):
     monkeypatch.chdir(tmp_path)
     Path("stepfuse.toml").write_text(f"model.id = '{tiny()}'\nsampling.max_tokens = 8")
     text = text.replace(SMOL, str(tiny())).replace("asyncio.run(main())", "await main()")
-    async with opened(tiny(), SHORT) as runtime:
+    async with opened(tiny(), settings_for(pooling, page)) as runtime:
         names = {"stepfuse": stepfuse, "json": json, "app": Starlette(), "phrases": {}}
         names |= {"runtime": runtime, "request": stepfuse.Request(prompt="Once")}
         running = eval(compile(text, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
@@ -75,7 +80,7 @@ def test_toml(tmp_path, page, text):
 
 
 @pytest.mark.parametrize(("page", "text"), blocks("sh"))
-def test_commands(tiny, monkeypatch, page, text):
+def test_commands(tiny, pooling, monkeypatch, page, text):
     """curl runs. Our own commands go as far as their settings, and installers are not run."""
     started = []
     monkeypatch.setattr("anyio.run", lambda _, config, *rest: started.append(config))
@@ -86,12 +91,12 @@ def test_commands(tiny, monkeypatch, page, text):
             if not shutil.which("curl"):
                 pytest.skip("needs curl")
             monkeypatch.undo()
-            with serving(model_for(tiny, page), SHORT) as server:
+            with serving(model_for(tiny, page), settings_for(pooling, page)) as server:
                 words = [word.replace(":8000", f":{server.port}") for word in words]
                 said = subprocess.run(
                     [*words, "--fail", "--noproxy", "*"], capture_output=True, check=True
                 )
-            assert b'"choices"' in said.stdout
+            assert (b'"embedding"' if page == "retrieval" else b'"choices"') in said.stdout
         elif "stepfuse" in words:
             result = CliRunner().invoke(cli.app, words[words.index("stepfuse") + 1 :])
             assert (result.exit_code, bool(started.pop().model.id)) == (0, True)

@@ -55,12 +55,14 @@ def _extended(logprobs: Logprobs, more: Logprobs) -> Logprobs:
     return logprobs
 
 
-class Checkpoint(Struct, kw_only=True):
+class Checkpoint(Struct, kw_only=True, omit_defaults=True):
     version: Literal[1]
     model: str
     kv_scheme: str
     plans: list[Plan]
     choices: list[Progress]
+    model_name: str = ""
+    """That of a `[models.NAME]`."""
 
     @property
     def begun(self) -> bool:

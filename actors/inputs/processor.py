@@ -22,11 +22,12 @@ from stepfuse.actors.inputs.prepared import PreparedRequest
 from stepfuse.actors.inputs.prompts import prompt_tokens
 from stepfuse.actors.inputs.resuming import check_checkpoint
 from stepfuse.actors.inputs.rows import open_messages
+from stepfuse.actors.inputs.totals import check_choices
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.plan import Plan
 from stepfuse.actors.types import Caller, Request
 from stepfuse.config.errors import RequestError
-from stepfuse.config.loading import Config
+from stepfuse.config.models import ConfiguredModel
 from stepfuse.runtime.engine.messages import Open
 
 T = TypeVar("T")
@@ -38,12 +39,14 @@ class InputProcessor:
     def __init__(
         self,
         model: ModelInfo,
-        config: Config,
+        configured: ConfiguredModel,
         adapters: Callable[[], Mapping[str, str]],
         metrics: Metrics,
     ) -> None:
         """`adapters` returns the hash of each mounted adapter, by name."""
-        self._model, self._config, self._adapters = model, config, adapters
+        self._model, self._adapters, self._name = model, adapters, configured.name
+        self._config = config = configured.settings
+        self._stored_name = "" if configured.table == "model" else configured.name
         self._workers, self._image_workers = anyio.CapacityLimiter(8), anyio.CapacityLimiter(4)
         self._compiler = PromptCompiler(model, config.grammar, self._workers, metrics)
 
@@ -66,6 +69,7 @@ class InputProcessor:
             kv_scheme=model.kv_scheme,
             plans=planned,
             choices=[Progress() for each in planned for _ in range(each.n)],
+            model_name=self._stored_name,
         )
         prompts = await self._compiler.compile(planned, [each.propose for each in requests], rows)
         return PreparedRequest(start, prompts, parse)
@@ -94,9 +98,10 @@ class InputProcessor:
     def _rows(
         self, planned: list[Plan], images: list[list[PreparedImage]], caller: Caller, number: int
     ) -> list[list[Open]]:
-        self._check_choices(planned, caller)
+        check_choices(sum(each.n for each in planned), "n", self._config.server.limits, caller)
+        shared = self._config.memory.prefix_cache
         return [
-            open_messages(plan, own, self._model, number, caller, self._config.memory.prefix_cache)
+            open_messages(plan, own, (self._name, self._model), number, caller, shared)
             for plan, own in zip(planned, images, strict=True)
         ]
 
@@ -114,11 +119,3 @@ class InputProcessor:
         return await anyio.to_thread.run_sync(
             processor.prepare, sources, abandon_on_cancel=True, limiter=self._image_workers
         )
-
-    def _check_choices(self, planned: list[Plan], caller: Caller) -> None:
-        """Refuses a request that no queue could ever hold, since a 429 would invite retries."""
-        limits = {"queue": self._config.server.limits.queue, "queue_per_caller": caller.max_choices}
-        for name, limit in limits.items():
-            if limit and sum(each.n for each in planned) > limit:
-                problem = f"n: a request can have {limit} choices (server.limits.{name})"
-                raise RequestError(problem, "n")

@@ -16,12 +16,13 @@ from stepfuse.runtime.models.images import ImageInput
 def open_messages(
     plan: Plan,
     images: Sequence[PreparedImage],
-    model: ModelInfo,
+    named: tuple[str, ModelInfo],
     request: int,
     caller: Caller,
     shared: bool,
 ) -> list[Open]:
     """Unless KV is `shared`, only the choices of one request share their prompt."""
+    name, model = named
     scope = caller.scope if shared else f"request {request}"
     scope += f" adapter {plan.adapter}" if plan.adapter else ""
     sampling, block_length = plan.sampling, 1
@@ -40,6 +41,7 @@ def open_messages(
             choice=choice,
             prompt_length=len(plan.prompt),
             request=request,
+            model=name,
             caller=caller.name,
             priority=plan.priority,
             max_tokens=plan.max_tokens,

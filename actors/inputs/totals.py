@@ -9,7 +9,9 @@ from stepfuse.actors.limits import (
     max_prompt_tokens,
 )
 from stepfuse.actors.plan import Plan
+from stepfuse.actors.types import Caller
 from stepfuse.config.errors import RequestError
+from stepfuse.config.settings import Limits
 
 _REMEDY = "send fewer prompts or choices in a request"
 
@@ -44,3 +46,12 @@ class Totals:
 def check_tokens(total: int, context: int, field: str) -> None:
     if total > (most := max_prompt_tokens(context)):
         raise RequestError(f"{field}: a request's prompts can have {most} tokens in all", field)
+
+
+def check_choices(count: int, field: str, limits: Limits, caller: Caller) -> None:
+    """Refuses a request that no queue could ever hold, since a 429 would invite retries."""
+    for name, limit in (("queue", limits.queue), ("queue_per_caller", caller.max_choices)):
+        if limit and count > limit:
+            unit = "choices" if field == "n" else "inputs"
+            problem = f"{field}: a request can have {limit} {unit} (server.limits.{name})"
+            raise RequestError(problem, field)

@@ -9,19 +9,16 @@ from msgspec import Meta, Struct
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import json_grammar
 from stepfuse.actors.hints import dropped
-from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.anthropic.toolbox import Tool, Toolbox, ToolChoice
 from stepfuse.api.http.bodies import (
-    adapter_for,
-    check_model,
     fields_in,
     reasoning_budget,
-    template_variables,
     type_of,
     unsupported,
 )
 from stepfuse.api.http.known import SAMPLING
+from stepfuse.api.http.targets import Target
 from stepfuse.config.errors import RequestError
 
 # Claude Code begins its system prompt with this line, and changes it with every request.
@@ -111,7 +108,7 @@ class Decoded(NamedTuple):
     """The body's name for each of the request's fields."""
 
 
-def decode(raw: bytes, runtime: Runtime) -> Decoded:
+def decode(raw: bytes, target: Target) -> Decoded:
     fields = fields_in(raw, {*_Body.__struct_fields__, *SAMPLING})
     body = checked(fields, _Body)
     for at, edit in enumerate(body.context_management.edits if body.context_management else ()):
@@ -151,7 +148,8 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
     request = Request(
         messages=[turn for _, turn in turns],
         continue_final_message=body.messages[-1].role == "assistant",
-        adapter=adapter_for(body.model, body.adapter, runtime),
+        model=body.model,
+        adapter=body.adapter,
         max_tokens=body.max_tokens,
         stop=body.stop_sequences,
         tools=list(functions.values()),
@@ -160,10 +158,10 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
         grammar=form
         and json_grammar(form.schema, "output_config.format" if output.format else "output_format"),
         max_reasoning_tokens=budget,
-        chat_template_kwargs=template_variables(output.effort, variables, runtime),
+        chat_template_kwargs=target.template_variables(output.effort, variables),
         **{name: fields[name] for name in SAMPLING if name in fields},
     )
-    return Decoded(request, check_model(body.model, runtime), body.stream, names)
+    return Decoded(request, target.name, body.stream, names)
 
 
 def _budget(thinking: _Thinking | None, effort: str | None) -> int | None:

@@ -7,12 +7,12 @@ from typing import Any
 
 from stepfuse.actors.output import Output
 from stepfuse.actors.stream import Stream
-from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Done, Request, Usage
 from stepfuse.api.anthropic.decoding import decode
 from stepfuse.api.http.encoding import Event, named
 from stepfuse.api.http.errors import anthropic_error
 from stepfuse.api.http.sections import Section, Sections
+from stepfuse.api.http.targets import Target
 from stepfuse.config.errors import StepfuseError
 
 _DELTAS = {
@@ -27,8 +27,8 @@ class MessageExchange:
     kind = "message"
     endings: tuple[bytes, ...] = (b"event: message_stop",)
 
-    def __init__(self, raw: bytes, request_id: str, runtime: Runtime) -> None:
-        request, self._model, self.streamed, self.names = decode(raw, runtime)
+    def __init__(self, raw: bytes, request_id: str, target: Target) -> None:
+        request, self._model, self.streamed, self.names = decode(raw, target)
         self.requests: Sequence[Request] = [request]
         self._sections = Sections()
         self.rename(f"msg_{request_id}", int(time.time()))

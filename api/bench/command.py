@@ -17,16 +17,17 @@ from stepfuse.actors.loading import locate_model
 from stepfuse.api.bench import llama_cpp
 from stepfuse.api.bench.fidelity import divergence, measured
 from stepfuse.api.bench.launch import KINDS, Site, launch, parse_target, settings_file
-from stepfuse.api.bench.loads import Load, arrival_for, jobs_for, parse_load
+from stepfuse.api.bench.loads import Job, Load, arrival_for, background_job, jobs_for, parse_load
 from stepfuse.api.bench.report import Figures, cpu_seconds, figures, show
 from stepfuse.api.bench.shapes import SHAPES
-from stepfuse.api.bench.targets import Timing
+from stepfuse.api.bench.targets import Clients, Target, Timing
 from stepfuse.config.errors import ConfigError, StepfuseError
 from stepfuse.config.loading import Config, as_tables
 
 _TARGET = (
     f"A URL, or one of {', '.join(KINDS)}. The first four take settings: http:KEY=VALUE,... "
-    "http@FOLDER runs another checkout of stepfuse."
+    "http@FOLDER runs another checkout of stepfuse, and sentence-transformers@PYTHON another "
+    "environment's Python."
 )
 _SHAPE = f"Run random weights of a real shape, with the model's tokenizer: {', '.join(SHAPES)}."
 _LOAD = f"KEY=VALUE,... with the keys {', '.join(Load.__struct_fields__)}."
@@ -105,9 +106,7 @@ async def _run(
                         targets[spec] = await own.enter_async_context(launch(spec, site))
                         await targets[spec].ready()
                     used = cpu_seconds(targets[spec].pid)
-                    timed = await targets[spec].target.run(
-                        jobs, load.clients, arrival_for(load, seed)
-                    )
+                    timed = await _round(targets[spec].target, load, jobs, seed)
                     timed[0].cpu_seconds = cpu_seconds(targets[spec].pid) - used
                     timed[0].launched = targets[spec].launched if restarts else None
                     timings[spec].append(timed)
@@ -121,6 +120,14 @@ async def _run(
             show(results[-len(targets) :])
             if file:
                 file.write_bytes(msgspec.json.format(msgspec.json.encode(results)))
+
+
+async def _round(target: Target, load: Load, jobs: list[Job], seed: str) -> list[Timing]:
+    if not load.background:
+        return await target.run(jobs, load.clients, arrival_for(load, seed))
+    if load.arrival or not isinstance(target, Clients):
+        raise ConfigError("a load with background needs targets that stream, and no arrival")
+    return await target.run_beside(background_job(), jobs, load.clients)
 
 
 async def _with_random_model(config: Config, folder: Path, shape: str, bits: int) -> Config:

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.loading import load
 from stepfuse.config.errors import StepfuseError
 from stepfuse.config.loading import Config
@@ -32,9 +33,11 @@ def divergence(reference: np.ndarray, other: np.ndarray) -> float:
 
 
 def _score(config: Config, out: str) -> None:
-    with load(config) as (engine, model):
+    with load(config) as (engine, (model, _)):
         from stepfuse.runtime.engine.scoring import teacher_forced
 
+        if not (isinstance(model, ModelInfo) and model.generates):
+            sys.exit("--fidelity needs a model that generates text")
         # Python's own manual: prose and code that every installation has.
         tokens = model.vocabulary.encode(topics["execmodel"] + topics["compound"], True)
         logprobs, token_bytes = teacher_forced(engine, tokens[: min(_TOKENS, model.max_context)])

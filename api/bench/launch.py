@@ -28,7 +28,17 @@ from stepfuse.api.bench.targets import Embedded, Remote, Target, Timing
 from stepfuse.config.errors import ConfigError, StepfuseError
 from stepfuse.config.loading import Config, as_tables, parse_assignments
 
-KINDS = ("http", "resumable", "embedded", "mlx-lm", "mlx-lm-stock", "batch-generator", "llama.cpp")
+_EMBEDDER = "sentence-transformers"
+KINDS = (
+    "http",
+    "resumable",
+    "embedded",
+    "mlx-lm",
+    "mlx-lm-stock",
+    "batch-generator",
+    "llama.cpp",
+    _EMBEDDER,
+)
 _PEER = [sys.executable, "-m", "stepfuse.api.bench.mlx_peer"]
 
 
@@ -53,6 +63,8 @@ class Launched(NamedTuple):
 def parse_target(spec: str, site: Site) -> tuple[str, Config]:
     name, _, assignments = spec.partition(":")
     kind, _, checkout = name.partition("@")
+    if kind == _EMBEDDER:
+        return kind, site.config
     if checkout and not (kind in KINDS[:2] and _source(spec).joinpath("stepfuse").is_dir()):
         raise ConfigError(f"--target {spec}: expected http@FOLDER, with a checkout of stepfuse")
     if kind not in KINDS or (assignments and kind not in KINDS[:4]):
@@ -67,7 +79,7 @@ def _source(spec: str) -> Path:
 
 def _environment(spec: str) -> dict[str, str] | None:
     """Has a server import another checkout's code, if the target names one."""
-    if "@" not in spec.partition(":")[0]:
+    if "@" not in spec.partition(":")[0] or spec.startswith(_EMBEDDER):
         return None
     paths = filter(None, [str(_source(spec)), os.environ.get("PYTHONPATH")])
     return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
@@ -102,8 +114,10 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
         port = str(probe.getsockname()[1])
     log = site.scratch / f"{port}.log"
     with log.open("wb") as output:
-        piped = kind == "batch-generator"
-        command = _command(kind, config, port, site)
+        piped = kind in ("batch-generator", _EMBEDDER)
+        command = (
+            _embedder(spec, config) if kind == _EMBEDDER else _command(kind, config, port, site)
+        )
         began = time.perf_counter()
         process = await anyio.open_process(
             command,
@@ -113,7 +127,7 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
         )
     try:
         if piped:
-            yield Launched(_Piped(process, log), process.pid)
+            yield Launched(_Piped(process, log, embeds=kind == _EMBEDDER), process.pid)
         else:
             url = f"http://127.0.0.1:{port}"
             model = "default_model" if kind.startswith("mlx-lm") else config.model.id
@@ -129,6 +143,13 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
             with suppress(ProcessLookupError):
                 process.kill()
             await process.aclose()
+
+
+def _embedder(spec: str, config: Config) -> list[str]:
+    name, _, options = spec.partition(":")
+    folder = locate_model(config.model.id, revision=config.model.revision)
+    script = Path(__file__).with_name("embedding_peer.py")
+    return [name.partition("@")[2] or sys.executable, "-P", str(script), str(folder), options]
 
 
 def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
@@ -169,15 +190,19 @@ def _died(log: Path) -> StepfuseError:
 class _Piped:
     """A peer with no server. It times itself, and talks in lines of JSON."""
 
-    def __init__(self, process: Process, log: Path) -> None:
+    def __init__(self, process: Process, log: Path, embeds: bool) -> None:
         assert process.stdin
         assert process.stdout
         self._input, self._output = process.stdin, BufferedByteReceiveStream(process.stdout)
-        self._log = log
+        self._log, self._embeds = log, embeds
 
     async def run(self, jobs: list[Job], clients: int, arrival: Job | None) -> list[Timing]:
-        greedy = not any(job.fields["temperature"] for job in jobs)
-        if arrival or not greedy or not all(job.fields.get("ignore_eos") for job in jobs):
+        if any("model" in job.fields or ("input" in job.fields) != self._embeds for job in jobs):
+            raise ConfigError(
+                f"{_EMBEDDER} takes task=embed alone, and no peer takes a load's model"
+            )
+        plain = all(job.fields.get("ignore_eos") and not job.fields["temperature"] for job in jobs)
+        if arrival or not (plain or self._embeds):
             raise ConfigError("batch-generator takes only plain greedy loads")
         try:
             await self._input.send(

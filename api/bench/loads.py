@@ -1,5 +1,6 @@
 """What a benchmark sends: a load's description, and the seeded requests that it stands for."""
 
+import math
 import random
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
@@ -43,14 +44,31 @@ class Load(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     propose: Annotated[int, Meta(ge=0, le=64)] = 0
     """Each step verifies this many wrong tokens. Only for embedded targets."""
     task: Literal[
-        "words", "chat", "record", "schemas", "quote", "edit", "predicted-edit", "infill", "agents"
+        "words",
+        "chat",
+        "record",
+        "schemas",
+        "quote",
+        "edit",
+        "predicted-edit",
+        "infill",
+        "agents",
+        "embed",
     ] = "words"
-    """Random words, or real chat requests whose replies end when the model ends them."""
+    """Random words, or real chat requests whose replies end when the model ends them, or passages
+    of random words to embed."""
     file: str | None = None
+    inputs: Count = 1
+    """The passages in one request."""
+    model: str | None = None
+    """The name of a `[models.NAME]` that gets the load."""
+    background: bool = False
+    """A stream runs on the default model meanwhile, and the gaps are those of that stream."""
 
 
 _NEEDS = {
-    "prompt": ["words"],
+    "prompt": ["words", "embed"],
+    "inputs": ["embed"],
     "prefix": ["words"],
     "masked": ["words", "agents"],
     "file": ["schemas"],
@@ -85,6 +103,16 @@ def jobs_for(load: Load, seed: str, adapters: Sequence[str] = ()) -> list[Job]:
     """Lengths depend on the load alone. Words depend on `seed`, so no round hits a cache."""
     lengths, words = random.Random(1), random.Random(seed)
     bounds = [int(bound) for bound in load.prompt.split("-")]
+    named = {"model": load.model} if load.model else {}
+
+    def length() -> int:
+        return round(bounds[0] * math.pow(bounds[-1] / bounds[0], lengths.random()))
+
+    if load.task == "embed":
+        return [
+            Job(named | {"input": [_text(words, length()) for _ in range(load.inputs)]}, 0)
+            for _ in range(load.requests or load.clients)
+        ]
     prefix = _text(random.Random(0), load.prefix)
     chats = tasks(load.task, load.file) if load.task not in ("words", "infill", "agents") else []
     infills = gaps() if load.task == "infill" else []
@@ -97,6 +125,7 @@ def jobs_for(load: Load, seed: str, adapters: Sequence[str] = ()) -> list[Job]:
         "temperature": load.temperature,
         "top_p": load.top_p,
     }
+    shared |= named
     shared |= {"propose": load.propose} if load.propose else {}
     jobs = []
     for at in range(load.requests or max(load.clients, len(chats), len(infills))):
@@ -113,7 +142,7 @@ def jobs_for(load: Load, seed: str, adapters: Sequence[str] = ()) -> list[Job]:
             turns = [{"role": "system", "content": system}, {"role": "user", "content": message}]
             jobs.append(Job(shared | fields | {"messages": turns}, 0, load.task == "schemas"))
         else:
-            size = round(bounds[0] * (bounds[-1] / bounds[0]) ** lengths.random())
+            size = length()
             fields = endless_records() if load.masked else {"ignore_eos": True}
             fields["prompt"] = prefix + _text(words, size)
             jobs.append(Job(shared | fields, load.prefix + size))
@@ -123,6 +152,11 @@ def jobs_for(load: Load, seed: str, adapters: Sequence[str] = ()) -> list[Job]:
 def arrival_for(load: Load, seed: str) -> Job | None:
     prompt = _text(random.Random(f"late {seed}"), load.arrival)
     return Job({"prompt": prompt, "max_tokens": 1}, load.arrival) if load.arrival else None
+
+
+def background_job() -> Job:
+    fields = {"prompt": "Once upon a time", "max_tokens": 400, "ignore_eos": True, "seed": 0}
+    return Job(fields | {"temperature": 0.7}, 4)
 
 
 def _text(words: random.Random, count: int) -> str:

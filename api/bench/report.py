@@ -36,6 +36,8 @@ class Figures(Struct):
     """From starting the server to its first token."""
     requests: list[tuple[int, int, float]]
     """Each one's tokens, steps and seconds."""
+    inputs_per_second: float | None = None
+    """Of a load that embeds. Its `tokens_per_second` are those of the inputs."""
     kl: float | None = None
     kv_bytes_per_token: float | None = None
 
@@ -43,6 +45,7 @@ class Figures(Struct):
 _HEADINGS = {
     "tokens_per_second": "tokens/s",
     "requests_per_second": "requests/s",
+    "inputs_per_second": "inputs/s",
     "decode_tokens_per_second": "decode/s",
     "prompt_tokens_per_second": "prompt/s",
     "first_token_ms": "first ms",
@@ -65,6 +68,7 @@ def figures(
     tokens = [sum(t.tokens for t in one) for one in rounds]
     timings = [timing for one in rounds for timing in one]
     gaps = [1e3 * (late - early) for t in timings for early, late in pairwise(t.pieces)]
+    gaps = [1e3 * gap for t in timings for gap in t.background_gaps] or gaps
     p50, p99, most = np.percentile(gaps, [50, 99, 100]).tolist() if gaps else (None,) * 3
     steps = sum(t.steps for t in timings)
     decoding = [(t.tokens - 1) / (t.ended - t.pieces[0]) for t in timings if len(t.pieces) > 1]
@@ -86,6 +90,7 @@ def figures(
         _peak_memory(pid),
         median(starts) if starts else None,
         [(t.tokens, t.steps, t.ended - t.sent) for t in timings],
+        sum(len(job.fields.get("input", ())) for job in jobs) / median(seconds) or None,
     )
 
 

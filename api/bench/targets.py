@@ -10,6 +10,7 @@ import httpx
 import msgspec
 from msgspec import Struct
 
+from stepfuse.actors.retrieval.requests import EmbedRequest
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Delta, Request
 from stepfuse.api.bench.loads import Job
@@ -26,16 +27,47 @@ class Timing(Struct):
     """When its server was started, if it is the first request since then."""
     cpu_seconds: float = 0.0
     """Its server's CPU time over the whole round, if it is the round's first request."""
+    background_gaps: list[float] = []
+    """Likewise, the seconds between the pieces of a stream that ran beside the round."""
 
 
 class Target(Protocol):
     async def run(self, jobs: list[Job], clients: int, arrival: Job | None) -> list[Timing]: ...
 
 
-class _Clients:
+class Clients:
     def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[str]:
         """Yield each piece of the reply, and fill in the counts."""
         raise NotImplementedError
+
+    async def _embed(self, job: Job) -> int:
+        """Returns the number of tokens."""
+        raise NotImplementedError
+
+    async def run_beside(self, stream: Job, jobs: list[Job], clients: int) -> list[Timing]:
+        """Runs the jobs while one stream follows another, and notes that stream's gaps."""
+        gaps: list[float] = []
+        timings: list[Timing] = []
+        streaming = anyio.Event()
+
+        async def keep_streaming() -> None:
+            last = 0.0
+            while not timings:
+                async for _ in self._pieces(stream, Timing(0, [])):
+                    now = time.perf_counter()
+                    gaps.extend([now - last] * streaming.is_set())
+                    last = now
+                    streaming.set()
+
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(keep_streaming)
+                await streaming.wait()
+                timings += await self.run(jobs, clients, None)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        timings[0].background_gaps = gaps
+        return timings
 
     async def run(self, jobs: list[Job], clients: int, arrival: Job | None) -> list[Timing]:
         timings: list[Timing] = []
@@ -43,10 +75,13 @@ class _Clients:
 
         async def complete(job: Job, timing: Timing, on_piece: Callable[[], None]) -> str:
             text = ""
-            async for piece in self._pieces(job, timing):
-                text += piece
-                timing.pieces.append(time.perf_counter())
-                on_piece()
+            if "input" in job.fields:
+                timing.tokens = await self._embed(job)
+            else:
+                async for piece in self._pieces(job, timing):
+                    text += piece
+                    timing.pieces.append(time.perf_counter())
+                    on_piece()
             timing.ended = time.perf_counter()
             return text
 
@@ -87,9 +122,15 @@ class _Clients:
         return timings
 
 
-class Embedded(_Clients):
+class Embedded(Clients):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+
+    async def _embed(self, job: Job) -> int:
+        request = EmbedRequest(
+            texts=job.fields["input"], model=job.fields.get("model"), truncate=True
+        )
+        return (await self._runtime.pool(request)).tokens
 
     async def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[str]:
         fields = dict(job.fields)
@@ -107,12 +148,24 @@ class Embedded(_Clients):
                     timing.tokens, timing.steps = event.usage.completion_tokens, event.usage.steps
 
 
-class Remote(_Clients):
+class Remote(Clients):
     def __init__(
         self, http: httpx.AsyncClient, url: str, model: str | None, keyed: bool = False
     ) -> None:
         self._http, self._url = http, url.rstrip("/").removesuffix("/v1") + "/v1"
         self._model, self._keyed = model, keyed
+
+    async def _embed(self, job: Job) -> int:
+        body = {"model": self._model, "encoding_format": "base64", "truncate": True} | job.fields
+        try:
+            response = await self._http.post(f"{self._url}/embeddings", json=body)
+            if response.is_error:
+                raise StepfuseError(
+                    f"{self._url}: {response.status_code} {response.content[:300]!r}"
+                )
+            return int(msgspec.json.decode(response.content)["usage"]["prompt_tokens"])
+        except (httpx.HTTPError, ValueError, LookupError) as error:
+            raise StepfuseError(f"{self._url} failed: {error!r}") from error
 
     async def _pieces(self, job: Job, timing: Timing) -> AsyncIterator[str]:
         if "propose" in job.fields:
@@ -123,7 +176,7 @@ class Remote(_Clients):
         try:
             if self._model is None:
                 self._model = (await self._http.get(f"{self._url}/models")).json()["data"][0]["id"]
-            body["model"] = self._model
+            body.setdefault("model", self._model)
             async with self._http.stream("POST", url, json=body, headers=key) as response:
                 if response.is_error:
                     problem = (

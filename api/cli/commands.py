@@ -47,7 +47,7 @@ def _options(
 @app.command()
 @configured(listens=True)
 def serve(config: Config, model: Annotated[str | None, _MODEL] = None) -> None:
-    """Serve a model over HTTP."""
+    """Serve models over HTTP."""
     anyio.run(server.serve, config)
 
 
@@ -66,7 +66,8 @@ def generate(
     text = sys.stdin.read() if prompt == "-" else prompt
 
     async def print_reply(runtime: Runtime) -> None:
-        chat = runtime.model_info.chat.present and not raw
+        async with runtime.using(None, "generation") as loaded:
+            chat = loaded.generation.chat.present and not raw
         request = Request(
             prompt=None if chat else text,
             messages=[{"role": "user", "content": text}] if chat else None,
@@ -98,6 +99,10 @@ def show_config(config: Config, model: Annotated[str | None, _MODEL] = None) -> 
     """Print the settings in force on this device, as TOML."""
     tables = as_tables(config)
     tables["composition"] = {"draft": False, "paged_kv": False} | as_tables(composition_for(config))
+    if not config.models:
+        del tables["models"]
+    elif not config.model.id:  # a table for a default model that isn't there would be refused
+        tables["composition"] = as_tables(config.composition)
     if tables["server"].pop("api_keys"):
         print("# server.api_keys is set, and left out here.")
     print(tomli_w.dumps(tables), end="")

@@ -51,6 +51,13 @@ class Keys:
             )
         return Caller(known[0], sent[known[0]], f"key {known[0][:32]}" * self._scoped, self._share)
 
+    def admits(self, scope: Scope) -> bool:
+        try:
+            self.caller(scope)
+        except Refused:
+            return False
+        return True
+
 
 def _keys_sent(headers: Headers) -> list[str]:
     scheme, _, token = headers.get("authorization", "").partition(" ")

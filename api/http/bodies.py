@@ -1,5 +1,6 @@
 """What all protocols do with a body: bound it, parse it, and sort out its fields."""
 
+import codecs
 from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
@@ -10,13 +11,13 @@ from stepfuse.actors.chat.reasoning import EFFORTS
 from stepfuse.actors.checks import checked
 from stepfuse.actors.json_size import MAX_DEPTH, json_size
 from stepfuse.actors.limits import MAX_MESSAGES
-from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.http.errors import Refused
 from stepfuse.api.http.known import IDLE, INERT, SYNONYMS
 from stepfuse.config.errors import RequestError
 from stepfuse.config.log import log
 
 T = TypeVar("T")
+BOM = codecs.BOM_UTF8
 # A body of this size takes a millisecond or two to decode, which is ten hops to a thread.
 _SMALL_BYTES = 2**14
 # A reply's reasoning, text and calls are items of their own in `input`, and become one message.
@@ -52,16 +53,20 @@ def type_of(block: Any, field: str) -> str:
     return checked(block, _Typed, field).type
 
 
-def fields_in(raw: bytes, served: Container[str]) -> dict[str, Any]:
-    """A body's fields that aren't null. Each other than those `served` must ask for nothing, or
-    else be one that no API defines."""
+def object_in(raw: bytes) -> dict[str, Any]:
     try:
-        fields = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"))
+        fields = msgspec.json.decode(raw.removeprefix(BOM))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
-    fields = {name: value for name, value in fields.items() if value is not None}
+    return fields
+
+
+def fields_in(raw: bytes, served: Container[str]) -> dict[str, Any]:
+    """A body's fields that aren't null. Each other than those `served` must ask for nothing, or
+    else be one that no API defines."""
+    fields = {name: value for name, value in object_in(raw).items() if value is not None}
     for name, most in _MOST_ITEMS.items():
         if name in served and isinstance(items := fields.get(name), list) and len(items) > most:
             raise RequestError(f"{name}: a request has at most {most}, not {len(items)}", name)
@@ -88,35 +93,6 @@ def reasoning_budget(effort: Any, field: str) -> int | None:
     return _BUDGETS.get(effort)
 
 
-def template_variables(
-    effort: str | None, given: dict[str, Any] | None, runtime: Runtime
-) -> dict[str, Any]:
-    """A body's `chat_template_kwargs`, over what tells the template of a valid `effort`."""
-    return runtime.model_info.chat.effort_variables(effort) | (given or {})
-
-
 def check_generation_prompt(add_generation_prompt: bool, continue_final_message: bool) -> None:
     if not (add_generation_prompt or continue_final_message):
         raise unsupported("add_generation_prompt", "can be false only with continue_final_message")
-
-
-def served_names(runtime: Runtime) -> list[str]:
-    model = runtime.config.model
-    names = (model.id, *model.aliases, *runtime.adapters)
-    return list(dict.fromkeys(name for name in names if name != "*"))
-
-
-def check_model(name: str | None, runtime: Runtime) -> str:
-    names = served_names(runtime)
-    if name and name not in names and "*" not in runtime.config.model.aliases:
-        problem = f"model {name[:200]!r} is not served; the served names are {', '.join(names)}"
-        raise Refused(404, problem, "model_not_found", "model")
-    return name or names[0]
-
-
-def adapter_for(model: str | None, adapter: str | None, runtime: Runtime) -> str | None:
-    if model not in runtime.adapters:
-        return adapter
-    if adapter not in (None, model):
-        raise RequestError(f"adapter: model already names the adapter {model}", "adapter")
-    return model

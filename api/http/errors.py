@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from stepfuse.actors.checkpoints.checkpoint import Mismatch
+from stepfuse.actors.names import UnknownModel
 from stepfuse.config.errors import OverloadedError, RequestError, StepfuseError, UnavailableError
 from stepfuse.config.log import log
 
@@ -24,7 +25,13 @@ class Refused(RequestError):
         self.status = status
 
 
-_STATUSES = {Mismatch: 422, RequestError: 400, OverloadedError: 429, UnavailableError: 503}
+_STATUSES = {
+    Mismatch: 422,
+    UnknownModel: 404,
+    RequestError: 400,
+    OverloadedError: 429,
+    UnavailableError: 503,
+}
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     # The official clients retry a 409, which would take the reply back from the later request.

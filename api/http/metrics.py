@@ -1,8 +1,10 @@
 """The runtime's counts, in Prometheus's format."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 
+import msgspec
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -32,6 +34,14 @@ _REQUEST_COUNTERS = {
     "proposed_tokens": "Tokens of ended requests that were proposed and verified.",
     "accepted_tokens": "Proposed tokens of ended requests that were kept.",
 }
+_MODEL_GAUGES = {
+    "loaded": "1 while the model is loaded.",
+    "weight_bytes": "Memory that its weights take now.",
+} | {name: _LOAD_GAUGES[name] for name in ("rows", "kv_bytes")}
+_MODEL_COUNTERS = {"loads": "Times that it was loaded.", "forwards": _LOAD_COUNTERS["forwards"]} | {
+    name: _REQUEST_COUNTERS[name] for name in ("requests", "prompt_tokens", "completion_tokens")
+}
+_BY_MODEL = (GaugeMetricFamily, _MODEL_GAUGES), (CounterMetricFamily, _MODEL_COUNTERS)
 _SOURCES = ("draft", "echo", "prediction", "grammar", "custom")
 
 
@@ -57,8 +67,23 @@ class RuntimeCollector(Collector):
             yield family
         for histogram in (metrics.first_token, metrics.inter_token, metrics.rows, metrics.tokens):
             yield from histogram.collect()
-        budget = self._runtime.model_info.kv_budget
+        budget = max(each.capabilities.get("kv_budget", 0) for each in self._runtime.registry.all)
         yield GaugeMetricFamily("stepfuse_kv_budget_bytes", "The most that KV may take.", budget)
+        yield from self._by_model()
         yield GaugeMetricFamily(
             "stepfuse_tasks", "Tasks on the event loop.", len(asyncio.all_tasks())
         )
+
+    def _by_model(self) -> Iterator[Metric]:
+        batch, values = self._runtime.batch, {}
+        for model in self._runtime.registry.all:
+            stats = msgspec.structs.asdict(batch.stats_of(model.name))
+            own = {"loaded": model.loaded is not None, "loads": model.loads}
+            own["weight_bytes"] = model.loaded.info.weight_bytes if model.loaded else 0
+            values[model.name] = Counter(stats | own) + batch.metrics.by_model[model.name]
+        for kind, meanings in _BY_MODEL:
+            for name, meaning in meanings.items():
+                family = kind(f"stepfuse_model_{name}", meaning, labels=["model"])
+                for label, counts in values.items():
+                    family.add_metric([label], counts[name])
+                yield family

@@ -15,6 +15,7 @@ from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Done, Request, Usage
 from stepfuse.api.http.encoding import Event, LongJSON, batches, json_pieces
 from stepfuse.api.http.renaming import renamed
+from stepfuse.api.http.targets import Target
 from stepfuse.config.errors import StepfuseError
 
 _HEADERS = [
@@ -57,8 +58,8 @@ class Exchange(Protocol):
         """The value for `json_pieces`, from each choice's outputs as one."""
 
 
-Decode = Callable[[bytes, str, Runtime], Exchange]
-"""Takes a body, and the request's id."""
+Decode = Callable[[bytes, str, Target], Exchange]
+"""Takes a body, the request's id, and the model that the body names."""
 
 
 class Delivery:

@@ -74,7 +74,11 @@ class Resumptions:
                 exchange.rename(entry.reply_id, entry.created)
                 images = await anyio.to_thread.run_sync(images_in, exchange.requests[0].messages)
                 opening = self._runtime.replay(
-                    entry.checkpoint, images, one_token_deltas=True, caller=caller
+                    entry.checkpoint,
+                    exchange.requests[0].model,
+                    images,
+                    one_token_deltas=True,
+                    caller=caller,
                 )
                 stream = await stack.enter_async_context(opening)
             elif _LAST in headers:

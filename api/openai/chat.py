@@ -8,10 +8,10 @@ from msgspec import Meta
 from stepfuse.actors.hints import dropped
 from stepfuse.actors.output import Output
 from stepfuse.actors.stream import Stream
-from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Done, Request, ToolCall, Usage
-from stepfuse.api.http.bodies import check_generation_prompt, reasoning_budget, template_variables
+from stepfuse.api.http.bodies import check_generation_prompt, reasoning_budget
 from stepfuse.api.http.encoding import Event
+from stepfuse.api.http.targets import Target
 from stepfuse.api.openai.envelope import Envelope, scored
 from stepfuse.api.openai.fields import Body, decode
 from stepfuse.config.errors import RequestError
@@ -34,10 +34,10 @@ class _ChatBody(Body, kw_only=True):
 
 
 class ChatExchange(Envelope):
-    def __init__(self, raw: bytes, request_id: str, runtime: Runtime) -> None:
-        body, shared = decode(raw, _ChatBody, runtime)
+    def __init__(self, raw: bytes, request_id: str, target: Target) -> None:
+        body, shared = decode(raw, _ChatBody)
         kinds = ("chat.completion", "chat.completion.chunk")
-        super().__init__(body, f"chatcmpl-{request_id}", runtime, kinds)
+        super().__init__(body, f"chatcmpl-{request_id}", target, kinds)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.token_sources and not (body.stream and body.logprobs):
@@ -50,7 +50,7 @@ class ChatExchange(Envelope):
         self.requests: Sequence[Request] = [
             Request(
                 messages=body.messages,
-                chat_template_kwargs=template_variables(effort, body.chat_template_kwargs, runtime),
+                chat_template_kwargs=target.template_variables(effort, body.chat_template_kwargs),
                 continue_final_message=body.continue_final_message,
                 documents=body.documents,
                 tools=body.tools,

@@ -8,10 +8,10 @@ from typing import Any
 from stepfuse.actors.chat.filters import utf8_decoder
 from stepfuse.actors.output import Output
 from stepfuse.actors.stream import Stream
-from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Done, Request, TokenLogprob, Usage
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.api.http.encoding import Event
+from stepfuse.api.http.targets import Target
 from stepfuse.api.openai.envelope import Envelope
 from stepfuse.api.openai.fields import Body, decode
 from stepfuse.config.errors import RequestError
@@ -25,15 +25,13 @@ class _CompletionBody(Body, kw_only=True):
 
 
 class CompletionExchange(Envelope):
-    def __init__(self, raw: bytes, request_id: str, runtime: Runtime) -> None:
-        body, shared = decode(raw, _CompletionBody, runtime)
-        super().__init__(
-            body, f"cmpl-{request_id}", runtime, ("text_completion", "text_completion")
-        )
+    def __init__(self, raw: bytes, request_id: str, target: Target) -> None:
+        body, shared = decode(raw, _CompletionBody)
+        super().__init__(body, f"cmpl-{request_id}", target, ("text_completion", "text_completion"))
         prompts: Any = body.prompt
         if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
             prompts = [prompts]
-        if len(prompts) > (limit := runtime.config.server.limits.queue):
+        if len(prompts) > (limit := target.limits.queue):
             raise RequestError(
                 f"prompt: a request can have {limit} (server.limits.queue)", "prompt"
             )

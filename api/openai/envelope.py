@@ -6,12 +6,11 @@ from itertools import count
 from typing import Any
 
 from stepfuse.actors.output import Logprobs
-from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import TokenLogprob, Usage
 from stepfuse.actors.vocabulary import Vocabulary
-from stepfuse.api.http.bodies import check_model
 from stepfuse.api.http.encoding import Event, data
 from stepfuse.api.http.errors import openai_error
+from stepfuse.api.http.targets import Target
 from stepfuse.api.openai.fields import Body
 from stepfuse.config.errors import StepfuseError
 
@@ -19,14 +18,14 @@ from stepfuse.config.errors import StepfuseError
 class Envelope:
     endings: tuple[bytes, ...] = (b"data: [DONE]",)
 
-    def __init__(self, body: Body, reply_id: str, runtime: Runtime, kinds: tuple[str, str]) -> None:
+    def __init__(self, body: Body, reply_id: str, target: Target, kinds: tuple[str, str]) -> None:
         """`kinds` has the `object` of a whole reply and that of a chunk."""
-        self.streamed, self.vocabulary = body.stream, runtime.model_info.vocabulary
+        self.streamed, self.vocabulary = body.stream, target.model.vocabulary
         self.names: dict[str, str] = {}
         self.finished: set[int] = set()
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self.kind, self._object = kinds[0], kinds[body.stream]
-        self._model = check_model(body.model, runtime)
+        self._model = target.name
         self.rename(reply_id, int(time.time()))
 
     def rename(self, reply_id: str, created: int) -> None:

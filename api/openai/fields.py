@@ -6,8 +6,7 @@ from msgspec import Struct
 
 from stepfuse.actors.chat.messages import joined_text
 from stepfuse.actors.checks import checked
-from stepfuse.actors.supervisor import Runtime
-from stepfuse.api.http.bodies import adapter_for, fields_in
+from stepfuse.api.http.bodies import fields_in
 from stepfuse.api.http.known import SAMPLING
 from stepfuse.api.openai import constraints
 from stepfuse.config.errors import RequestError
@@ -38,7 +37,7 @@ class Body(Struct, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
-def decode(raw: bytes, kind: type[B], runtime: Runtime) -> tuple[B, dict[str, Any]]:
+def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
     """A route's body, and the arguments for `Request` that both routes share."""
     fields = fields_in(raw, {*kind.__struct_fields__, *_PASSED, *constraints.FIELDS})
     body = checked(fields, kind)
@@ -48,7 +47,8 @@ def decode(raw: bytes, kind: type[B], runtime: Runtime) -> tuple[B, dict[str, An
     shared = {name: fields[name] for name in _PASSED if name in fields}
     return body, shared | {
         "max_tokens": fields.get(cap),
-        "adapter": adapter_for(body.model, body.adapter, runtime),
+        "model": body.model,
+        "adapter": body.adapter,
         "logit_bias": _bias(body),
         "grammar": constraints.grammar_in(fields),
         "prediction": body.prediction

@@ -7,17 +7,14 @@ from msgspec import Meta, Struct
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, json_grammar
 from stepfuse.actors.hints import dropped
-from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Request
 from stepfuse.api.http.bodies import (
-    adapter_for,
-    check_model,
     fields_in,
     reasoning_budget,
-    template_variables,
     unsupported,
 )
 from stepfuse.api.http.known import SAMPLING
+from stepfuse.api.http.targets import Target
 from stepfuse.api.openai.toolbox import Declared, Toolbox, flat_name
 from stepfuse.config.errors import RequestError
 
@@ -124,7 +121,7 @@ class Decoded(NamedTuple):
     tools: dict[str, Declared]
 
 
-def decode(raw: bytes, runtime: Runtime) -> Decoded:
+def decode(raw: bytes, target: Target) -> Decoded:
     fields = fields_in(raw, {*_Body.__struct_fields__, *_PASSED})
     body = checked(fields, _Body)
     for at, name in enumerate(body.include):
@@ -145,8 +142,9 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
     budget = reasoning_budget(effort, "reasoning.effort")
     request = Request(
         messages=[turn for _, turn in turns],
-        chat_template_kwargs=template_variables(effort, body.chat_template_kwargs, runtime),
-        adapter=adapter_for(body.model, body.adapter, runtime),
+        chat_template_kwargs=target.template_variables(effort, body.chat_template_kwargs),
+        model=body.model,
+        adapter=body.adapter,
         max_tokens=body.max_output_tokens,
         tools=toolbox.functions,
         tool_choice=toolbox.choice(choice),
@@ -157,7 +155,7 @@ def decode(raw: bytes, runtime: Runtime) -> Decoded:
         **{name: fields[name] for name in _PASSED if name in fields},
     )
     echoed = {name: fields.get(name) for name in _ECHOED} | {
-        "model": check_model(body.model, runtime),
+        "model": target.name,
         "tools": body.tools,
         "tool_choice": choice,
         "parallel_tool_calls": body.parallel_tool_calls,

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from stepfuse.actors.output import Logprobs, Output
 from stepfuse.actors.stream import Stream
-from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Done, Request, ToolCall, Usage
 from stepfuse.api.http.encoding import Event, named
 from stepfuse.api.http.errors import openai_error
 from stepfuse.api.http.sections import Section, Sections
+from stepfuse.api.http.targets import Target
 from stepfuse.api.openai.envelope import execution, scored
 from stepfuse.api.openai.items import decode
 from stepfuse.api.openai.toolbox import InputReader
@@ -33,12 +33,12 @@ class ResponseExchange:
     kind = "response"
     endings: tuple[bytes, ...] = (b"event: response.completed", b"event: response.incomplete")
 
-    def __init__(self, raw: bytes, request_id: str, runtime: Runtime) -> None:
-        request, self.streamed, self.names, self._echoed, self._tools = decode(raw, runtime)
+    def __init__(self, raw: bytes, request_id: str, target: Target) -> None:
+        request, self.streamed, self.names, self._echoed, self._tools = decode(raw, target)
         self.requests: Sequence[Request] = [request]
         self._sections, self._number = Sections(), -1
         self._inputs: dict[int, InputReader] = {}
-        self._vocabulary = runtime.model_info.vocabulary
+        self._vocabulary = target.model.vocabulary
         self._logprobs, self._unsent_logprobs = Logprobs(), Logprobs()
         self.rename(f"resp_{request_id}", int(time.time()))
 

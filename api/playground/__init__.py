@@ -25,7 +25,9 @@ def routes(runtime: Runtime) -> list[Route]:
         seen, batch = int(after) if re.fullmatch("[0-9]{1,15}", after) else 0, runtime.batch
         recent = batch.metrics.recent
         seen *= bool(recent) and seen <= recent[-1][0]  # the page outlived a restart
-        return JSON({"forwards": [each for each in recent if each[0] > seen], "load": batch.stats})
+        fresh = [each for each in recent if each[0] > seen]
+        models = [(each.name, each.state, each.kind) for each in runtime.registry.all]
+        return JSON({"forwards": fresh, "load": batch.stats, "models": models})
 
     return [Route("/", page), Route("/playground/forwards", forwards)]
 

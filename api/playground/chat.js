@@ -14,7 +14,7 @@ function clearConnectionError() {
 
 function requestBody(turns) {
   const body = JSON.stringify({
-    messages: turns, temperature: Number($("temperature").value), max_tokens: Number($("tokens").value),
+    model: $("model").value || undefined, messages: turns, temperature: Number($("temperature").value), max_tokens: Number($("tokens").value),
     stream: true, stream_options: { include_usage: true }, logprobs: true, top_logprobs: 5, token_sources: true,
   });
   const schema = $("schema").value.trim();

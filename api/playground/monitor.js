@@ -1,4 +1,4 @@
-// Polls the server, and shows its model, its recent forwards and whether it takes the API key.
+// Polls the server, and shows its models, its recent forwards and whether it takes the API key.
 "use strict";
 const COLUMNS = 120, POLL_MS = 250, RETRY_MS = 1000;
 let forwards = [], polling = null, failing = false;
@@ -8,7 +8,8 @@ function draw() {
   const width = canvas.width / COLUMNS;
   const height = canvas.height / Math.max(8, ...forwards.map(([, shares]) => shares.length));
   pen.clearRect(0, 0, canvas.width, canvas.height);
-  forwards.forEach(([, shares], column) => {
+  forwards.forEach(([, shares, model], column) => {
+    pen.globalAlpha = model === $("model").value ? 1 : 0.3;
     shares.sort((a, b) => a[0] - b[0]).forEach(([, known, uncommitted, prefilling], at) => {
       const kind = prefilling ? "prefill" : uncommitted ? "draft" : known > 1 ? "forced" : "sampled";
       pen.fillStyle = colours.getPropertyValue(`--${kind}`);
@@ -23,10 +24,22 @@ function showKeyStatus(text, refused = false) {
   if (refused) $("key-label").hidden = false;
 }
 
+// The options are changed in place, so that an open menu stays open.
+function showModels(models) {
+  const menu = $("model"), chosen = menu.value;
+  menu.length = models.length;
+  models.forEach(([name, state, kind], at) => {
+    const option = menu.options[at], chats = !kind || kind === "generation";
+    setText(option, models.length > 1 ? `${name} (${chats ? state : `${kind}, ${state}`})` : name);
+    Object.assign(option, { value: name, disabled: !chats });
+  });
+  const usable = [...menu.options].filter(option => !option.disabled).map(option => option.value);
+  if (menu.value !== chosen || !usable.includes(chosen)) menu.value = usable.includes(chosen) ? chosen : usable[0] ?? models[0][0];
+}
+
 async function refresh(signal) {
-  // After a failure, another server may have taken the address.
-  if (failing || !$("model").textContent) setText($("model"), (await getJson("v1/models", signal)).data[0].id);
-  const { forwards: fresh, load } = await getJson(`playground/forwards?after=${forwards.at(-1)?.[0] ?? 0}`, signal);
+  const { forwards: fresh, load, models } = await getJson(`playground/forwards?after=${forwards.at(-1)?.[0] ?? 0}`, signal);
+  showModels(models);
   forwards = [...forwards, ...fresh].slice(-COLUMNS);
   const memory = `${(load.kv_bytes / 2 ** 20).toFixed(1)} MiB of KV`;
   setText($("load"), `${counted(load.forwards, "forward")}, ${counted(load.rows, "row")}, ${load.queued_rows} queued, ${memory}`);

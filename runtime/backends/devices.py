@@ -22,6 +22,10 @@ class Device(NamedTuple):
     """The time that a token usually adds to a small forward, as a share of its fixed time."""
     encoder_patches: int = 4096
     """The most that go through a layer of a vision encoder at once."""
+    encoder_chunk: int = 4096
+    """Tokens in a forward of a text encoder, unless one text has more."""
+    encoder_piece: int = 4096
+    """The most of them that go through one of its layers at once."""
     copy_bytes: int = 2**30
     """It copies this much KV in under a tenth of a second."""
     longest_padded: float = math.inf
@@ -47,6 +51,8 @@ DEVICES = {
         min_hit=1,
         token_cost=0.12,
         encoder_patches=256,
+        encoder_chunk=512,
+        encoder_piece=384,
         copy_bytes=2**26,
         longest_padded=512,
         builds_per_shape=False,
@@ -59,6 +65,8 @@ DEVICES = {
         min_hit=32,
         token_cost=0.005,
         encoder_patches=16384,
+        encoder_chunk=16384,
+        encoder_piece=32768,
         copy_bytes=2**33,
         fused_queries=2,
         quantised_attention=False,

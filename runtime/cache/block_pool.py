@@ -69,10 +69,13 @@ class Budget:
     """How often any pool has been resized, which renumbers its blocks."""
     copied: int = 0
     """The bytes of all prefixes that were saved or restored by copying. Pages are shared."""
+    shared_free: Callable[[], int] | None = None
+    """What is left of a budget that several models share."""
 
     @property
     def free(self) -> int:
-        return self.limit - self.used
+        own = self.limit - self.used
+        return min(own, self.shared_free()) if self.shared_free else own
 
 
 def round_up(size: int) -> int:

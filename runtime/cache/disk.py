@@ -13,6 +13,7 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, cast
@@ -25,6 +26,7 @@ import safetensors.numpy
 
 from stepfuse.config.log import log
 from stepfuse.config.paths import make_private_folder, require_folder
+from stepfuse.config.progress import result_of
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens
 from stepfuse.runtime.cache.store import Copyable, KVCopy, Saved
 
@@ -87,12 +89,12 @@ class _File:
 class DiskCache:
     """`limit` covers the whole folder, with the files of other models and schemes."""
 
-    def __init__(self, folder: Path, limit: int, key: str) -> None:
+    def __init__(self, folder: Path, limit: int) -> None:
         self.used = 0
         self._writer = ThreadPoolExecutor(1, "stepfuse-disk")
         self.reads: dict[_File, Future[_Content]] = {}
         self._reader = ThreadPoolExecutor(1, "stepfuse-disk-reader")
-        self._folder, self._limit, self._key = folder, limit, key
+        self._folder, self._limit = folder, limit
         self._index = PrefixIndex[_File]()
         self._unwritten: list[_File] = []
         require_folder("memory.prefix_cache_dir", folder)
@@ -102,7 +104,7 @@ class DiskCache:
         self._make_room(0)
 
     def put(self, prefix: Prefix[Saved], wait: bool) -> None:
-        scope, length = self._key + prefix.scope, len(prefix.tokens)
+        scope, length = prefix.scope, len(prefix.tokens)
         while known := self._index.covering(scope, prefix.tokens, prefix.floor):
             if not known.saved[0].is_lost():
                 self._touch(known)
@@ -114,7 +116,7 @@ class DiskCache:
         if sum(file.size for file in self._unwritten) > _MOST_UNWRITTEN:
             if not wait:
                 return
-            self._submit(lambda: None).result()
+            result_of(self._submit(lambda: None))
         if length < _SHORTEST:
             return
         copies = [cast(Copyable, saved).extract(length) for saved in prefix.saved]
@@ -136,10 +138,10 @@ class DiskCache:
         self._unwritten.append(file)
 
     def has(self, scope: str, tokens: Tokens, least: int) -> bool:
-        return self._index.find(self._key + scope, tokens)[1] >= least
+        return self._index.find(scope, tokens)[1] >= least
 
     def is_read(self, scope: str, tokens: Tokens) -> bool:
-        if not (prefix := self._index.find(self._key + scope, tokens)[0]):
+        if not (prefix := self._index.find(scope, tokens)[0]):
             return True
         (file,) = prefix.saved
         if file not in self.reads:
@@ -152,7 +154,7 @@ class DiskCache:
         return self.reads[file].done()
 
     def get(self, scope: str, tokens: Tokens) -> tuple[list[KVCopy], int] | None:
-        prefix, length = self._index.find(self._key + scope, tokens)
+        prefix, length = self._index.find(scope, tokens)
         if not (prefix and (read := self.reads.get(prefix.saved[0])) and read.done()):
             return None
         (file,) = prefix.saved
@@ -208,6 +210,29 @@ class DiskCache:
     def _make_room(self, size: int) -> None:
         while self.used + size > self._limit and (oldest := self._index.oldest()):
             self._index.remove(oldest)
+
+
+@dataclass
+class ModelDiskCache:
+    """One model's part of the folder. `key` stands for all that shapes its KV."""
+
+    disk: DiskCache
+    key: str
+
+    def put(self, prefix: Prefix[Saved], wait: bool) -> None:
+        self.disk.put(replace(prefix, scope=self.key + prefix.scope), wait)
+
+    def has(self, scope: str, tokens: Tokens, least: int) -> bool:
+        return self.disk.has(self.key + scope, tokens, least)
+
+    def is_read(self, scope: str, tokens: Tokens) -> bool:
+        return self.disk.is_read(self.key + scope, tokens)
+
+    def get(self, scope: str, tokens: Tokens) -> tuple[list[KVCopy], int] | None:
+        return self.disk.get(self.key + scope, tokens)
+
+    def forget_reads(self) -> None:
+        self.disk.forget_reads()
 
 
 def _age(path: Path) -> float:

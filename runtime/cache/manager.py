@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol, cast
 
+from stepfuse.config.progress import pause
 from stepfuse.runtime.cache.block_pool import BlockPool, Budget, Growth, NoRoom
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens, common_length
 from stepfuse.runtime.cache.slabs import SlabStore
@@ -93,8 +94,6 @@ class DiskTier(Protocol):
 
     def forget_reads(self) -> None: ...
 
-    def close(self) -> None: ...
-
 
 class KVCacheManager:
     def __init__(
@@ -108,6 +107,10 @@ class KVCacheManager:
         self._disk = disk
         self.budget = budget
         self.prefixes = PrefixIndex[Saved]()
+        self.neighbours: list[KVCacheManager] = []
+        """Those of the other models that share its budget."""
+        self.crowded_out = False
+        """Set when a row found no room, and other models hold some of the budget."""
         self._stores = stores
         self.caching = caching
         self._min_hit = min_hit
@@ -158,16 +161,9 @@ class KVCacheManager:
 
         A sequence that holds nothing starts from a match on its first `reusable` tokens.
         """
-        if sequence.entries:
-            if sequence.writable.start <= sequence.length and end <= sequence.writable.stop:
-                return True
-            return self._with_room(lambda: self._extend(sequence, end))
-        if self._disk and self._recall(self._disk, sequence, end, reusable):
-            return True
-        return self._with_room(lambda: self._start(sequence, end, reusable)) or (
-            # A live source can't be evicted, and copying it needs room of its own.
-            reusable > 0 and self._with_room(lambda: self._start(sequence, end, 0))
-        )
+        if not (reserved := self._reserve(sequence, end, reusable)):
+            self.crowded_out |= self._is_crowded()
+        return reserved
 
     def publish(self, sequence: Sequence) -> None:
         """Offer what a sequence has computed to later ones."""
@@ -202,8 +198,7 @@ class KVCacheManager:
     def relax(self) -> None:
         """Gives back memory that no row has needed for a while, or all if nothing is held."""
         if not (self._live or self.prefixes):
-            for pool in self._pools():
-                pool.trim()
+            self.trim()
         elif (now := time.monotonic()) > self._period_ends:
             self._moves_left = self._moves_left if self._was_short else _MOVES_BEFORE_EVICTING
             self._period_ends, self._was_short = now + _PERIOD_SECONDS, False
@@ -238,10 +233,46 @@ class KVCacheManager:
         self.relax()
 
     def close(self) -> None:
-        if self._disk:
-            while self._evict(wait=True):
-                pass
-            self._disk.close()
+        while self._disk and self._evict(wait=True):
+            pause()
+
+    def shed_prefixes(self) -> bool:
+        """Gives the older half of its prefixes' memory to other models. False if it has none."""
+        count = -(-len(self.prefixes) // 2)
+        for _ in range(count):
+            self._evict()
+        self.trim()
+        return count > 0
+
+    def trim(self) -> bool:
+        """Gives back all spare blocks. Returns whether it had any."""
+        before = self.budget.used
+        for pool in self._pools():
+            pool.trim()
+        return self.budget.used < before
+
+    def _reserve(self, sequence: Sequence, end: int, reusable: int) -> bool:
+        if sequence.entries:
+            if sequence.writable.start <= sequence.length and end <= sequence.writable.stop:
+                return True
+            return self._with_room(lambda: self._extend(sequence, end))
+        if self._disk and self._recall(self._disk, sequence, end, reusable):
+            return True
+        return self._with_room(lambda: self._start(sequence, end, reusable)) or (
+            # A live source can't be evicted, and copying it needs room of its own.
+            reusable > 0 and self._with_room(lambda: self._start(sequence, end, 0))
+        )
+
+    def _is_crowded(self) -> bool:
+        return self.budget.free < self.budget.limit - self.budget.used
+
+    def _free_some(self) -> bool:
+        """Evicts what was used longest ago, whichever model's it is."""
+        others = self.neighbours if self._is_crowded() else []
+        oldest = min([self, *others], key=lambda each: each.prefixes.oldest_use)
+        if oldest is not self:
+            return oldest.shed_prefixes()
+        return self._evict() or any(each.trim() for each in others)
 
     def _evict(self, wait: bool = False) -> bool:
         if prefix := self.prefixes.oldest():
@@ -325,6 +356,8 @@ class KVCacheManager:
     def _best_source(
         self, sequence: Sequence, tokens: Tokens
     ) -> tuple[Prefix[Saved] | Sequence | None, int]:
+        if not tokens:
+            return None, 0
         scope = sequence.scope
         best: Prefix[Saved] | Sequence | None
         best, longest = self.prefixes.find(scope, tokens)
@@ -368,7 +401,7 @@ class KVCacheManager:
                 self._moves_left -= self.budget.resizes > resizes
                 if succeeded:
                     return True
-            if not self._evict():
+            if not self._free_some():
                 return False
         return True
 

@@ -1,5 +1,7 @@
 """The prefix cache's index: the longest usable match, and the least recently used entry."""
 
+import math
+import time
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -55,7 +57,7 @@ class PrefixIndex(Generic[P]):
 
     def __init__(self) -> None:
         self._sorted: list[Prefix[P]] = []
-        self._by_use: dict[Prefix[P], None] = {}
+        self._by_use: dict[Prefix[P], float] = {}
 
     def __len__(self) -> int:
         return len(self._sorted)
@@ -96,10 +98,16 @@ class PrefixIndex(Generic[P]):
                 self.remove(old)
             break
         self._sorted.insert(self._place(new.scope, new.tokens), new)
-        self._by_use[new] = None
+        self._by_use[new] = time.monotonic()
 
     def touch(self, prefix: Prefix[P]) -> None:
-        self._by_use[prefix] = self._by_use.pop(prefix)
+        del self._by_use[prefix]
+        self._by_use[prefix] = time.monotonic()
+
+    @property
+    def oldest_use(self) -> float:
+        """When the oldest prefix was last used, by `time.monotonic`. Infinite if there is none."""
+        return next(iter(self._by_use.values()), math.inf)
 
     def oldest(self) -> Prefix[P] | None:
         return next(iter(self._by_use), None)

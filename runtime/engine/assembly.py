@@ -1,49 +1,45 @@
 """Builds an engine from a model folder and the settings, and checks it before it serves."""
 
 import gc
-import hashlib
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import mlx.core as mx
+from msgspec.structs import replace
 
 from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.log import log
-from stepfuse.config.presets import Composition, Quantisation, denoising, resolve, unpacked
+from stepfuse.config.presets import Composition, denoising, resolve, unpacked
 from stepfuse.config.settings import (
     DenoisingSettings,
-    MemorySettings,
-    ModelSettings,
-    RopeScaling,
     Settings,
-    byte_count,
 )
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.backends.selection import current_backend
-from stepfuse.runtime.cache.block_pool import Budget
-from stepfuse.runtime.cache.disk import DiskCache
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.cache.schemes import with_codecs
-from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
-from stepfuse.runtime.engine import placement
+from stepfuse.runtime.cache.spec import PooledSpec
+from stepfuse.runtime.engine import identity, placement
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.costs import ChunkSizer, CostModel
+from stepfuse.runtime.engine.encoder_assembly import assemble_encoder
 from stepfuse.runtime.engine.messages import EngineInfo
 from stepfuse.runtime.engine.placement import WINDOW_CHUNK
+from stepfuse.runtime.engine.resources import SharedResources
 from stepfuse.runtime.engine.scheduler import Scheduler
-from stepfuse.runtime.engine.warmup import warm_up
+from stepfuse.runtime.engine.warmup import warm_up, warm_up_pooler
 from stepfuse.runtime.engine.worker import ModelWorker
 from stepfuse.runtime.models import reading
 from stepfuse.runtime.models.configs import context_length
-from stepfuse.runtime.models.files import fingerprint
 from stepfuse.runtime.models.footprint import Footprint, footprint, require_room
 from stepfuse.runtime.models.fused import can_fuse
 from stepfuse.runtime.models.loading import Model
-from stepfuse.runtime.models.stored import StoredModel
+from stepfuse.runtime.models.pooler import Pooler
+from stepfuse.runtime.models.pooling_spec import PoolingSpec
+from stepfuse.runtime.models.stored import StoredModel, rounds_activations
 from stepfuse.runtime.models.vision import VisionEncoder, why_no_images
 
 _ROLES = ("its weights", "the draft model")
@@ -51,50 +47,63 @@ _ROLES = ("its weights", "the draft model")
 
 @contextmanager
 def open_engine(
-    folder: Path, settings: Settings, draft_folder: Path | None = None
+    folder: Path,
+    settings: Settings,
+    draft_folder: Path | None = None,
+    pooling: PoolingSpec | None = None,
+    resources: SharedResources | None = None,
 ) -> Iterator[tuple[Engine, EngineInfo]]:
+    """Without `resources`, it is the only engine."""
     backend = current_backend()
-    # Set before loading, or MLX would keep each layer's stored weights beside the prepared ones.
-    with _cache_limit(backend.spare_bytes):
-        engine, info = _assemble(folder, draft_folder, settings, backend)
-        try:
-            with backend.serving():
-                log.info("warming up")
-                warm_up(engine, info, backend.device)
-                try:
-                    yield engine, info
-                finally:
-                    engine.close()
-        finally:
-            mx.synchronize()  # kernels may still be using memory that MLX doesn't know they have
-            vars(engine).clear()  # whoever still holds the engine must not hold the model
-            gc.collect()
-            mx.synchronize()
-            mx.clear_cache()
-
-
-@contextmanager
-def _cache_limit(size: int) -> Iterator[None]:
-    before = mx.set_cache_limit(size)
-    try:
-        yield
-    finally:
-        mx.set_cache_limit(before)
+    with ExitStack() as stack:
+        resources = resources or SharedResources(settings, stack)
+        stack.callback(resources.give_back)
+        if pooling and pooling.is_encoder:
+            engine, info = assemble_encoder(folder, settings, pooling, backend, resources, stack)
+        else:
+            parts = folder, draft_folder, pooling
+            engine, info = _assemble(*parts, settings, backend, resources, stack)
+        stack.callback(vars(engine).clear)  # whoever still holds the engine must not hold the model
+        stack.callback(
+            mx.synchronize
+        )  # kernels may still use memory that MLX doesn't know they have
+        log.info("warming up")
+        if info.generates:
+            warm_up(engine, info, backend.device)
+        if pooling:
+            info = replace(
+                info, dimensions=warm_up_pooler(engine, info.max_context, pooling.is_encoder)
+            )
+        if resources.budget:
+            stack.enter_context(resources.budget.shared_with(engine.memory))
+        stack.callback(engine.close)
+        yield engine, info
 
 
 def _assemble(
-    folder: Path, draft_folder: Path | None, settings: Settings, backend: Backend
+    folder: Path,
+    draft_folder: Path | None,
+    pooling: PoolingSpec | None,
+    settings: Settings,
+    backend: Backend,
+    resources: SharedResources,
+    stack: ExitStack,
 ) -> tuple[Engine, EngineInfo]:
     chosen, device = settings.model, backend.device
     stored = partial(
         StoredModel, dtype=chosen.dtype, backend=backend, trusted=chosen.trust_remote_code
     )
-    target = partial(stored, folder, scaling=chosen.rope_scaling, bits=chosen.quantize)
+    target = partial(
+        stored, folder, scaling=chosen.rope_scaling, bits=chosen.quantize, pooling=pooling
+    )
     sources = [target()]
-    rounds = _rounds_activations(chosen, sources[0], backend)
+    rounds = rounds_activations(chosen, sources[0], backend)
     sources += [stored(draft_folder)] if draft_folder else []
     no_images = why_no_images(folder) or _why_no_place_for_images(sources[0])
-    models = _read(sources, not no_images, backend)
+    # No model's weights are read unless all will fit.
+    footprints = _footprints(sources, not no_images, backend)
+    weights = stack.enter_context(resources.holding(footprints, sources[0].dtype))
+    models = [Model(source) for source in sources]
     del sources
     model, vocabulary, encoder = models[0], models[0].vocabulary, None
     composition, layers = _composition(models, settings, backend)
@@ -128,14 +137,17 @@ def _assemble(
     if rounds:  # only now, since the probes compare with float products
         backend.round_activations()
         log.info("quantised products round their inputs to int8")
-    changes = _changes(chosen.quantize, rounds)
+    changes = identity.changes(chosen.quantize, rounds)
 
-    limit = settings.memory.kv_budget
-    size = backend.default_budget() if limit is None else byte_count(limit)
-    budget = Budget(size, device.copy_bytes)
+    budget = resources.kv_budget(weights)
     runners = [each.runner(budget, vocabulary) for each in loaded]
     stores = [runner.stores for runner in runners]
-    disk = _disk(settings.memory, model, layers[0], composition.kv, changes)
+    if pooling:
+        logits = partial(_logits_of, runners[0].logits, model.dtype)
+        runners[0].pooler = Pooler(pooling, model.config, model.head_tensors, backend, logits)
+    disk = None
+    if settings.memory.prefix_cache_dir is not None:
+        disk = resources.disk(identity.disk_key(model, layers[0], composition.kv, changes))
     memory = KVCacheManager(
         budget, list(chain(*stores)), settings.memory.prefix_cache, device.min_hit, disk
     )
@@ -143,7 +155,8 @@ def _assemble(
     context = memory.longest_row(stores[0], asked)
     if context < 2:
         least = sum(store.bytes_for(2) for store in stores[0])
-        raise ConfigError(f"memory.kv_budget is {budget.limit} bytes, and one row needs {least}")
+        limit = "kv_budget is" if settings.memory.budget is None else "budget leaves KV"
+        raise ConfigError(f"memory.{limit} {budget.limit} bytes, and one row needs {least}")
     sampler = backend.sampler(composition.vector_greedy_sampling)
     workers: list[ModelWorker] = []
     for runner in runners:
@@ -157,10 +170,10 @@ def _assemble(
         if workers:
             workers[0].scheduler.rivals = scheduler
         workers.append(ModelWorker(runner, scheduler, costs, memory, sampler, backend.arrays))
-    engine = Engine(workers, composition, memory, backend, encoder)
+    engine = Engine(workers, composition, memory, backend, encoder, settings.memory.wait_seconds)
     info = EngineInfo(
-        fingerprint=_fingerprint(folder, chosen.rope_scaling, changes),
-        kv_scheme=_scheme_name(composition.kv, layers[0]),
+        fingerprint=identity.answers_key(folder, chosen.rope_scaling, changes),
+        kv_scheme=identity.scheme_name(composition.kv, layers[0]),
         device=device.kind,
         dtype=str(model.dtype).rpartition(".")[2],
         packed=runners[0].packed,
@@ -173,8 +186,14 @@ def _assemble(
         context_is_budget=context < asked,
         kv_budget=budget.limit,
         composition=composition,
+        weight_bytes=weights,
+        generates=model.generates,
     )
     return engine, info
+
+
+def _logits_of(head: Callable[[mx.array], mx.array], dtype: mx.Dtype, states: mx.array) -> mx.array:
+    return head(states.astype(dtype))
 
 
 def _why_no_place_for_images(source: StoredModel) -> str | None:
@@ -183,44 +202,17 @@ def _why_no_place_for_images(source: StoredModel) -> str | None:
     return "its layers aren't of the usual kind"
 
 
-def _rounds_activations(chosen: ModelSettings, source: StoredModel, backend: Backend) -> bool:
-    obstacle = backend.int8_obstacle(source.module, source.dtype)
-    if chosen.activations == "int8" and obstacle:
-        raise ConfigError(f'model.activations can\'t be "int8": {obstacle}')
-    if not (obstacle or chosen.activations or chosen.quantize):
-        log.info(
-            'this quantised model runs faster on a CPU with model.activations = "int8", '
-            "which changes its output a little"
-        )
-    return not obstacle and (chosen.activations or (chosen.quantize and "int8")) == "int8"
-
-
-def _changes(bits: int | None, rounds: bool) -> list[str]:
-    """What sets the answers apart from those of the weights as they are stored."""
-    return [f"quantize {bits}"] * bool(bits) + ["activations int8"] * rounds
-
-
 def _is_direct(composition: Composition, layers: list[PooledSpec], backend: Backend) -> bool:
     if composition.paged_kv:
         return composition.paged_kv.direct
     return backend.direct_on_slabs and not backend.direct_obstacle(layers)
 
 
-def _fingerprint(folder: Path, scaling: RopeScaling | None, changes: list[str]) -> str:
-    """A checkpoint is resumed only by a model that gives the same answers."""
-    weights = fingerprint(folder, whole=False)
-    if not (others := [*([scaling.as_config()] if scaling else ()), *changes]):
-        return weights
-    return hashlib.sha256(json.dumps([weights, *others]).encode()).hexdigest()[:32]
-
-
-def _read(sources: list[StoredModel], sighted: bool, backend: Backend) -> list[Model]:
-    """Reads no model's weights unless all will fit."""
+def _footprints(sources: list[StoredModel], sighted: bool, backend: Backend) -> list[Footprint]:
     parts = [footprint(role, each, backend) for role, each in zip(_ROLES, sources, strict=False)]
     if sighted:
         parts.append(Footprint("the vision encoder", size := sources[0].encoder_bytes(), size))
-    require_room(parts, sources[0].dtype, backend)
-    return [Model(source) for source in sources]
+    return parts
 
 
 def _read_again(source: StoredModel, role: str, backend: Backend) -> Model:
@@ -282,36 +274,3 @@ def _without_pools(settings: Settings, composition: Composition, why: str) -> Co
     if settings.memory.prefix_cache_dir is not None:
         raise ConfigError(f"memory.prefix_cache_dir can't be used: {why}")
     return unpacked(settings.composition, composition, why)
-
-
-def _codec_name(layer: PooledSpec) -> str:
-    return layer.codec.name if isinstance(layer, AttentionSpec) else type(layer).__name__
-
-
-def _scheme_name(scheme: Quantisation, layers: list[PooledSpec]) -> str:
-    digest = hashlib.sha256(str(list(map(_codec_name, layers))).encode()).hexdigest()
-    return f"{scheme.name} {digest[:12]}" if scheme.override == "config" else scheme.name
-
-
-def _disk(
-    settings: MemorySettings,
-    model: Model,
-    layers: list[PooledSpec],
-    scheme: Quantisation,
-    changes: list[str],
-) -> DiskCache | None:
-    if settings.prefix_cache_dir is None:
-        return None
-    # Stored files are found by this key, so it may change only when their KV would.
-    shapes = [(each.dtype.size, each.dtype == mx.float16, _codec_name(each)) for each in layers]
-    recipe = [
-        fingerprint(model.folder, whole=True),
-        scheme.name,
-        shapes,
-        placement.window_slack(model),
-    ]
-    recipe += [model.corrections] if model.corrections else []
-    recipe += changes
-    key = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]
-    limit = byte_count(settings.prefix_cache_dir_size)
-    return DiskCache(Path(settings.prefix_cache_dir).expanduser(), limit, key)

@@ -3,6 +3,7 @@
 Only the device thread calls it.
 """
 
+import time
 from collections import Counter
 from collections.abc import Iterable
 
@@ -26,6 +27,7 @@ from stepfuse.runtime.engine.messages import (
     Grant,
     Open,
     Outcome,
+    Pooled,
     Question,
     Report,
 )
@@ -44,8 +46,14 @@ class Engine:
         memory: KVCacheManager,
         backend: Backend,
         encoder: VisionEncoder | None,
+        patience: float,
     ) -> None:
-        """`workers` are the target model's, and then any draft model's."""
+        """`workers` are the target model's, and then any draft model's. A row waits `patience`
+        seconds for memory that only another model's unloading could free."""
+        self.name = ""
+        self.neighbours: list[Engine] = []
+        """The other models' engines."""
+        self._patience, self._starved_since = patience, 0.0
         self.target, self.memory = workers[0], memory
         self._workers, self._drafter = workers, workers[1] if workers[1:] else None
         self._composition, self._backend, self._encoder = composition, backend, encoder
@@ -73,12 +81,9 @@ class Engine:
             self.target.scheduler.set_step(row, None)
             self._answers[row.id] = Failure(f"an image couldn't be encoded: {reason}")
         self._last = worker = self._next_worker()
-        stalled = False
+        stalled = self.memory.crowded_out = False
         try:
-            if not worker.run_round(self._answer if worker is self.target else self._answer_draft):
-                worker.set_aside_paused()
-                if not ((stalled := worker.scheduler.loading) or worker.scheduler.encoding):
-                    self._give_up(worker, worker.involved[:1], "it doesn't fit in memory.kv_budget")
+            stalled = self._run(worker)
         except Exception as error:
             self._recover(error, worker)
         forwards, prefills = self.target.forwards, self.target.prefills
@@ -87,9 +92,11 @@ class Engine:
             each.forwards, each.prefills = [], {}
         answers, awaited, self._answers, self._awaited = self._answers, self._awaited, {}, []
         return Report(
+            model=self.name,
             answers=answers,
             awaited=awaited,
             stalled=stalled,
+            crowded_out=self.memory.crowded_out,
             stats=self.stats(),
             costs=self._costs(),
             forwards=forwards,
@@ -117,6 +124,21 @@ class Engine:
             **self.target.totals,
         )
 
+    def count_from(self, earlier: EngineStats) -> None:
+        """Has its totals go on from those of the model's last load."""
+        names = ("forwards", "compiled_forwards", "forward_rows", "forward_tokens")
+        self.target.totals.update({name: getattr(earlier, name) for name in names})
+        self.target.scheduler.preemptions += earlier.preemptions
+        if self._encoder:
+            self._encoder.encoded += earlier.encoded_pictures
+        if self._drafter:
+            self._drafter.totals.update(forwards=earlier.draft_forwards)
+
+    def share_device(self, shared: bool) -> None:
+        """Says whether other models are taking turns with this one."""
+        for worker in self._workers:
+            worker.scheduler.chunks.beside_models = shared
+
     def rest(self) -> None:
         """Gives spare memory back to the system, for when no request has come for a while."""
         self.memory.rest()
@@ -131,7 +153,8 @@ class Engine:
             worker.scheduler.chunks.clear()
 
     def keep_adapters(self, adapters: list[Lora]) -> None:
-        self.target.runner.loras.keep(adapters)
+        if loras := self.target.runner.loras:
+            loras.keep(adapters)
 
     def move_border(self, position: int) -> None:
         """Changes `quantized_kv_start` while nothing is held, to warm up what lies past it."""
@@ -146,6 +169,49 @@ class Engine:
             self._copied.clear()  # no stream is left to hold up
             self._close(row_id)
         self.memory.close()
+
+    def _run(self, worker: ModelWorker) -> bool:
+        """Runs a round of it. Returns whether its rows wait for the disk or for another model."""
+        is_target = worker is self.target
+        while not worker.run_round(self._answer if is_target else self._answer_draft):
+            worker.set_aside_paused()
+            if worker.scheduler.loading or worker.scheduler.encoding:
+                return worker.scheduler.loading
+            if not (is_target and self.memory.crowded_out and worker.involved):
+                self._give_up(worker, worker.involved[:1], "it doesn't fit in memory.kv_budget")
+                break
+            if not self._displace_for(worker.involved[0]):
+                return True
+        self._starved_since = 0.0
+        return False
+
+    def _displace_for(self, row: Row) -> bool:
+        """Preempts a row of another model that is paused or came later. Returns whether it did.
+
+        So the oldest row always goes on, unless other models' weights leave it too little. Then it
+        waits for one to be unloaded, and at last fails.
+        """
+        budget, sequence = self.memory.budget, row.sequence
+        holders = [each for each in self.neighbours if each.memory.budget.used]
+        most = budget.used + budget.free + sum(each.memory.budget.used for each in holders)
+        held = [(w, other) for e in holders for w in e._workers for other in w.scheduler.started]
+        length = len(sequence.tokens) + len(row.uncommitted)
+        if held and sum(store.bytes_for(length) for store in sequence.stores) <= most:
+            self._starved_since = 0.0
+            worker, victim = max(held, key=lambda own: (not own[1].step, own[1].open.request))
+            if displaces := not victim.step or victim.open.request > row.open.request:
+                worker.scheduler.preempt(victim)
+                worker.scheduler.preemptions += 1
+            return displaces
+        self._starved_since = self._starved_since or time.monotonic()
+        if time.monotonic() - self._starved_since > self._patience:
+            self.target.scheduler.set_step(row, None)
+            reason = (
+                "other models that are in use left too little of memory.budget for this request's "
+                "KV, all through memory.wait_seconds"
+            )
+            self._answers[row.id] = Failure(reason, may_pass=True)
+        return False
 
     def _receive(self, row_id: int, message: Question) -> Answer | None:
         target = self.target
@@ -212,17 +278,17 @@ class Engine:
         self._drafts_in_turn = 0
         return self.target
 
-    def _answer(self, row: Row, answer: Outcome | Failure) -> None:
+    def _answer(self, row: Row, answer: Outcome | Pooled | Failure) -> None:
         self._answers[row.id] = answer
         if row.given == 1 and not (row.step or row.ends_with_sample):
             self._awaited.append(row.id)
         if (draft := self._drafts.get(row.id)) and isinstance(answer, Outcome):
             self._answers[row.id] = replace(answer, draft_length=draft.roll_back())
 
-    def _answer_draft(self, row: Row, answer: Outcome | Failure) -> None:
+    def _answer_draft(self, row: Row, answer: Outcome | Pooled | Failure) -> None:
         assert self._drafter
         draft = self._drafts[row.id]
-        if isinstance(answer, Failure):
+        if not isinstance(answer, Outcome):
             draft.failed = True
         elif step := draft.after(answer.tokens[0]):
             self._drafter.accept(row, step)

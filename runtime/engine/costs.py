@@ -44,6 +44,8 @@ class ChunkSizer:
 
     def __init__(self, most: int, decode: CostModel) -> None:
         self.most, self._decode = most, decode
+        self.beside_models = False
+        """Other models take turns with this one, and their rows wait for its chunks too."""
         self.most_logits = max(most // 2, 1)
         """For scored tokens, and for proposals. Each has logits as wide as the vocabulary."""
         self.most_in_steps = max(most, 1024)
@@ -57,13 +59,17 @@ class ChunkSizer:
         if tokens >= self._STEP:
             self._token_seconds.append(seconds / tokens)
 
+    def is_quick(self, tokens: int, seconds: float) -> bool:
+        """Whether this many tokens are known to take no longer than that."""
+        return bool(self._token_seconds) and tokens * min(self._token_seconds) <= seconds
+
     def size(self, most: int, beside_decode: bool) -> int:
         """One slow chunk changes nothing, since it may have been compiling."""
         fixed, slope = self._decode.line() or (0, 0)
-        known = list(self._token_seconds)
+        known, beside_decode = list(self._token_seconds), beside_decode or self.beside_models
         if len(known) < 2:
             if not (beside_decode and slope):
-                return most
+                return min(self._STEP, most) if self.beside_models else most
             known.append(slope)  # until chunks have been timed, decode steps give a guess
         seconds, multiple = self._BESIDE_DECODE if beside_decode else self._ALONE
         tokens = max(seconds, multiple * fixed) / max(min(known), 1e-9)

@@ -12,7 +12,7 @@ from stepfuse.runtime.cache.block_pool import BlockPool, Budget
 from stepfuse.runtime.cache.manager import Sequence
 from stepfuse.runtime.cache.states import StateSlot
 from stepfuse.runtime.cache.tensors import PoolTensors
-from stepfuse.runtime.engine.messages import MaskedSpan, Open
+from stepfuse.runtime.engine.messages import MaskedSpan, Open, Pooling
 from stepfuse.runtime.models.forward import ForwardBatch, ImageTokens
 from stepfuse.runtime.models.images import overlaps, rope_positions
 from stepfuse.runtime.sampling.penalties import Adjustments, Penalties, has_penalties
@@ -105,6 +105,9 @@ class InputBatch:
                     first + own.stop - own.start,
                 )
                 reach[first:end] = positions[end - 1]
+        seconds = None
+        if slots[0].open.pooling:
+            seconds = np.array([(slot.open.pooling or Pooling()).second_text for slot in slots])
         return ForwardBatch(
             sequences=sequences,
             sizes=sizes,
@@ -116,6 +119,7 @@ class InputBatch:
             adapters=adapters if any(adapters) else None,
             images=images,
             rope_positions=rope,
+            token_types=np.zeros(0, int) if seconds is None else positions >= seconds[rows],
         )
 
     def sampling_batch(self, draws: list[Draw]) -> SamplingBatch:

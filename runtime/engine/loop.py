@@ -1,11 +1,15 @@
-"""The engine's loop, which the device thread runs between calls."""
+"""The engines' loop, which the device thread runs between calls. Models take turns in it."""
 
+import math
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from stepfuse.runtime.engine.messages import Question, Report
+from msgspec.structs import replace
+
+from stepfuse.runtime.engine.messages import Close, EngineStats, Open, Question, Report
 
 if TYPE_CHECKING:
     from stepfuse.runtime.engine.core import Engine
@@ -14,54 +18,129 @@ if TYPE_CHECKING:
 IDLE_SECONDS = 30
 # Rows that could run wait for those that take single steps, but only for about a round's time.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.005, 0.05
-_DISK_POLL = 0.002
+_DISK_POLL, _MEMORY_POLL = 0.002, 0.05
+# A model that had a round this lately will probably soon want another.
+_ACTIVE_SECONDS = 1
+
+
+@dataclass(eq=False)
+class _Model:
+    engine: "Engine"
+    messages: list[tuple[int, Question]] = field(default_factory=list)
+    busy: bool = False
+    rested: bool = True
+    served: float = 0.0
+    """The seconds that it has had, raised so that it saves none up while it is idle."""
+    last_round: float = -math.inf
+    not_before: float = 0.0
+    kv_bytes: int = -1
+    """After its last round. Another model may evict its prefixes, which it must then report."""
+
+    @property
+    def has_work(self) -> bool:
+        return self.busy or bool(self.messages) or self.engine.memory.budget.used != self.kv_bytes
+
+    @property
+    def due(self) -> float:
+        if self.has_work:
+            return self.not_before
+        return math.inf if self.rested else self.last_round + IDLE_SECONDS
 
 
 class EngineLoop:
-    """Each round takes the messages that have come, steps the engine, and posts one report."""
+    """Each round gives one model the messages that have come, steps it, and posts one report.
 
-    def __init__(self, engine: "Engine", post: Callable[[Report | Exception], object]) -> None:
-        self._engine, self._post = engine, post
-        self._messages: list[tuple[int, Question]] = []
+    The round goes to the model that has had the least time.
+    """
+
+    def __init__(self, post: Callable[[Report | Exception], object]) -> None:
+        self._post = post
+        self._models: dict[str, _Model] = {}
+        self._owners: dict[int, _Model] = {}
+        """By row."""
+        self._totals: dict[str, EngineStats] = {}
+        """Of each model that was unloaded. It goes on from them when it is back."""
         self._reports = 0
         self._awaited_report = 0
         """The number of the last report whose single-step rows haven't been heard from."""
-        self._not_before = 0.0
-        self._busy, self._rested = False, True
+        self._not_before = self._least_served = 0.0
+
+    def add(self, name: str, engine: "Engine") -> None:
+        engine.name, self._models[name] = name, _Model(engine)
+        engine.count_from(self._totals.get(name, EngineStats()))
+        self._introduce()
+
+    def remove(self, name: str) -> None:
+        gone = self._models.pop(name)
+        self._owners = {row: owner for row, owner in self._owners.items() if owner is not gone}
+        self._introduce()
+        nothing = dict.fromkeys(("rows", "queued_rows", "kv_bytes", "cached_prefixes"), 0)
+        self._totals[name] = replace(gone.engine.stats(), **nothing)
+        self._reports += 1
+        self._post(Report(model=name, stats=self._totals[name]))
+
+    def engine(self, name: str) -> "Engine":
+        return self._models[name].engine
 
     def receive(self, messages: list[tuple[int, Question]], reports_seen: int) -> None:
-        self._messages += messages
+        """A row that ended as its model was unloaded may still send some, which are dropped."""
+        for row, message in messages:
+            if isinstance(message, Open) and message.model in self._models:
+                self._owners[row] = self._models[message.model]
+            if owner := self._owners.get(row):
+                owner.messages.append((row, message))
+                owner.not_before = 0.0
+                if isinstance(message, Close):
+                    del self._owners[row]
         if reports_seen >= self._awaited_report:
             self._awaited_report, self._not_before = 0, 0.0
 
+    @property
+    def awaits_rows(self) -> bool:
+        """Some rows were just answered, and their next steps are on the way."""
+        return bool(self._awaited_report) and time.monotonic() < self._not_before
+
     def seconds_to_next_round(self) -> float | None:
         """Returns None if only a message can give it something to do."""
-        if self._busy or self._messages:
-            return max(self._not_before - time.monotonic(), 0)
-        return None if self._rested else IDLE_SECONDS
+        due = min((model.due for model in self._models.values()), default=math.inf)
+        return None if due == math.inf else max(max(due, self._not_before) - time.monotonic(), 0)
 
     def run_round(self) -> None:
-        """Never raises. After an error that the engine couldn't contain, it posts that."""
+        """Never raises. After an error that an engine couldn't contain, it posts that."""
+        began, models = time.monotonic(), self._models.values()
+        model = min(models, key=lambda each: (max(each.due, began), each.served))
+        self._least_served = model.served = max(model.served, self._least_served)
+        active = began - _ACTIVE_SECONDS
+        others = (each for each in models if each is not model)
         try:
-            self._rested = not (self._busy or self._messages)
-            if self._rested:
-                self._engine.rest()
-            self._step()
+            model.engine.share_device(any(e.has_work or e.last_round > active for e in others))
+            model.rested = not model.has_work
+            if model.rested:
+                model.engine.rest()
+            self._step(model)
         except Exception as error:
-            self._busy, self._messages, self._rested = False, [], True
+            model.busy, model.messages, model.rested = False, [], True
             drop_locals(error)
             self._post(error)
+        model.last_round, model.kv_bytes = time.monotonic(), model.engine.memory.budget.used
+        model.served += model.last_round - began
 
-    def _step(self) -> None:
-        began, messages, self._messages = time.monotonic(), self._messages, []
-        report = self._engine.run_round(messages)
+    def _step(self, model: _Model) -> None:
+        began, messages, model.messages = time.monotonic(), model.messages, []
+        report = model.engine.run_round(messages)
         self._reports += 1
         self._post(report)
-        self._engine.launch()
-        now, self._busy = time.monotonic(), self._engine.busy
+        model.engine.launch()
+        now, model.busy = time.monotonic(), model.engine.busy
         self._awaited_report = self._reports if report.awaited else 0
         wait = min(max(now - began, _SHORTEST_WAIT), _LONGEST_WAIT) if report.awaited else 0
-        self._not_before = now + (_DISK_POLL if report.stalled else wait)
+        poll = _MEMORY_POLL if report.crowded_out else _DISK_POLL
+        self._not_before, model.not_before = now + wait, now + poll * report.stalled
+
+    def _introduce(self) -> None:
+        engines = [model.engine for model in self._models.values()]
+        for engine in engines:
+            engine.neighbours = [each for each in engines if each is not engine]
 
 
 def drop_locals(error: BaseException | None) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from stepfuse.config.errors import ModelError
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.models.files import Context
 from stepfuse.runtime.models.images import ImageInput
@@ -17,6 +18,16 @@ class Message(Struct, frozen=True, kw_only=True, tag=True):
     pass
 
 
+class Pooling(Struct, frozen=True, gc=False):
+    """Has a row's one step give a vector, from the states of its tokens from `start` on."""
+
+    start: int = 0
+    second_text: int = sys.maxsize
+    """Where the second text of a pair begins."""
+    shared: int = 0
+    """This many tokens begin all of its request's rows, so their KV is worth caching."""
+
+
 class Open(Message, frozen=True, kw_only=True):
     sampling: Sampling
     seed: int
@@ -24,6 +35,7 @@ class Open(Message, frozen=True, kw_only=True):
     prompt_length: int
     request: int
     """The same for all choices of a request, and larger for a later request."""
+    model: str = ""
     caller: str = ""
     """Callers get places in turn."""
     priority: int = 0
@@ -42,6 +54,7 @@ class Open(Message, frozen=True, kw_only=True):
     """Its KV may go to the disk cache."""
     block_length: int = 1
     """Its known tokens come in whole blocks, and each sees to the end of its own."""
+    pooling: Pooling | None = None
 
 
 class MaskedSpan(Struct, frozen=True, kw_only=True):
@@ -124,12 +137,20 @@ class Outcome(Message, frozen=True, kw_only=True):
     """The burst goes on: the engine takes the last token as known, and another outcome follows."""
 
 
+class Pooled(Message, frozen=True):
+    vector: bytes
+    """In float32. A score is a vector of one."""
+    cached: int
+
+
 class Failure(Message, frozen=True):
     reason: str
+    may_pass: bool = False
+    """The same request may succeed later."""
 
 
 Question = Open | Step | Grant | Draft | Close
-Answer = Outcome | Drafted | Failure
+Answer = Outcome | Drafted | Pooled | Failure
 
 
 class Costs(Struct, frozen=True):
@@ -179,17 +200,20 @@ class Prefill(Struct, frozen=True, gc=False):
 
 
 class Report(Struct, frozen=True, kw_only=True):
-    """What one round of the engine did."""
+    """What one round of a model's engine did."""
 
-    answers: dict[int, Answer]
-    awaited: list[int]
+    model: str
+    answers: dict[int, Answer] = {}
+    awaited: list[int] = []
     """The rows that take single steps and were just answered. They should soon send their next."""
-    stalled: bool
-    """No row ran, because all that could wait for the disk cache."""
+    stalled: bool = False
+    """No row ran, because all that could wait for the disk cache or for other models' memory."""
+    crowded_out: bool = False
+    """A row found no room for its KV, and other models hold some of the budget."""
     stats: EngineStats
-    costs: Costs
-    forwards: list[list[Share]]
-    prefills: dict[int, Prefill]
+    costs: Costs = Costs()
+    forwards: list[list[Share]] = []
+    prefills: dict[int, Prefill] = {}
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -214,3 +238,22 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """The KV budget, and not the model or a setting, is what limits the context."""
     kv_budget: int
     composition: Composition
+    weight_bytes: int
+    generates: bool
+    dimensions: int | None = None
+    """The size of its vectors, if it has a pooler."""
+
+
+class MemoryNeed(Struct, frozen=True):
+    """What loading a model takes, in bytes."""
+
+    weights: int = 0
+    peak: int = 0
+
+
+class NoRoomForModel(ModelError):
+    """It would fit if other models made way."""
+
+    def __init__(self, message: str, need: MemoryNeed) -> None:
+        super().__init__(message)
+        self.need = need

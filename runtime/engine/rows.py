@@ -14,7 +14,7 @@ _DECODE_SPAN = 64
 
 
 class Logits(Struct, frozen=True, gc=False):
-    """One row's part of a forward's logits, which the device may still be computing."""
+    """One row's part of a forward's logits or vectors, which the device may still be computing."""
 
     batch: Any
     first: int
@@ -37,6 +37,8 @@ class Row:
     """They wait to be sampled. Without a step, they are those that follow `guess`."""
     guess: int = 0
     scored: Logprobs = field(default_factory=Logprobs)
+    pooled: Any = None
+    """What the pooler has made of its earlier chunks."""
     cached: int | None = None
     began: float | None = None
     """When the engine first worked on it."""
@@ -65,7 +67,9 @@ class Row:
 
     @property
     def first_wanted(self) -> int:
-        """The first position whose logits are still needed."""
+        """The first position whose hidden state is still needed."""
+        if self.open.pooling:
+            return self.open.pooling.start
         if self.masked_span:
             return len(self.sequence.tokens)
         unscored = self.step.score - len(self.scored) if self.step else 0
@@ -74,7 +78,8 @@ class Row:
     @property
     def reusable(self) -> int:
         """How many of its tokens a cached prefix may supply."""
-        return 0 if self.retry_uncached else self.first_wanted
+        is_one_block = self.open.pooling and self.open.block_length > 1
+        return 0 if self.retry_uncached or is_one_block else self.first_wanted
 
     @property
     def prefilling(self) -> bool:

@@ -1,4 +1,4 @@
-"""Runs one model's forwards. It returns hidden states, which the output head then consumes."""
+"""Runs one model's forwards. It returns hidden states, for the output head or a pooler."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,28 +12,31 @@ from stepfuse.runtime.cache.store import Store
 from stepfuse.runtime.engine.input_batch import InputBatch, Span
 from stepfuse.runtime.engine.messages import MAX_PROPOSED, Open
 from stepfuse.runtime.models.adapters import LoraWeights
+from stepfuse.runtime.models.encoder import EncoderForward
 from stepfuse.runtime.models.forward import ForwardOutput
 from stepfuse.runtime.models.packed import PackedForward
+from stepfuse.runtime.models.pooler import Pooler
 
 
 class ModelRunner:
     def __init__(
         self,
-        forward: PackedForward,
+        forward: PackedForward | EncoderForward,
         head: Callable[[mx.array], mx.array],
-        loras: LoraWeights,
+        loras: LoraWeights | None,
         stores: list[Store],
         budget: Budget,
         vocabularies: tuple[int, int],
     ) -> None:
         """`vocabularies` are the model's own and the target's, which may be padded differently."""
         self.forward, self.loras, self.stores = forward, loras, stores
+        self.pooler: Pooler | None = None
         self.packed, groups = not forward.own, list(enumerate(forward.groups))
         self.rings = [at for at, spec in groups if isinstance(spec, AttentionSpec) and spec.window]
         """The groups of layers that have sliding windows."""
         recurrent = [at for at, spec in groups if isinstance(spec, StateSpec)]
         self.most_proposed = MAX_UNCOMMITTED if recurrent else MAX_PROPOSED
-        self.batch = InputBatch(len(stores) * self.packed, budget, recurrent)
+        self.batch = InputBatch(len(groups) * self.packed, budget, recurrent)
         self._stateful = recurrent if self.packed else [0]
         self.exact = any(stores[at].forgets for at in self._stateful)
         """Some of its state is right at one length alone."""

@@ -95,7 +95,7 @@ class Scheduler:
         """Frees the row's KV. It keeps its tokens, and computes their KV when it next runs."""
         self._memory.release(row.sequence)
         self.started.pop(row, None)
-        row.logits = None
+        row.logits = row.pooled = None
 
     def before_border(self, sequence: Sequence, count: int) -> int:
         """Returns how many of its next `count` tokens can share a forward."""
@@ -148,6 +148,8 @@ class Scheduler:
         return work
 
     def _should_wait(self, row: Row, decode: list[Work], prompts: list[Row]) -> bool:
+        if not row.reusable:
+            return False
         busy = [*(work.row for work in decode if not work.ahead), *prompts, *self.encoding]
         if self._memory.should_wait(row.sequence, row.reusable, [each.sequence for each in busy]):
             return True
@@ -221,6 +223,8 @@ class Scheduler:
         shares: Counter[Row] = Counter()
         logits = self.chunks.most_logits
         for row, most in [(in_turn, budget // 2), *((row, budget) for row in urgent + prompts)]:
+            if not budget:
+                break
             wanted = row.sequence.behind - self._composition.prefill_tail_split
             unscored = max(row.first_wanted - row.sequence.length - shares[row], 0)
             most = min(most, budget, unscored + logits if row.step and row.step.score else most)

@@ -9,12 +9,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import Context
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from stepfuse.runtime.engine.loop import EngineLoop, drop_locals
 
 T = TypeVar("T")
+# A long call keeps the thread for this long before it lends it to the loop.
+_SLICE_SECONDS = 0.02
 _running: set["DeviceThread"] = set()
 
 
@@ -38,7 +41,7 @@ class DeviceThread:
 
     @property
     def busy_seconds(self) -> float:
-        """How long the call or the round that it is in has taken."""
+        """How long the round, the call or the call's slice that it is in has taken."""
         return time.monotonic() - began if (began := self._began) else 0.0
 
     def run_loop(self, loop: EngineLoop | None) -> None:
@@ -64,6 +67,26 @@ class DeviceThread:
         self._calls.put(job)
         return await asyncio.wrap_future(future)
 
+    def lend(self, spare: float) -> None:
+        """From inside a long call, runs other calls and rounds: for as long as its last slice took
+        if there are any, and for `spare` seconds in any case."""
+        now = time.monotonic()
+        if (used := now - (self._began or now)) < _SLICE_SECONDS and not spare:
+            return
+        while (left := now + max(used, spare) - time.monotonic()) > 0:
+            waits = spare or (self._loop and self._loop.awaits_rows)
+            try:
+                job = self._next_job(left if waits else 0)
+            except Empty:
+                break
+            if job is None:  # the thread is to end, which must wait for the long call
+                self._calls.put(None)
+                time.sleep(spare)
+                break
+            self._began = time.monotonic()
+            Context().run(job)
+        self._began = time.monotonic()
+
     async def close(self) -> None:
         """Ends the thread after the calls that wait, even if the caller is cancelled."""
         self._calls.put(None)
@@ -74,11 +97,14 @@ class DeviceThread:
         self._calls.put(None)
         self._thread.join()
 
-    def _next_job(self) -> Callable[[], None] | None:
-        if not (loop := self._loop):
-            return self._calls.get()
+    def _next_job(self, timeout: float | None = None) -> Callable[[], None] | None:
+        """Raises Empty if there is none within `timeout`."""
+        loop = self._loop
+        seconds = loop.seconds_to_next_round() if loop else None
+        if not loop or seconds is None or (timeout is not None and seconds > timeout):
+            return self._calls.get(timeout=timeout)
         try:
-            return self._calls.get(timeout=loop.seconds_to_next_round())
+            return self._calls.get(timeout=seconds)
         except Empty:
             return loop.run_round
 

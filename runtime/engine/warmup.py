@@ -19,6 +19,9 @@ from stepfuse.runtime.engine.messages import (
     Failure,
     MaskedSpan,
     Open,
+    Outcome,
+    Pooled,
+    Pooling,
     Question,
     Step,
 )
@@ -54,6 +57,39 @@ def warm_up(engine: Engine, info: EngineInfo, device: Device) -> None:
             for run in runs:
                 traffic.run(*run)
             engine.reset()
+
+
+def warm_up_pooler(engine: Engine, context: int, whole: bool) -> int:
+    """Returns the size of the model's vectors. With `whole`, a text is one block."""
+    size, ids = 0, count(-(2**41))
+    with stage("warming up", total=2) as advance:
+        for lengths in ([3], [40, 2, 24]):
+            messages: list[tuple[int, Question]] = []
+            for length in (min(each, context) for each in lengths):
+                opening = Open(
+                    sampling=_GREEDY,
+                    seed=0,
+                    choice=0,
+                    prompt_length=length,
+                    request=(row := next(ids)),
+                    max_tokens=1,
+                    may_persist=False,
+                    block_length=length if whole else 1,
+                    pooling=Pooling(),
+                )
+                messages += [(row, opening), (row, Step(known=(1,) * length))]
+            while messages or engine.busy:
+                answers = engine.run_round(messages).answers
+                engine.launch()
+                messages = [(row, Close()) for row in answers]
+                advance(len(answers) / len(lengths))
+                for answer in answers.values():
+                    if isinstance(answer, Failure):
+                        raise ModelError(f"warming up, {answer.reason}")
+                    assert isinstance(answer, Pooled)
+                    size = len(answer.vector) // 4
+    engine.reset()
+    return size
 
 
 def _runs(device: Device, most_rows: int) -> Iterator[_Run]:
@@ -128,6 +164,7 @@ class _Traffic:
                 if isinstance(answer, Drafted):
                     messages.append((row, Step(known=(0,))))
                     continue
+                assert isinstance(answer, Outcome)
                 left[row] -= 1
                 if info.composition.draft and left[row] == 1:
                     messages.append((row, Draft(known=(0,), count=SIGHTINGS_TO_COMPILE + 1)))

@@ -1,7 +1,7 @@
 """Takes one model's rows through their forwards: schedule, launch, sample, answer."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
 from stepfuse.runtime.engine.costs import CostModel
 from stepfuse.runtime.engine.input_batch import Span
-from stepfuse.runtime.engine.messages import Failure, Outcome, Prefill, Share, Step
+from stepfuse.runtime.engine.messages import Failure, Outcome, Pooled, Prefill, Share, Step
+from stepfuse.runtime.engine.pooling import pool, vectors_of
 from stepfuse.runtime.engine.rows import Logits, Row, Work
 from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.engine.samples import Sampled, Samples, verify
@@ -21,8 +22,10 @@ from stepfuse.runtime.sampling.arrays import OnDevice
 from stepfuse.runtime.sampling.sampler import Sampler
 from stepfuse.runtime.sampling.types import Logprobs
 
-OnAnswer = Callable[[Row, Outcome | Failure], None]
+OnAnswer = Callable[[Row, Outcome | Pooled | Failure], None]
 _FEW_ROWS = 16
+# An encoder's text can't be cut into chunks, so a longer forward of it is spread over rounds.
+_SLICE_SECONDS = 0.1
 
 
 class _Launch(NamedTuple):
@@ -34,6 +37,8 @@ class _Launch(NamedTuple):
     prefills: bool
     snapshots: list[Sequence]
     """Those that it brings to a length where their state is to be saved."""
+    slices: deque[mx.array] | None
+    """What is left to compute in later rounds, before the rest is launched."""
 
 
 class ModelWorker:
@@ -64,6 +69,7 @@ class ModelWorker:
         self._memory, self._sampler, self._arrays = memory, sampler, arrays
         self._with_logits: list[Row] = []
         self._unlaunched: _Launch | None = None
+        self._sliced_seconds = 0.0
         self._to_publish: list[Row] = []
         self._with_nan: list[Row] = []
         self._timing: tuple[int, bool, float] | None = None
@@ -100,6 +106,8 @@ class ModelWorker:
         Returns False if no row could run.
         """
         began = time.perf_counter()
+        if self._unlaunched and self._run_slices(self._unlaunched, began):
+            return True
         self.involved = placed = self.scheduler.placed()
         if not (ready := self._ready()):
             if not (work := self.scheduler.plan()):
@@ -139,7 +147,7 @@ class ModelWorker:
 
     def forget(self) -> None:
         """Drops all KV and all work in flight. Rows keep their tokens and their steps."""
-        self._unlaunched, self._timing = None, None
+        self._unlaunched, self._timing, self._sliced_seconds = None, None, 0.0
         self._with_logits, self._to_publish, self._with_nan = [], [], []
         for row in list(self.scheduler.started):
             self.scheduler.preempt(row)
@@ -147,26 +155,47 @@ class ModelWorker:
     def _ready(self) -> list[Row]:
         return [row for row in self._with_logits if row.logits and row.step]
 
+    def _run_slices(self, launch: _Launch, began: float) -> bool:
+        """Goes on with a forward that takes several rounds. Returns False if its rows have left."""
+        for row in [row for row in launch.logits if row.id not in self.rows]:
+            del launch.logits[row]
+        self.involved = list(launch.logits)
+        if not self.involved:
+            self._unlaunched, self._sliced_seconds = None, 0.0
+            return False
+        while launch.slices and time.perf_counter() < began + _SLICE_SECONDS:
+            mx.eval(launch.slices.popleft())
+        self._sliced_seconds += time.perf_counter() - began
+        return True
+
     def _sample(self, ready: list[Row], answer: OnAnswer) -> None:
         self.involved = list(dict.fromkeys(ready + self.involved))
-        samples = Samples(self._sampler, self._arrays, self.runner.batch, ready)
+        sampling, samples = [row for row in ready if not row.open.pooling], None
+        if sampling:
+            samples = Samples(self._sampler, self._arrays, self.runner.batch, sampling)
         self.set_aside_paused()
         if work := self._plan_ahead(ready):
-            self._unlaunched = self._build(work, samples)
-            arrays = self._unlaunched.arrays
-            self._arrays.start(arrays if _launches_whole(ready) else arrays[0])
+            self._unlaunched = launch = self._build(work, samples)
+            if not launch.slices:
+                self._arrays.start(launch.arrays if _launches_whole(ready) else launch.arrays[0])
         following = self._unlaunched.logits if self._unlaunched else {}
-        for sampled in samples.collect():
+        for sampled in samples.collect() if samples else ():
             sampled.row.logits = None
             if sampled.is_nan:
                 following.pop(sampled.row, None)
                 self._after_nan(sampled.row, answer)
             else:
                 self._settle(sampled, following.pop(sampled.row, None), answer)
+        if len(sampling) < len(ready):
+            for row, vector in vectors_of([row for row in ready if row.open.pooling]):
+                self._settle_pooled(row, vector, answer)
 
     def _plan_ahead(self, ready: list[Row]) -> list[Work]:
-        """Returns no work if a row's actor must first say what the row brings to the forward."""
-        if not self.runner.packed:
+        """Returns no work if a row's actor must first say what the row brings to the forward.
+
+        Beside other models it never does, so that no round's work runs on in another's turn.
+        """
+        if not self.runner.packed or self.scheduler.chunks.beside_models:
             return []
         ahead = set()
         for row in ready:
@@ -177,7 +206,7 @@ class ModelWorker:
         return self.scheduler.plan_ahead(ahead)
 
     def _build(self, work: list[Work], samples: Samples | None) -> _Launch:
-        if self.runner.packed:
+        if self.runner.packed and self.runner.forward.groups:
             work.sort(key=_slot_order)
         spans: list[Span] = []
         known: list[int] = []
@@ -197,8 +226,13 @@ class ModelWorker:
             indices += range(sampled + len(known), sampled + len(known) + len(own))
             known += own
         output = self.runner.run(spans, self._tokens(samples, known, indices))
-        batch = self.runner.logits(output.states[-1]) if output.states else None
-        logits, at, snapshots = {}, 0, []
+        states = output.states[-1] if output.states else None
+        logits: dict[Row, Logits] = {}
+        pooled: list[mx.array] = []
+        if self.runner.pooler and states is not None:
+            states, logits, pooled = pool(self.runner.pooler, states, work, spans)
+        batch = None if states is None else self.runner.logits(states)
+        at, snapshots = 0, []
         for item, span in zip(work, spans, strict=True):
             if not item.ahead:
                 span.sequence.length += item.known
@@ -206,7 +240,7 @@ class ModelWorker:
                     snapshots.append(span.sequence)
             if item.prefilling or not item.row.answered:
                 self._note_progress(item.row)
-            if span.wanted:
+            if span.wanted and not item.row.open.pooling:
                 logits[item.row] = Logits(batch, at, span.wanted, item.completes)
                 at += span.wanted
         self._with_logits = [*(r for r in self._with_logits if r not in logits), *logits]
@@ -217,9 +251,11 @@ class ModelWorker:
             forward_rows=len(work),
             forward_tokens=len(indices),
         )
-        arrays = [output.early, output.effects, batch]
+        arrays = [output.early, output.effects, pooled, batch]
         prefills = any(item.prefilling for item in work)
-        return _Launch(arrays, logits, len(indices), prefills, snapshots)
+        is_quick = self.scheduler.chunks.is_quick(len(indices), _SLICE_SECONDS)
+        slices = None if is_quick else output.slices
+        return _Launch(arrays, logits, len(indices), prefills, snapshots, slices)
 
     def _note_progress(self, row: Row) -> None:
         row.began = row.began or time.monotonic()
@@ -236,12 +272,13 @@ class ModelWorker:
         return arrays.to_device(tokens)
 
     def _start(self, began: float) -> None:
-        launch, self._unlaunched = self._unlaunched, None
-        if not launch:
+        if not (launch := self._unlaunched) or launch.slices:
             return
+        began -= self._sliced_seconds
+        self._unlaunched, self._sliced_seconds = None, 0.0
         for row, logits in launch.logits.items():
             row.logits = logits
-        has_logits = launch.arrays[-1] is not None
+        has_logits = launch.arrays[-1] is not None or bool(launch.logits)
         (mx.async_eval if has_logits else mx.eval)(launch.arrays)
         self._timing = (launch.tokens, launch.prefills, time.perf_counter() - began)
         if not has_logits:
@@ -285,6 +322,19 @@ class ModelWorker:
         if row.retry_uncached:
             self._memory.drop_source(sequence)
         row.answered, row.retry_uncached = True, False
+
+    def _settle_pooled(self, row: Row, vector: bytes | None, answer: OnAnswer) -> None:
+        """The row's KV is freed at once, but for what its request's other rows can use."""
+        row.logits, sequence = None, row.sequence
+        if vector is None:
+            self._after_nan(row, answer)
+            return
+        self.scheduler.set_step(row, None)
+        answer(row, Pooled(vector, row.cached or 0))
+        if row.open.pooling and sequence.floor < (shared := row.open.pooling.shared):
+            sequence.length = shared
+            self._memory.publish(sequence)
+        self.scheduler.preempt(row)
 
     def _after_nan(self, row: Row, answer: OnAnswer) -> None:
         self._with_nan.append(row)

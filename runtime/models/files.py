@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import msgspec
 
@@ -50,14 +50,25 @@ def locate(model_id: str, with_code: bool = False, revision: str | None = None) 
     return folder
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    """A model's JSON file, or nothing if it is absent."""
+def locate_configs(model_id: str, revision: str | None) -> Path:
+    """As `locate`, but a model on the hub need not have its weights yet."""
+    if Path(model_id).expanduser().exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model_id):
+        return locate(model_id, revision=revision)
+    return hub.download(model_id, False, revision, with_weights=False)
+
+
+@overload
+def read_json(file: Path) -> dict[str, Any]: ...
+@overload
+def read_json(file: Path, kind: type) -> Any: ...
+def read_json(file: Path, kind: type = dict) -> Any:
+    """A model's JSON file, or nothing if it is absent. `kind` is `dict` or `list`."""
     try:
-        content = json.loads(file.read_bytes()) if file.exists() else {}
+        content = json.loads(file.read_bytes()) if file.exists() else kind()
     except (OSError, ValueError) as error:
         raise ModelError(f"can't read {file}: {error}") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{file} doesn't hold a JSON object")
+    if not isinstance(content, kind):
+        raise ModelError(f"{file} doesn't hold a JSON {'object' if kind is dict else 'array'}")
     return content
 
 

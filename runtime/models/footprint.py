@@ -55,19 +55,24 @@ def footprint(name: str, model: StoredModel, backend: Backend, stock: bool = Fal
     return Footprint(name, stored, loaded, max(passing))
 
 
+def peak_bytes(parts: list[Footprint]) -> int:
+    """The free memory that loading them needs."""
+    return sum(part.held for part in parts) + max(part.passing for part in parts) + WORKING_BYTES
+
+
 def require_room(parts: list[Footprint], dtype: mx.Dtype, backend: Backend) -> None:
     free = backend.free_memory()
-    extra = max(part.passing for part in parts) + WORKING_BYTES
-    if (needed := sum(part.held for part in parts) + extra) <= free.size:
+    if (needed := peak_bytes(parts)) <= free.size:
         return
-    shares = [f"{_size(part.held)} for {part.name}{_growth(part, dtype)}" for part in parts]
+    extra = needed - sum(part.held for part in parts)
+    shares = [f"{size_text(part.held)} for {part.name}{_growth(part, dtype)}" for part in parts]
     remedies = ["use a smaller or a quantised model"]
     if dtype == mx.float32 != backend.default_dtype(False):
         remedies.append('set model.dtype = "auto"')
     raise ModelError(
-        f"the model doesn't fit: it needs {_size(needed)}, and {_size(free.size)} is free in "
-        f"{free.limit}. That is {', '.join(shares)} and {_size(extra)} to work in. To serve it, "
-        f"{', '.join(remedies)}, or {free.remedy}"
+        f"the model doesn't fit: it needs {size_text(needed)}, and {size_text(free.size)} is free "
+        f"in {free.limit}. That is {', '.join(shares)} and {size_text(extra)} to work in. To serve "
+        f"it, {', '.join(remedies)}, or {free.remedy}"
     )
 
 
@@ -78,10 +83,9 @@ def _keys(path: str, layer: Any) -> list[str]:
 def _growth(part: Footprint, dtype: mx.Dtype) -> str:
     if part.loaded < 1.05 * part.stored:
         return ""
-    return (
-        f" ({_size(part.stored)} as stored, before it is readied for {str(dtype).split('.')[-1]})"
-    )
+    name = str(dtype).rpartition(".")[2]
+    return f" ({size_text(part.stored)} as stored, before it is readied for {name})"
 
 
-def _size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+def size_text(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.4g} MiB"

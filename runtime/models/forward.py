@@ -1,5 +1,6 @@
 """What goes into a forward, and what comes out."""
 
+from collections import deque
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -42,6 +43,8 @@ class ForwardBatch(NamedTuple):
     """`[3, tokens]`, if images make them differ from the positions in the KV."""
     chosen_layers: tuple[int, ...] = ()
     """The layers whose outputs are returned too."""
+    token_types: np.ndarray = np.zeros(0, int)
+    """For an encoder: 1 for each token of a pair's second text, and 0 for the others."""
 
 
 class ForwardOutput(NamedTuple):
@@ -54,3 +57,5 @@ class ForwardOutput(NamedTuple):
     effects: list[Any]
     """What must be evaluated for the KV to be written. Holding it makes MLX copy the KV."""
     compiled: bool
+    slices: deque[mx.array] | None = None
+    """Evaluating these in turn computes it a little at a time."""

@@ -11,11 +11,15 @@ from stepfuse.config.progress import cancellation_check
 
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 _CODE = ["*.py", "tokenizer*.jsonl"]
-# Subfolders hold other formats and training states. Only further chat templates are wanted.
-_NESTED = [f"*/*{Path(pattern).suffix}" for pattern in _FILES + _CODE if pattern != "*.jinja"]
+# sentence-transformers keeps each module in a numbered folder, such as 1_Pooling.
+_MODULE_WEIGHTS = "[0-9]*/model.safetensors"
+# Other subfolders hold other formats and training states. Only further chat templates are wanted.
+_NESTED = [f"[!0-9]*/*{Path(each).suffix}" for each in _FILES + _CODE if each != "*.jinja"]
 
 
-def download(model_id: str, with_code: bool, revision: str | None) -> Path:
+def download(
+    model_id: str, with_code: bool, revision: str | None, with_weights: bool = True
+) -> Path:
     """Returns the folder of one commit, which doesn't exist if no file of it is wanted."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -31,7 +35,7 @@ def download(model_id: str, with_code: bool, revision: str | None) -> Path:
         snapshot_download,
         model_id,
         revision=revision,
-        allow_patterns=_FILES + _CODE * with_code,
+        allow_patterns=[*_FILES, _MODULE_WEIGHTS, *_CODE * with_code] if with_weights else "*.json",
         ignore_patterns=_NESTED,
     )
     with suppress(Exception):
@@ -86,5 +90,14 @@ def _is_whole(folder: Path, with_code: bool) -> bool:
         all((folder / name).exists() for name in ("config.json", "tokenizer_config.json"))
         and any((folder / name).exists() for name in weights)
         and not missing_shards(folder)
+        and (not (folder / "modules.json").exists() or _has_modules(folder))
         and (not with_code or any(folder.glob("*.py")))
     )
+
+
+def _has_modules(folder: Path) -> bool:
+    modules = json.loads((folder / "modules.json").read_bytes())
+    needs = {"Pooling": "config.json", "LogitScore": "config.json"}
+    needs |= dict.fromkeys(("Dense", "LayerNorm"), "model.safetensors")
+    files = ((each["path"], needs.get(each["type"].rpartition(".")[2])) for each in modules)
+    return all((folder / path / name).exists() for path, name in files if name)

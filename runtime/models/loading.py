@@ -38,7 +38,8 @@ class Model:
         source.read()
         self._model, self._type_for = vars(source).pop("module"), source.type_for
         self.folder, self.config, self.dtype = source.folder, source.config, source.dtype
-        self.corrections = source.corrections
+        self.corrections, self.generates = source.corrections, source.generates
+        self.head_tensors = source.head_tensors
         backend = source.backend
         self.kind: str = self.config["model_type"]
         self.sees = CONTEXTS.get(self.kind, "causal")

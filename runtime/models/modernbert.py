@@ -1,4 +1,4 @@
-"""ModernBERT with its masked language head. Modules have the names of transformers' weights."""
+"""ModernBERT, with or without its masked language head, under transformers' names."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import msgspec
 
+from stepfuse.runtime.models.encoder import EncoderLayerParts, EncoderParts
 from stepfuse.runtime.models.seam import Band, Handle
 
 
@@ -15,6 +16,7 @@ class Arguments(msgspec.Struct, kw_only=True):
     intermediate_size: int
     num_hidden_layers: int
     num_attention_heads: int
+    max_position_embeddings: int = 8192
     local_attention: int = 128
     global_attn_every_n_layers: int = 3
     layer_types: list[str] | None = None
@@ -112,6 +114,45 @@ class _Encoder(nn.Module):  # type: ignore[misc]
         for layer, own in zip(self.layers, cache or [None] * len(self.layers), strict=True):
             x = layer(x, own)
         return self.final_norm(x)
+
+
+class Trunk(_Encoder):
+    """For embedding and reranking. `encoder.py` runs it."""
+
+    def __init__(self, args: Arguments) -> None:
+        super().__init__(args)
+        self.args = args
+
+    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        named = {name.removeprefix("model."): weight for name, weight in weights.items()}
+        return {name: weight for name, weight in named.items() if name.partition(".")[0] in self}
+
+    def parts(self) -> EncoderParts:
+        args, following = (
+            self.args,
+            [*(each.attn_norm for each in self.layers[1:]), self.final_norm],
+        )
+        layers = [
+            EncoderLayerParts(
+                [layer.attn.Wqkv],
+                layer.attn.Wo,
+                layer.mlp["Wi"],
+                layer.mlp["Wo"],
+                (layer.mlp_norm, following[at]),
+                *args.attention_of(at),
+            )
+            for at, layer in enumerate(self.layers)
+        ]
+        return EncoderParts(
+            tokens=self.embeddings["tok_embeddings"],
+            norm=self.embeddings["norm"],
+            layers=layers,
+            heads=args.num_attention_heads,
+            activation=args.hidden_activation,
+            max_tokens=args.max_position_embeddings,
+            gated=True,
+            norms_residual=False,
+        )
 
 
 class Model(nn.Module):  # type: ignore[misc]

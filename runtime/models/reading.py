@@ -22,13 +22,16 @@ ENCODER_TENSOR = re.compile(r"vision|visual|audio|connector|multi_modal_projecto
 """Is found in the name of a tensor that only images or sound need."""
 
 # Enough for MLX's reading threads to share, and little enough to report often.
-_BATCH_BYTES = 2**28
+_BATCH_BYTES = 2**26
 _watching = threading.RLock()
 
 
 @contextmanager
-def watching_files(opened: Callable[[Tensors], None]) -> Iterator[None]:
-    """Meanwhile, `opened` gets the unread tensors of each file that this thread opens.
+def watching_files(
+    opened: Callable[[Tensors], None], given: Callable[[Tensors], Tensors] = dict
+) -> Iterator[None]:
+    """Meanwhile, `opened` gets the unread tensors of each file that this thread opens, and whoever
+    opened it gets what `given` makes of them.
 
     Neither mlx-lm nor mlx-vlm shows them before it has built on them.
     """
@@ -40,6 +43,7 @@ def watching_files(opened: Callable[[Tensors], None]) -> Iterator[None]:
             tensors = stock(*args, **kwargs)
             if threading.get_ident() == thread and isinstance(tensors, dict):
                 opened(dict(tensors))
+                return given(tensors)
             return tensors
 
         with mock.patch.object(mx, "load", load):

@@ -1,5 +1,6 @@
 """A model as its files have it: mlx-lm's modules, with no weight read yet."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,16 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_config, load_model
 
 from stepfuse.config.errors import ConfigError, ModelError
-from stepfuse.config.settings import RopeScaling
+from stepfuse.config.log import log
+from stepfuse.config.settings import ModelSettings, RopeScaling
 from stepfuse.runtime.backends.portable.backend import Backend
-from stepfuse.runtime.models import quantizing, reading, rope_scaling
+from stepfuse.runtime.models import bert, modernbert, quantizing, reading, rope_scaling
 from stepfuse.runtime.models.configs import corrections
 from stepfuse.runtime.models.denoisers import CONTEXTS, denoiser_classes
 from stepfuse.runtime.models.files import load_failure
 from stepfuse.runtime.models.hub import missing_shards
+from stepfuse.runtime.models.pooler import HEAD_TENSOR
+from stepfuse.runtime.models.pooling_spec import PoolingSpec
 from stepfuse.runtime.models.vision import TEXT_MODELS, text_classes
 
 # Rounding these changes which experts are chosen, or compounds over a recurrence. MLX's products
@@ -40,22 +44,31 @@ class StoredModel:
         trusted: bool = False,
         scaling: RopeScaling | None = None,
         bits: int | None = None,
+        pooling: PoolingSpec | None = None,
     ) -> None:
         """With `bits`, its plain layers are quantised as they are read."""
         self.folder, self.backend = folder, backend
         self._unread: reading.Tensors = {}
-        has_head = "lm_head.weight" in _tensor_names(folder)
+        names, is_encoder = _tensor_names(folder), bool(pooling and pooling.is_encoder)
+        has_head = "lm_head.weight" in names
+        # A decoder that was saved without its language head has no "model." before its names.
+        prefix = "model." if pooling and "embed_tokens.weight" in names else ""
+        self.generates = not (is_encoder or prefix or (pooling and "score.weight" in names))
         try:
             config = load_config(folder)
             kind = config.get("model_type", "")
             classes = denoiser_classes if kind in CONTEXTS else kind in TEXT_MODELS and text_classes
+            classes = _encoder_classes if is_encoder else classes
             options: Any = {"get_model_classes": classes} if classes else {}
             is_stock = not classes and "model_file" not in config
             self.corrections = rope_scaling.overrides(config, scaling)
             """What mlx-lm was told beyond config.json."""
             if is_stock:
                 self.corrections |= corrections(config | self.corrections, has_head)
-            with reading.watching_files(self._unread.update):
+            given = dict if self.generates or is_encoder else partial(_trunk_alone, prefix)
+            if given is not dict:
+                self.corrections["tie_word_embeddings"] = True
+            with reading.watching_files(self._unread.update, given):
                 self.module, self.config = load_model(
                     folder,
                     lazy=True,
@@ -73,7 +86,11 @@ class StoredModel:
                 problem = f"{folder} lacks {missing[0]}, which its index lists: download it again"
                 raise ModelError(problem) from error
             raise load_failure(f"mlx-lm can't load {folder}", error) from error
-        self.dtype: mx.Dtype = self._usual_type(backend) if dtype == "auto" else getattr(mx, dtype)
+        self.dtype: mx.Dtype = (
+            self._usual_type(is_encoder) if dtype == "auto" else getattr(mx, dtype)
+        )
+        heads = ((HEAD_TENSOR.fullmatch(name), tensor) for name, tensor in self._unread.items())
+        self.head_tensors = {found[1]: tensor for found, tensor in heads if found and pooling}
         # A model that wraps a text model may not pass that one's predicate on.
         predicates = (getattr(each, "cast_predicate", None) for each in self.module.modules())
         self._cast_predicates = list(filter(None, predicates))
@@ -118,8 +135,35 @@ class StoredModel:
         except RuntimeError as error:
             raise load_failure(f"can't read the weights in {self.folder}", error) from error
 
-    def _usual_type(self, backend: Backend) -> mx.Dtype:
-        return backend.default_dtype(any(w.dtype == mx.float16 for w in self.weights().values()))
+    def _usual_type(self, is_encoder: bool) -> mx.Dtype:
+        """An encoder stays in float32 if it is stored so: it is small, and its vectors are kept."""
+        types = [weight.dtype for weight in self.weights().values()]
+        if is_encoder and mx.float16 not in types and mx.bfloat16 not in types:
+            return mx.float32
+        return self.backend.default_dtype(mx.float16 in types)
+
+
+def rounds_activations(chosen: ModelSettings, source: StoredModel, backend: Backend) -> bool:
+    obstacle = backend.int8_obstacle(source.module, source.dtype)
+    if chosen.activations == "int8" and obstacle:
+        raise ConfigError(f'model.activations can\'t be "int8": {obstacle}')
+    if not (obstacle or chosen.activations or chosen.quantize):
+        log.info(
+            'this quantised model runs faster on a CPU with model.activations = "int8", '
+            "which changes its output a little"
+        )
+    return not obstacle and (chosen.activations or (chosen.quantize and "int8")) == "int8"
+
+
+def _encoder_classes(config: dict[str, Any]) -> tuple[type, type]:
+    if config["model_type"] == "modernbert":
+        return modernbert.Trunk, modernbert.Arguments
+    return bert.Model, bert.Arguments
+
+
+def _trunk_alone(prefix: str, tensors: reading.Tensors) -> reading.Tensors:
+    heads = ("score.", "lm_head.")
+    return {prefix + name: each for name, each in tensors.items() if not name.startswith(heads)}
 
 
 def _tensor_names(folder: Path) -> set[str]:

@@ -78,7 +78,7 @@ async def test_mounting_and_unmounting_while_requests_run(tiny, tmp_path):
             await runtime.unmount_adapter("a")
             assert_same(await events.result(), want)
         assert (other.tokens != want.tokens, other.usage.cached_tokens) == (True, 0)
-        await until(lambda: not runtime._adapters._held)
+        await until(lambda: not runtime.registry.default.adapters._held)
         for name in ("a", str(first)):
             with pytest.raises(RequestError, match="is not mounted"):
                 await runtime.generate(replace(ASK, adapter=name))

@@ -19,7 +19,7 @@ from support.dictation import ASK, Dictation
 from support.engines import PAGED
 from support.families import family, tool
 from support.models import EOS, tokens_for
-from support.serving import assert_same, opened, until, wait_until
+from support.serving import assert_same, engine_of, opened, until, wait_until
 
 pytestmark = pytest.mark.anyio
 TOOLS = [tool("now")]
@@ -178,7 +178,7 @@ async def test_a_slow_reader_gets_the_same_tokens_and_holds_its_row_back(tiny, s
 
 async def test_rows_in_a_burst_go_on_while_the_event_loop_is_blocked(tiny):
     async with opened(tiny()) as runtime:
-        worker = runtime.batch._engine.target
+        worker = engine_of(runtime).target
         async with runtime.stream(Request(prompt="The", ignore_eos=True)) as stream:
             await anext(stream)
             wait_until(lambda: worker.totals["forwards"] >= BUFFER)  # which blocks the loop

@@ -11,7 +11,7 @@ from stepfuse import Request
 from stepfuse.actors import batch
 from stepfuse.runtime.engine.worker import ModelWorker
 from support.models import tokens_for
-from support.serving import opened
+from support.serving import engine_of, opened
 
 pytestmark = pytest.mark.anyio
 
@@ -44,7 +44,7 @@ async def test_only_a_long_prefill_logs_its_progress(tiny, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "stepfuse")
     monkeypatch.setattr(batch, "_SECONDS_BETWEEN_PREFILL_LOGS", 0)
     async with opened(tiny()) as runtime:
-        length = 4 * runtime.batch._engine.target.scheduler.chunks.most
+        length = 4 * engine_of(runtime).target.scheduler.chunks.most
         for seed, size in enumerate((10, length)):
             await runtime.generate(Request(prompt=tokens_for(seed, size), max_tokens=3))
     progress = lines(caplog, "prefilling")

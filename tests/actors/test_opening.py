@@ -12,7 +12,7 @@ import pytest
 
 import stepfuse
 from stepfuse import ConfigError, ModelError, Request, RequestError, Runtime, StepfuseError
-from stepfuse.actors import supervisor
+from stepfuse.actors import hosting
 from stepfuse.config.progress import stage
 from support.adapters import write_adapter
 from support.hub import local_hub
@@ -28,10 +28,10 @@ class LoadBegan(Exception):
 
 @pytest.fixture
 def no_load(monkeypatch, tmp_path):
-    def load(config):
+    def load(config, _):
         raise LoadBegan(config.model.id)
 
-    monkeypatch.setattr(supervisor, "load", load)
+    monkeypatch.setattr(hosting, "load", load)
     monkeypatch.chdir(tmp_path)
 
 
@@ -125,7 +125,7 @@ async def test_a_cancelled_load_stops_at_its_next_report(monkeypatch):
     began, go_on, steps = threading.Event(), threading.Event(), []
 
     @contextmanager
-    def load(_):
+    def load(*_):
         with stage("loading", total=2) as advance:
             steps.append(threading.current_thread())
             began.set()
@@ -134,7 +134,7 @@ async def test_a_cancelled_load_stops_at_its_next_report(monkeypatch):
             steps.append("the rest")
         yield
 
-    monkeypatch.setattr(supervisor, "load", load)
+    monkeypatch.setattr(hosting, "load", load)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(open_and_close, "org/model")
         await until(began.is_set)

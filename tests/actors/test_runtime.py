@@ -25,7 +25,7 @@ from stepfuse.runtime.engine.messages import Open, Step
 from stepfuse.runtime.sampling.types import Sampling
 from support.engines import PAGED
 from support.models import EOS, stock_greedy, tokens_for
-from support.serving import assert_same, opened, until
+from support.serving import assert_same, engine_of, opened, until
 
 pytestmark = pytest.mark.anyio
 ENDLESS = Request(prompt="The", ignore_eos=True, seed=0)
@@ -101,7 +101,7 @@ async def test_random_traffic_gives_solo_outputs_and_leaks_nothing(tiny, kind, s
         await until(
             lambda: not runtime.batch.stats.rows and len(asyncio.all_tasks()) == tasks_before
         )
-        load, memory = runtime.batch.stats, runtime.batch._engine.memory
+        load, memory = runtime.batch.stats, engine_of(runtime).memory
         assert load.forward_rows > 1.2 * load.forwards
         assert not memory._live
 
@@ -161,6 +161,11 @@ async def test_a_slow_or_failing_grammar_affects_only_its_request(tiny, monkeypa
         assert len((await runtime.generate(SHORT)).tokens) == 8
 
 
+def opening_for(runtime):
+    name = runtime.config.model.id
+    return Open(sampling=Sampling(), seed=0, choice=0, prompt_length=1, request=0, model=name)
+
+
 async def test_rows_whose_steps_trickle_in_stay_in_one_forward(tiny, monkeypatch):
     monkeypatch.setattr("stepfuse.actors.batch._PATIENCE", 1)
 
@@ -171,7 +176,7 @@ async def test_rows_whose_steps_trickle_in_stay_in_one_forward(tiny, monkeypatch
         row.close()
 
     async with opened(tiny()) as runtime:
-        opening = Open(sampling=Sampling(), seed=0, choice=0, prompt_length=1, request=0)
+        opening = opening_for(runtime)
         rows = runtime.batch.open([replace(opening, scope=str(at)) for at in range(5)], None)
         await asyncio.gather(*(dawdle(row, 0.3 * at) for at, row in enumerate(rows)))
         assert runtime.batch.stats.forwards == 2
@@ -182,7 +187,7 @@ async def test_no_row_waits_for_one_that_closed_during_its_forward(tiny, monkeyp
     run_round, gate = Engine.run_round, threading.Event()
     async with opened(tiny()) as runtime:
         monkeypatch.setattr(Engine, "run_round", lambda *given: gate.wait(60) and run_round(*given))
-        opening = Open(sampling=Sampling(), seed=0, choice=0, prompt_length=1, request=0)
+        opening = opening_for(runtime)
         gone, kept = runtime.batch.open([replace(opening, scope=name) for name in "ab"], None)
         gone.send(Step(known=(5,)))
         kept.send(Step(known=(5,)))
@@ -218,7 +223,7 @@ async def test_priority_reaches_the_scheduler_over_http(tiny, monkeypatch):
 
 async def test_a_row_may_close_before_an_immediate_answer(tiny):
     async with opened(tiny()) as runtime:
-        opening = Open(sampling=Sampling(), seed=0, choice=0, prompt_length=1, request=0)
+        opening = opening_for(runtime)
         (row,) = runtime.batch.open([opening], None)
         asking = row.ask(Step(known=()))
         asking.send(None)  # it has asked, and the batch actor has yet to hear it

@@ -11,7 +11,7 @@ from stepfuse.actors.hints import dropped
 from support.agents import prompt_of
 from support.families import family
 from support.hub import real
-from support.serving import outside_data, serving
+from support.serving import engine_of, outside_data, serving
 from support.templates import needs_templates, write_scripted
 
 GRANITE = "ibm-granite/granite-4.0-350m"
@@ -297,7 +297,7 @@ def test_a_hint_is_logged_once(server, caplog):
 
 
 def test_each_protocol_sends_its_own_events_while_a_prompt_is_read(server, monkeypatch):
-    engine = server.runtime.batch._engine
+    engine = engine_of(server.runtime)
     step = engine.run_round
     monkeypatch.setattr(engine, "run_round", lambda *given: time.sleep(0.15) or step(*given))
     ask, fields = [{"role": "user", "content": "Go."}], {"model": "m", "extra_body": {"seed": 1}}

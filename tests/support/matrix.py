@@ -15,7 +15,7 @@ from support.engines import ON_CUDA, portable_attention
 from support.families import tool
 from support.models import write_model
 from support.pairs import SETTINGS, features
-from support.serving import assert_same, opened
+from support.serving import assert_same, engine_of, opened
 from support.sight import noise, write_qwen
 
 _KINDS = {
@@ -188,7 +188,7 @@ def _oracle(want):
 
 def _squeeze(runtime, length):
     """Room for little more than two rows. And whatever that does, every fifth forward preempts."""
-    engine = runtime.batch._engine
+    engine = engine_of(runtime)
     stores = [store for worker in engine._workers for store in worker.runner.stores]
     engine.memory.budget.limit = int(2.2 * sum(store.bytes_for(length) for store in stores))
     step, calls, worker = engine.run_round, count(1), engine.target

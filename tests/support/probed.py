@@ -76,8 +76,9 @@ def live_bytes():
     (batch,) = (each for each in gc.get_objects() if type(each) is BatchActor)
 
     def empty_caches():
-        batch._engine.reset()
-        for worker in batch._engine._workers:
+        (model,) = batch.engines._models.values()
+        model.engine.reset()
+        for worker in model.engine._workers:
             worker.runner.forward._compiled.clear()
             worker.runner.forward._sightings.clear()
         batch.metrics.recent.clear()

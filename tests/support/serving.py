@@ -23,6 +23,10 @@ def opened(folder, settings=None):
     return Runtime.open(config_for(folder, settings))
 
 
+def engine_of(runtime, model=None):
+    return runtime.batch.engines.engine(model or runtime.registry.default.name)
+
+
 def outside_data(name):
     file = Path(os.environ.get("STEPFUSE_TEST_DATA", ""), name)
     if not file.exists():

@@ -9,6 +9,7 @@ import mlx.core as mx
 from stepfuse.runtime.backends.attention import AttentionBackend
 from stepfuse.runtime.backends.cpu import blas, layers, rows, stock
 from stepfuse.runtime.backends.cpu.attention import CpuAttentionBackend, obstacle
+from stepfuse.runtime.backends.cpu.encoder import CpuEncoderOps
 from stepfuse.runtime.backends.cpu.experts import PanelExperts
 from stepfuse.runtime.backends.cpu.mixers import CpuMixerBackend
 from stepfuse.runtime.backends.cpu.panels import Panels, Rounding, can_pack, panel_bytes
@@ -19,6 +20,7 @@ from stepfuse.runtime.backends.mixers import MixerBackend
 from stepfuse.runtime.backends.portable.activations import Activation
 from stepfuse.runtime.backends.portable.attention import PortableAttentionBackend
 from stepfuse.runtime.backends.portable.backend import AddNorm, Backend
+from stepfuse.runtime.backends.portable.encoder import EncoderOps
 from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights
 from stepfuse.runtime.backends.portable.layers import LayerCall, LayerParts
 from stepfuse.runtime.backends.portable.linear import Product, Projection
@@ -84,6 +86,9 @@ class CpuBackend(Backend):
     def mixers(self, dtype: mx.Dtype) -> MixerBackend:
         return CpuMixerBackend() if rows.has_kernels(dtype) else super().mixers(dtype)
 
+    def encoder_ops(self, dtype: mx.Dtype) -> EncoderOps:
+        return CpuEncoderOps() if rows.has_kernels(dtype) else super().encoder_ops(dtype)
+
     def direct_obstacle(self, layers: list[PooledSpec]) -> str | None:
         reasons = [_why_no_kernels(spec.dtype) for spec in layers]
         reasons += [obstacle(spec) for spec in layers if isinstance(spec, AttentionSpec)]
@@ -96,8 +101,8 @@ class CpuBackend(Backend):
         return host_memory(for_loading=True)
 
     def default_budget(self) -> int:
-        """Returns half of the free memory, since everything else that runs shares it."""
-        return host_memory(for_loading=False).size // 2
+        """Swap doesn't count."""
+        return int(host_memory(for_loading=False).size * self.kv_share)
 
     @contextmanager
     def serving(self) -> Iterator[None]:

@@ -24,6 +24,9 @@ class Job(IntEnum):
     CONVOLVE = auto()
     RECUR = auto()
     ZEROS = auto()
+    LINEAR = auto()
+    ADD_LAYER_NORM = auto()
+    ATTEND_WHOLE = auto()
 
 
 class Tables:

@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
+from stepfuse.config.progress import pause
 from stepfuse.runtime.backends.cpu.calls import addresses
 from stepfuse.runtime.backends.cpu.experts import grouped
 from stepfuse.runtime.backends.cpu.panels import (
@@ -65,6 +66,7 @@ def pack_layers(model: Any, dtype: mx.Dtype, rounding: Rounding) -> list[Any]:
     for layer in layers:
         if type(layer) not in _REPLACEMENTS:
             continue  # the model has it in two places
+        pause()
         panels = Panels([layer], rounding)
         layer.with_panels, layer.__class__ = _keeping(panels), _REPLACEMENTS[type(layer)]
         # A few models read a plain matrix themselves. It is unpacked only if they do.
@@ -102,6 +104,7 @@ def _discarding(stored: Any, memory: mx.array) -> Callable[[Use], mx.array]:
     def with_panels(use: Use) -> mx.array:
         panels = Panels([stored], Rounding(), memory=memory)
         mx.eval(out := use(panels))
+        pause()
         return out
 
     return with_panels

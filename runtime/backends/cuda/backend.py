@@ -10,6 +10,7 @@ import psutil
 from stepfuse.runtime.backends.attention import AttentionBackend
 from stepfuse.runtime.backends.cuda import kernels, mixers, rope
 from stepfuse.runtime.backends.cuda.attention import DirectAttentionBackend, obstacle
+from stepfuse.runtime.backends.cuda.encoder import CudaEncoderOps
 from stepfuse.runtime.backends.cuda.experts import KernelExperts, can_group
 from stepfuse.runtime.backends.cuda.linear import Streamed, can_stream
 from stepfuse.runtime.backends.cuda.sampling import KernelSampler
@@ -18,6 +19,7 @@ from stepfuse.runtime.backends.memory import FreeMemory, host_memory
 from stepfuse.runtime.backends.mixers import MixerBackend
 from stepfuse.runtime.backends.portable.activations import Activation
 from stepfuse.runtime.backends.portable.backend import AddNorm, Backend, trim_heap
+from stepfuse.runtime.backends.portable.encoder import EncoderOps
 from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights
 from stepfuse.runtime.backends.portable.gated_delta import DeltaSteps, DeltaWeights
 from stepfuse.runtime.backends.portable.linear import Product, Projection, replace_products
@@ -27,10 +29,14 @@ from stepfuse.runtime.sampling.sampler import Sampler
 
 class CudaBackend(Backend):
     spare_bytes = 2**31
+    kv_share = 0.8  # a discrete GPU's memory is ours
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         rope.install()
+
+    def encoder_ops(self, dtype: mx.Dtype) -> EncoderOps:
+        return CudaEncoderOps()
 
     def direct_obstacle(self, layers: list[PooledSpec]) -> str | None:
         if int(mx.device_info().get("compute_capability_major", 0)) < 8:
@@ -56,8 +62,7 @@ class CudaBackend(Backend):
         return FreeMemory(free, "the GPU's memory", "stop what else `nvidia-smi` shows on it")
 
     def default_budget(self) -> int:
-        """Returns most of the free memory, since a discrete GPU's is ours."""
-        return int(int(mx.device_info()["free_memory"]) * 0.8)
+        return int(int(mx.device_info()["free_memory"]) * self.kv_share)
 
     def give_back_memory(self) -> None:
         trim_heap()

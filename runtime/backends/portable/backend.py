@@ -14,6 +14,7 @@ from stepfuse.runtime.backends.memory import FreeMemory
 from stepfuse.runtime.backends.mixers import MixerBackend
 from stepfuse.runtime.backends.portable.activations import Activation, activated
 from stepfuse.runtime.backends.portable.attention import PortableAttentionBackend
+from stepfuse.runtime.backends.portable.encoder import EncoderOps
 from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights, GatheredExperts
 from stepfuse.runtime.backends.portable.gated_delta import DeltaSteps, DeltaWeights
 from stepfuse.runtime.backends.portable.layers import LayerCall, LayerParts
@@ -41,6 +42,8 @@ class Backend:
     arrays = OnDevice()
     spare_bytes = 2**29
     """The freed buffers that MLX may keep for reuse. By default that is nearly all memory."""
+    kv_share = 0.5
+    """The share of the free memory that KV may take by default. A pool that grows is copied."""
     tolerance = 0.1
     """How far two orders of the same float32 forward may differ, as a share of the logits."""
     direct_on_slabs = False
@@ -121,6 +124,9 @@ class Backend:
     def mixers(self, dtype: mx.Dtype) -> MixerBackend:
         return PortableMixerBackend()
 
+    def encoder_ops(self, dtype: mx.Dtype) -> EncoderOps:
+        return EncoderOps()
+
     def direct_obstacle(self, layers: list[PooledSpec]) -> str | None:
         """Says why its kernels can't read this model's pages in place, if it has such kernels."""
         return None
@@ -144,8 +150,7 @@ class Backend:
         )
 
     def default_budget(self) -> int:
-        """Returns half of the free memory, since a pool that grows is copied."""
-        return self.free_memory().size // 2
+        return int(self.free_memory().size * self.kv_share)
 
     def give_back_memory(self) -> None:
         """Returns to the system what MLX and the C library have freed and still keep."""

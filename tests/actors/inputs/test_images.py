@@ -20,7 +20,7 @@ from stepfuse.runtime.models.files import locate
 from stepfuse.runtime.models.vision import VisionEncoder
 from support.hub import real
 from support.models import SMOLVLM
-from support.serving import assert_same, opened, serving
+from support.serving import assert_same, engine_of, opened, serving
 from support.sight import (
     GEMMA,
     QWEN,
@@ -101,7 +101,7 @@ async def test_a_stream_goes_on_between_the_slices_of_an_image(qwen, kind, monke
     async with opened(qwen[kind]) as runtime:
 
         def noted(*arguments):
-            forwards.append(runtime.batch._engine.target.totals["forwards"])
+            forwards.append(engine_of(runtime).target.totals["forwards"])
             advance(*arguments)
 
         monkeypatch.setattr(VisionEncoder, "advance", noted)

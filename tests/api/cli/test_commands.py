@@ -1,6 +1,8 @@
 """The command line, as processes."""
 
 import json
+import re
+import runpy
 import signal
 import socket
 import subprocess
@@ -177,6 +179,27 @@ def test_the_example_runs(tiny):
         [sys.executable, script, tiny()], capture_output=True, text=True, check=True
     )
     assert "/llm/health: 200" in done.stdout
+
+
+def test_bench_embeds_beside_a_stream(tiny, pooling, tmp_path):
+    load = "task=embed,model=e,requests=2,inputs=5,prompt=4-9,background=true"
+    options = ["--load", load, "--set", f"models.e.id={pooling('bert')}", "--rounds", 1]
+    done = run("bench", tiny(), *options, "--json", tmp_path / "out.json")
+    assert done.returncode == 0, done.stderr
+    (row,) = json.loads((tmp_path / "out.json").read_text())
+    assert row["inputs_per_second"] == pytest.approx(5 * row["requests_per_second"])
+    assert row["gap_max_ms"] > 0
+    assert all(tokens >= 30 for tokens, *_ in row["requests"])
+
+
+def test_the_retrieval_example_runs(tiny, pooling, tmp_path, capsys):
+    script = Path(__file__).parents[3] / "examples" / "retrieval.py"
+    tables = tomllib.loads(script.with_suffix(".toml").read_text())
+    folders = {"models.embed.id": pooling("bert"), "models.rerank.id": pooling("bert-scores")}
+    runpy.run_path(script)["main"](
+        stepfuse.Config.from_dict(tables, folders | {"model.id": tiny()})
+    )
+    assert re.fullmatch(r"Note: [^\n]+\.\nAnswer: .*", capsys.readouterr().out, re.DOTALL)
 
 
 def test_bench_runs_chat_tasks_and_skips_refused_schemas(tiny, tmp_path):

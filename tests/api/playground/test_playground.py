@@ -136,6 +136,20 @@ def replies(ui):
     return ScriptedReplies(ui.page)
 
 
+def test_a_model_can_be_chosen(browser, tiny, pooling):
+    models = {MARKUP: {"id": tiny(seed=1)}, "vectors": {"id": pooling("bert")}}
+    with serving(tiny(), {"models": models}) as server, browser.new_page() as page:
+        ui, menu = Playground(page), page.get_by_label("Model")
+        page.goto(str(server.http.base_url))
+        names = [f"{tiny()} (loaded)", f"{MARKUP} (unloaded)", "vectors (embedding, unloaded)"]
+        expect(menu.locator("option")).to_have_text(names)
+        expect(menu.locator("option:disabled")).to_have_text(names[2:])
+        menu.select_option(MARKUP)
+        ui.send("Hello", tokens=3)
+        expect(menu.locator("option:checked")).to_have_text(f"{MARKUP} (loaded)")
+        wait_until(lambda: server.metric("model_requests_total", model=MARKUP) == 1)
+
+
 def test_tokens_have_their_sources_and_logprobs(ui, server, tiny):
     page, reply = ui.page, ui.reply
     expect(page.locator("#model")).to_have_text(str(tiny()))

@@ -1,14 +1,14 @@
 """Whatever goes wrong in a round fails the row at fault alone, and leaves no row unanswered."""
 
 import weakref
-from types import SimpleNamespace
+from unittest import mock
 
 import mlx.core as mx
 import pytest
 
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.engine.loop import EngineLoop
-from stepfuse.runtime.engine.messages import Close, Failure, Outcome
+from stepfuse.runtime.engine.messages import Failure, Outcome
 from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.models.packed import PackedForward
 from support.engines import LAYOUTS, PAGED, PORTABLE, driving
@@ -117,8 +117,8 @@ def test_an_error_that_ends_the_loop_carries_no_array_to_the_event_loop():
         arrays.append(weakref.ref(array))
         raise RuntimeError("lost the device")
 
-    loop = EngineLoop(SimpleNamespace(run_round=run_round), posted.append)
-    loop.receive([(0, Close())], 0)
+    loop = EngineLoop(posted.append)
+    loop.add("", mock.Mock(run_round=run_round))
     loop.run_round()
     assert [str(error) for error in posted] == ["lost the device"]
     assert arrays[0]() is None

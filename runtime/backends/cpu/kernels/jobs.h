@@ -1,7 +1,10 @@
 // How work arrives: as a call of cblas_sgemm, whose B may be a header in place of a matrix.
 
 // As calls.py numbers them.
-enum { PRODUCT, LOOK_UP, EXPERTS, ATTEND, LAYERS, ADD_NORM, ACTIVATE, SOFTMAX, CONVOLVE, RECUR, ZEROS };
+enum {
+  PRODUCT, LOOK_UP, EXPERTS, ATTEND, LAYERS, ADD_NORM, ACTIVATE, SOFTMAX, CONVOLVE, RECUR, ZEROS,
+  LINEAR, ADD_LAYER_NORM, ATTEND_WHOLE
+};
 
 // The job's int32 tables follow this.
 typedef struct {

@@ -16,6 +16,7 @@ typedef struct {
   int halves;  // `out` gets the gate and the up projection side by side, and no activation
   const Run *runs;
   long run_count;
+  int activation;  // for each output of a layer that isn't gated, or 0
   int rounds;
   char *prepared;
   long row_bytes;
@@ -102,6 +103,7 @@ static void store_sums(const Product *p, long expert, long row, long panel, cons
     const float *bias = p->layer.bias + expert * (w->activation ? 2 * n : n);
     a += load_some(bias + first, count), b += load_some(bias + second, second_count);
   }
+  if (p->activation) a = activate(a, splat(1), p->activation), b = activate(b, splat(1), p->activation);
   float *out = p->out + row * (p->halves ? 2 * n : n);
   if (w->activation && !p->halves) return store_some(out + first, activate(a, b, w->activation), count);
   store_some(out + first, a, count), store_some(out + second, b, second_count);

@@ -1,12 +1,19 @@
 // Functions of single rows: gated activations, softmax and RMS norms.
 
-enum { SILU = 1, GELU, CLAMPED };
+enum { SILU = 1, GELU, CLAMPED, EXACT_GELU };
 
 // Products and rows share one copy of this, so that they round alike.
 static __attribute__((noinline)) floats activate(floats gate, floats up, int activation) {
   if (activation == SILU) return silu(gate) * up;
   if (activation == GELU) {  // by tanh
     return gate / (1.f + exponential(gate * (-1.5957691f - 0.07135481f * gate * gate))) * up;
+  }
+  if (activation == EXACT_GELU) {  // by Abramowitz and Stegun's 7.1.26, which gives erf to 1.5e-7
+    floats t = 1.f / (1.f + 0.23164189f * magnitude(gate)), series = splat(0.5307027145f);
+    const float terms[] = {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f};
+    UNROLLED for (int i = 0; i < 4; i++) series = series * t + terms[i];
+    floats tail = series * t * exponential(larger(splat(-40.f), -0.5f * gate * gate));
+    return gate * choose(gate < 0.f, tail, 1.f - tail) * up;
   }
   gate = -larger(splat(-7.f), -gate), up = -larger(splat(-7.f), -larger(splat(-7.f), up));
   return gate / (1.f + exponential(-1.702f * gate)) * (up + 1.f);

@@ -19,6 +19,7 @@
 #include "attention.c"
 #include "layers.c"
 #include "mixers.c"
+#include "encoder.c"
 
 static uint64_t signature[2];
 
@@ -47,6 +48,9 @@ static void run_job(const Call *p) {
     case CONVOLVE: return convolve_job(p);
     case RECUR: return recur_job(p);
     case ZEROS: return clear_lazily((char *)p->c, sizeof(float) * p->m * p->n);
+    case LINEAR: return linear_job(p);
+    case ADD_LAYER_NORM: return parallel(add_layer_norm_rows, p, p->m, 1, 8 * p->k);
+    case ATTEND_WHOLE: return attend_whole_job(p);
   }
 }
 

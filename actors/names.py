@@ -1,0 +1,61 @@
+"""Finds the configured model that a request names. No name from a request is ever a path."""
+
+from functools import partial
+
+import anyio
+
+from stepfuse.actors.loading import kind_of_model
+from stepfuse.actors.served import ServedModel, wrong_kind
+from stepfuse.config.errors import ModelError, RequestError
+from stepfuse.config.models import ANY_NAME
+from stepfuse.runtime.models.pooling_spec import Kind
+
+
+class UnknownModel(RequestError):
+    pass
+
+
+class ModelNames:
+    def __init__(self, models: list[ServedModel]) -> None:
+        """The first is the default."""
+        self._models = models
+
+    def listed(self) -> dict[str, ServedModel]:
+        """Each model by its name, its aliases and its adapters' names."""
+        return {
+            name: model
+            for model in self._models
+            for name in (*model.config.names, *model.adapters.offered)
+            if name != ANY_NAME
+        }
+
+    async def find(self, name: str | None, kind: Kind) -> ServedModel:
+        """Without a name, it is the default model, or else the first of that kind."""
+        if model := self.listed().get(name or ""):
+            if kind != "generation" and (own := await self.kind_of(model)) not in (kind, None):
+                raise wrong_kind(model.name, own or kind, kind)
+            return model
+        candidates = [each for each in self._models if not name or ANY_NAME in each.config.names]
+        if not candidates:
+            served = ", ".join(self.listed())
+            problem = f"model {str(name)[:200]!r} is not served; the served names are {served}"
+            raise UnknownModel(problem, "model", "model_not_found")
+        if kind == "generation" and not (name and candidates[1:]):
+            return candidates[0]
+        for model in candidates:
+            if await self.kind_of(model) == kind:
+                return model
+        # A model whose files can't be read may be the one, and its load will say what is wrong.
+        if unread := [model for model in candidates if model.kind is None]:
+            return unread[0]
+        raise wrong_kind(candidates[0].name, candidates[0].kind or kind, kind)
+
+    async def kind_of(self, model: ServedModel) -> Kind | None:
+        """It reads the model's small files, and none of its weights. None if that fails."""
+        if model.kind is None:
+            try:
+                read = partial(kind_of_model, model.config.settings.model)
+                model.kind = await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
+            except ModelError:
+                return None
+        return model.kind

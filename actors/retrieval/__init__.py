@@ -1,0 +1,1 @@
+"""Embeddings and rerank: their requests, their tokens, and the actor that runs their rows."""

@@ -1,0 +1,85 @@
+"""What the event loop keeps of one configured model, whether it is loaded or not."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from stepfuse.actors.adapters import AdapterRegistry
+from stepfuse.actors.inputs.model_info import ModelInfo
+from stepfuse.actors.inputs.processor import InputProcessor
+from stepfuse.actors.retrieval.inputs import PoolingInputs
+from stepfuse.config.errors import RequestError
+from stepfuse.config.models import ConfiguredModel
+from stepfuse.config.settings import Settings
+from stepfuse.runtime.engine.messages import EngineInfo, MemoryNeed
+from stepfuse.runtime.models.pooling_spec import Kind
+
+State = Literal["unloaded", "loading", "loaded", "unloading", "failed"]
+
+_DOES: dict[Kind, str] = {
+    "generation": "generates text",
+    "embedding": "makes embeddings",
+    "rerank": "reranks documents",
+}
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """Plain values, which stay usable after the model is unloaded."""
+
+    name: str
+    settings: Settings
+    adapters: AdapterRegistry
+    info: EngineInfo
+    processor: InputProcessor | None
+    """None unless it generates."""
+    pooling: PoolingInputs | None
+
+    @property
+    def kind(self) -> Kind:
+        return self.pooling.spec.kind if self.pooling else "generation"
+
+    @property
+    def generation(self) -> ModelInfo:
+        assert isinstance(self.info, ModelInfo)
+        return self.info
+
+    @property
+    def inputs(self) -> InputProcessor:
+        assert self.processor
+        return self.processor
+
+    def require(self, kind: Kind) -> None:
+        """A decoder that embeds or reranks may generate as well."""
+        if kind != self.kind and not (kind == "generation" and self.processor):
+            raise wrong_kind(self.name, self.kind, kind)
+
+
+@dataclass(eq=False)
+class ServedModel:
+    config: ConfiguredModel
+    adapters: AdapterRegistry
+    state: State = "unloaded"
+    loaded: LoadedModel | None = None
+    users: int = 0
+    """Requests that use it, or wait for it."""
+    last_used: float = 0.0
+    loads: int = 0
+    kind: Kind | None = None
+    """Known once its files have been read."""
+    capabilities: dict[str, Any] = field(default_factory=dict)
+    """As of its last load."""
+    need: MemoryNeed = field(default_factory=MemoryNeed)
+    """Known once it has found no room."""
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def is_idle(self) -> bool:
+        return self.loaded is not None and not self.users
+
+
+def wrong_kind(name: str, has: Kind, wanted: Kind) -> RequestError:
+    problem = f"model: {name} {_DOES[has]}, and this request needs one that {_DOES[wanted]}"
+    return RequestError(problem, "model", "wrong_model_kind")
