@@ -48,7 +48,7 @@ async def test_each_output_equals_its_plain_solo_run(matrix, number):
     cases = BATCHES[number]
     runtime = await matrix.check(cases)
     load, metrics = runtime.batch.stats, runtime.batch.metrics
-    assert max(len(shares) for _, shares in metrics.recent) > 1
+    assert max(len(shares) for _, shares, _ in metrics.recent) > 1
     assert bool(load.preemptions) == bool(cases[0]["preemption"])
     assert load.draft_forwards or cases[0]["draft"] != "draft"
 

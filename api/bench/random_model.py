@@ -14,13 +14,15 @@ import mlx.nn as nn
 from mlx_lm.utils import _get_classes
 
 from stepfuse.api.bench.shapes import SHAPES
+from stepfuse.runtime.models import bert
 
 
 def write(folder: Path, config: dict[str, Any], tokenizer: Path, bits: int | None = None) -> None:
-    """`tokenizer` is a folder with a byte-level one. Made-up words fill it to the model's size."""
+    """`tokenizer` is a folder, with a byte-level one for a decoder. Made-up words fill it up."""
     folder.mkdir(parents=True, exist_ok=True)
     mx.random.seed(0)
-    model_class, arguments = _get_classes(config)
+    is_bert = config["model_type"] == "bert"
+    model_class, arguments = (bert.Model, bert.Arguments) if is_bert else _get_classes(config)
     model = model_class(arguments.from_dict(config))
     model.set_dtype(mx.bfloat16)
     if bits:

@@ -25,6 +25,17 @@ def _gated_delta(key_heads: int, value_heads: int) -> dict[str, int]:
     }
 
 
+def _bert(layers: int, width: int, heads: int) -> dict[str, Any]:
+    return {
+        "model_type": "bert",
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_attention_heads": heads,
+        "vocab_size": 30522,
+    }
+
+
 SHAPES = {
     # Qwen3-8B
     "dense": _shape("qwen3", 36, (4096, 12288), (32, 8, 128), vocab_size=151936, rope_theta=1e6),
@@ -80,4 +91,8 @@ SHAPES = {
         tie_word_embeddings=True,
         **_gated_delta(4, 4),
     ),
+    # bge-large-en-v1.5
+    "embedder": _bert(24, 1024, 16),
+    # all-MiniLM-L6-v2
+    "small-embedder": _bert(6, 384, 12),
 }

@@ -116,7 +116,7 @@ async def beside_another_row(runtime, opening, count=None):
                 [await anext(stream) for _ in range(count)] if count else [e async for e in stream]
             )
         reading.cancel()
-    forwards = (shares for _, shares in runtime.batch.metrics.recent if len(shares) > 1)
+    forwards = (shares for _, shares, _ in runtime.batch.metrics.recent if len(shares) > 1)
     shared = [share for shares in forwards for share in shares if share.row != own]
     await until(lambda: not runtime.batch.stats.rows)
     return stream, events, shared

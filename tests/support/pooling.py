@@ -12,6 +12,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
+from support.engines import ON_CPU
 from support.models import CORPUS, write_model
 
 REFERENCES = Path(__file__).parents[1] / "references/pooling.json"
@@ -28,6 +29,11 @@ WORDS = sorted({word.strip('.,"').lower() for word in f"{CORPUS[0]} {CORPUS[2]}"
 
 def prose(seed, count):
     return " ".join(random.Random(seed).choices(WORDS, k=count))
+
+
+def assert_same_vectors(got, want):
+    """A GPU's sums depend on the batch's size."""
+    np.testing.assert_allclose(got, want, atol=0 if ON_CPU else 2e-5, rtol=0)
 
 
 QUERY = "Where do the boats wait?"

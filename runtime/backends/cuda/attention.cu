@@ -122,7 +122,6 @@ using Math = Tile<T>;
 using Pair = typename Math::Pair;
 constexpr int G = H / KV, PIECES = (DV + PIECE - 1) / PIECE, RUNS = (DK + 31) / 32;
 constexpr bool HELD = DK <= 256;  // longer queries don't fit in registers, and are read again
-constexpr float LOG2E = 1.44269504f;
 int width = setup[0], splits = setup[1], kv = blockIdx.y;
 int item = blockIdx.x * 4 + threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 int first_value = item % PIECES * PIECE, split = item / PIECES % splits;
@@ -189,36 +188,13 @@ for (int key = low; key < high; key += 16) {
     Math::multiply_add(scores[1], a, k[1][c][p], k[1][c][p + 1]);
   }
 
-  Pair weights[4];
-#pragma unroll
-  for (int r = 0; r < 2; r++) {
-    float s[4], top = most[r];
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      int seen = key + 2 * t + i % 2 + i / 2 * 8;
-      float score = scores[i / 2][2 * r + i % 2];
-      score = SOFTCAP > 0 ? tanhf(score * SCALE / fmaxf(SOFTCAP, 1e-9f)) * (SOFTCAP * LOG2E) : score * (SCALE * LOG2E);
-      s[i] = seen <= last[r] && (!WINDOW || position[r] - seen < WINDOW) ? score : -3e38f;
-      top = fmaxf(top, s[i]);
-    }
-    top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-    top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-    float fade = exp2f(most[r] - top);
-    most[r] = top;
-#pragma unroll
-    for (int i = 0; i < 4; i++) s[i] = exp2f(s[i] - top);
-    total[r] = total[r] * fade + s[0] + s[1] + s[2] + s[3];
-    weights[r] = Math::pack(s[0], s[1]);
-    weights[r + 2] = Math::pack(s[2], s[3]);
-#pragma unroll
-    for (int i = 0; i < PIECE / 8; i++) sums[i][2 * r] *= fade, sums[i][2 * r + 1] *= fade;
-  }
-#pragma unroll
-  for (int i = 0; i < PIECE / 8; i++) {
-    int c = i / 8, p = i % 8 / 2;
-    Math::multiply_add(sums[i], weights, Math::zip(v[c][0][p], v[c][1][p], i % 2),
-                       Math::zip(v[c][2][p], v[c][3][p], i % 2));
-  }
+  auto scaled = [&](int r, int i) {
+    int seen = key + 2 * t + i % 2 + i / 2 * 8;
+    float score = scores[i / 2][2 * r + i % 2];
+    score = SOFTCAP > 0 ? tanhf(score * SCALE / fmaxf(SOFTCAP, 1e-9f)) * (SOFTCAP * LOG2E) : score * (SCALE * LOG2E);
+    return seen <= last[r] && (!WINDOW || position[r] - seen < WINDOW) ? score : -3e38f;
+  };
+  mix_values<T, PIECE>(scaled, v, sums, most, total);
 }
 
 #pragma unroll
@@ -231,16 +207,7 @@ for (int r = 0; r < 2; r++) {
   if (g + 8 * r >= count) continue;
   size_t part = query[r] * splits + split;
   if (t == 0 && !first_value) weight[part] = total[r] == 0 ? -3e38f : most[r] + log2f(total[r]);
-  if (total[r] == 0) continue;
-  float inverse = 1 / total[r];
-#pragma unroll
-  for (int i = 0; i < PIECE / 32; i++) {
-    int element = first_value + i / 2 * 64 + t * 16 + i % 2 * 8;
-    AlignedVector<Out, 8> eight;
-#pragma unroll
-    for (int j = 0; j < 8; j++) eight[j] = Out(sums[i / 2 * 8 + j][2 * r + i % 2] * inverse);
-    if (element < DV) *reinterpret_cast<decltype(eight)*>(out + part * DV + element) = eight;
-  }
+  if (total[r] != 0) write_mixed<PIECE>(sums, r, total[r], out + part * DV, first_value, DV);
 }
 
 // == merge

@@ -27,6 +27,11 @@ from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.sampling.sampler import Sampler
 
 
+def _runs_our_tiles() -> bool:
+    """Older tensor cores lack the product that common.cu uses."""
+    return int(mx.device_info().get("compute_capability_major", 0)) >= 8
+
+
 class CudaBackend(Backend):
     spare_bytes = 2**31
     kv_share = 0.8  # a discrete GPU's memory is ours
@@ -36,10 +41,10 @@ class CudaBackend(Backend):
         rope.install()
 
     def encoder_ops(self, dtype: mx.Dtype) -> EncoderOps:
-        return CudaEncoderOps()
+        return CudaEncoderOps() if _runs_our_tiles() else EncoderOps()
 
     def direct_obstacle(self, layers: list[PooledSpec]) -> str | None:
-        if int(mx.device_info().get("compute_capability_major", 0)) < 8:
+        if not _runs_our_tiles():
             return "it needs a GPU of compute capability 8.0 or later"
         found = (
             obstacle(spec) if isinstance(spec, AttentionSpec) else mixers.obstacle(spec)

@@ -70,6 +70,56 @@ struct Tile<float> {
   }
 };
 
+constexpr float LOG2E = 1.44269504f;
+
+// Takes 16 more keys into the running softmax of a warp's 16 queries. `score(r, i)` is that of query
+// g + 8r for key 2t + i % 2 + i / 2 * 8, in base 2, and `v[c][i]` has that key's value from element
+// 64c + 8g on.
+template <typename T, int PIECE, typename Score>
+__device__ __forceinline__ void mix_values(Score score, const typename Tile<T>::Pair (&v)[PIECE / 64][4][4],
+                                           float (&sums)[PIECE / 8][4], float (&most)[2], float (&total)[2]) {
+  using Math = Tile<T>;
+  typename Math::Pair weights[4];
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+    float s[4], top = most[r];
+#pragma unroll
+    for (int i = 0; i < 4; i++) s[i] = score(r, i), top = fmaxf(top, s[i]);
+    top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+    top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+    float fade = exp2f(most[r] - top);
+    most[r] = top;
+#pragma unroll
+    for (int i = 0; i < 4; i++) s[i] = exp2f(s[i] - top);
+    total[r] = total[r] * fade + s[0] + s[1] + s[2] + s[3];
+    weights[r] = Math::pack(s[0], s[1]);
+    weights[r + 2] = Math::pack(s[2], s[3]);
+#pragma unroll
+    for (int i = 0; i < PIECE / 8; i++) sums[i][2 * r] *= fade, sums[i][2 * r + 1] *= fade;
+  }
+#pragma unroll
+  for (int i = 0; i < PIECE / 8; i++) {
+    int c = i / 8, p = i % 8 / 2;
+    Math::multiply_add(sums[i], weights, Math::zip(v[c][0][p], v[c][1][p], i % 2),
+                       Math::zip(v[c][2][p], v[c][3][p], i % 2));
+  }
+}
+
+// Writes what `mix_values` has summed for query g + 8r, as a head's elements from `first` up to `size`.
+template <int PIECE, typename Out>
+__device__ __forceinline__ void write_mixed(const float (&sums)[PIECE / 8][4], int r, float total,
+                                            Out* head, int first, int size) {
+  float inverse = 1 / total;
+#pragma unroll
+  for (int i = 0; i < PIECE / 32; i++) {
+    int element = first + i / 2 * 64 + threadIdx.x % 4 * 16 + i % 2 * 8;
+    AlignedVector<Out, 8> eight;
+#pragma unroll
+    for (int j = 0; j < 8; j++) eight[j] = Out(sums[i / 2 * 8 + j][2 * r + i % 2] * inverse);
+    if (element < size) *reinterpret_cast<decltype(eight)*>(head + element) = eight;
+  }
+}
+
 // Eight affine codes of BITS bits, which begin at `words`, as four pairs.
 template <typename T, int BITS>
 __device__ void widen(const unsigned* words, float scale, float bias, typename Tile<T>::Pair (&to)[4]) {

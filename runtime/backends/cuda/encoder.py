@@ -10,18 +10,19 @@ from stepfuse.runtime.backends.cuda.kernels import launch
 from stepfuse.runtime.backends.portable.encoder import EncoderOps, Queries
 from stepfuse.runtime.backends.portable.linear import Projection
 
-_THREADS = 128
-# A thread keeps a query and its result in registers.
-_LARGEST_HEAD = 96
+_QUERIES_IN_TILE, _TILES_IN_BLOCK = 16, 4
+# A warp keeps its queries and their results in registers.
+_LARGEST_HEAD = 128
 
 
 class CudaEncoderOps(EncoderOps):
     def attention(self, queries: Queries, heads: int) -> Projection:
-        texts, within = spread(queries.rows[:, 3] - queries.rows[:, 2])
-        start, end, first, _ = queries.rows[texts].T
-        at = first + within
-        seen = np.maximum(start, at - queries.band), np.minimum(end, at + queries.band + 1)
-        spans = mx.array(np.stack([at, *seen], axis=1), mx.int32)
+        sizes = queries.rows[:, 3] - queries.rows[:, 2]
+        texts, within = spread(-(-sizes // _QUERIES_IN_TILE))
+        start, end, first, last = queries.rows[texts].T
+        first = first + within * _QUERIES_IN_TILE
+        last, band = np.minimum(first + _QUERIES_IN_TILE, last), np.full_like(first, queries.band)
+        tiles = mx.array(np.stack([first, last, start, end, band], axis=1), mx.int32)
         portable = cache(lambda: EncoderOps().attention(queries, heads))
 
         def attend(qkv: mx.array) -> mx.array:
@@ -30,10 +31,10 @@ class CudaEncoderOps(EncoderOps):
                 return portable()(qkv)
             return launch(
                 "attend_whole",
-                [qkv, spans],
-                [((len(spans), heads * size), qkv.dtype)],
-                blocks=(-(-len(spans) // _THREADS), heads),
-                threads=_THREADS,
+                [qkv, tiles],
+                [((int(sizes.sum()), heads * size), qkv.dtype)],
+                blocks=(-(-len(tiles) // _TILES_IN_BLOCK), heads),
+                threads=32 * _TILES_IN_BLOCK,
                 T=qkv.dtype,
                 H=heads,
                 D=size,

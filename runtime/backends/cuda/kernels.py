@@ -22,7 +22,7 @@ _KERNELS = {
     "store": ("attention", "queries keys values tables norm layer places setup", "q"),
     "attend": ("attention", "q sinks layer tiles page_tables positions reach setup", "out weight"),
     "merge": ("attention", "parts weight qkv setup", "out"),
-    "attend_whole": ("encoder", "qkv spans", "out"),
+    "attend_whole": ("encoder", "qkv tiles", "out"),
     "address": ("segments", "segment", "out"),
     "copy_out": ("segments", "addresses size", "out"),
     "copy_in": ("segments", "content addresses size", "done"),

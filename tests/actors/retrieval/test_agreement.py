@@ -13,9 +13,19 @@ from stepfuse.actors.retrieval.requests import RerankRequest
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.backends.portable.encoder import EncoderOps
 from stepfuse.runtime.backends.selection import current_backend
-from support.engines import ON_CPU, PAGED
+from support.engines import PAGED
 from support.models import stock_greedy
-from support.pooling import MARCO, MINILM, QUERY, REAL, RECIPES, REFERENCES, TEXTS, prose
+from support.pooling import (
+    MARCO,
+    MINILM,
+    QUERY,
+    REAL,
+    RECIPES,
+    REFERENCES,
+    TEXTS,
+    assert_same_vectors,
+    prose,
+)
 from support.serving import engine_of, opened
 
 pytestmark = pytest.mark.anyio
@@ -98,7 +108,7 @@ async def test_a_vector_does_not_depend_on_its_batch(pooling, name):
         halves = await asyncio.gather(runtime.embed(texts[:20][::-1]), runtime.embed(texts[20:]))
     assert after.forward_rows - before.forward_rows > 3 * (after.forwards - before.forwards)
     for got in (together, np.vstack([halves[0][::-1], halves[1]])):
-        np.testing.assert_allclose(got, alone, atol=0 if ON_CPU else 2e-5, rtol=0)
+        assert_same_vectors(got, alone)
 
 
 async def test_a_forward_has_no_padding(pooling):

@@ -19,7 +19,7 @@ from stepfuse.config.settings import ModelSettings
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.models.encoder import EncoderForward
 from support.hub import local_hub
-from support.pooling import LIMIT, QUERY, TEXTS, prose
+from support.pooling import LIMIT, QUERY, TEXTS, assert_same_vectors, prose
 from support.serving import opened, until
 
 pytestmark = pytest.mark.anyio
@@ -37,7 +37,7 @@ async def test_texts_come_in_any_sequence(runtime):
     want = await runtime.embed(TEXTS[:2])
     assert (want.shape, want.dtype, want.flags.writeable) == ((2, 96), np.float32, True)
     for given in (tuple(TEXTS[:2]), np.array(TEXTS[:2]), iter(TEXTS[:2])):
-        np.testing.assert_array_equal(await runtime.embed(given), want)
+        assert_same_vectors(await runtime.embed(given), want)
     np.testing.assert_allclose(await runtime.embed(TEXTS[0], "e"), want[0], atol=1e-6)
     assert (await runtime.embed([])).shape == (0, 96)
     assert await runtime.rerank(QUERY, []) == []
@@ -47,13 +47,13 @@ async def test_token_ids_are_taken_as_they_are_and_cut_before_their_end(runtime)
     tokenizer = runtime.registry.names.listed()["e"]
     want = await runtime.embed([TEXTS[1], TEXTS[-1]], truncate=True)
     ids = [tokenizer.loaded.pooling._tokenizer.encode(text).ids for text in (TEXTS[1], TEXTS[-1])]
-    np.testing.assert_array_equal(await runtime.embed(ids, truncate=True), want)
+    assert_same_vectors(await runtime.embed(ids, truncate=True), want)
 
 
 async def test_a_text_is_refused_only_past_the_limit_and_read_only_so_far(runtime):
     fits, spaced = "a " * (LIMIT - 2), " " * 50_000 + "a " * 10**6
     want = await runtime.embed(fits)
-    np.testing.assert_array_equal(await runtime.embed(spaced, truncate=True), want)
+    assert_same_vectors(await runtime.embed(spaced, truncate=True), want)
     with pytest.raises(RequestError, match=rf"texts\[1\]: it has {LIMIT + 1} tokens") as refusal:
         await runtime.embed([fits, fits + "a"])
     assert (refusal.value.param, refusal.value.code) == ("texts[1]", "context_length_exceeded")

@@ -6,7 +6,7 @@ import numpy as np
 import openai
 import pytest
 
-from support.pooling import LIMIT, QUERY, TEXTS
+from support.pooling import LIMIT, QUERY, TEXTS, assert_same_vectors
 from support.serving import metrics_of, serving, wait_until
 
 SHORT = TEXTS[:3]
@@ -28,7 +28,7 @@ def test_the_openai_client_gets_the_runtimes_vectors(server):
     want = server.portal.call(server.runtime.embed, SHORT)
     for options in ({}, {"encoding_format": "float"}):
         reply = server.openai.embeddings.create(model="e", input=SHORT, user="me", **options)
-        np.testing.assert_array_equal(np.float32([each.embedding for each in reply.data]), want)
+        assert_same_vectors(np.float32([each.embedding for each in reply.data]), want)
         assert ([each.index for each in reply.data], reply.model) == ([0, 1, 2], "e")
     ids = [0, 40, 41, 2]
     for given, count in [("tide", 1), (ids, 1), ([ids, ids], 2)]:
