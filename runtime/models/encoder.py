@@ -10,7 +10,7 @@ import numpy as np
 
 from stepfuse.config.errors import ModelError
 from stepfuse.config.progress import stage
-from stepfuse.runtime.backends.portable.encoder import ACTIVATIONS, Norm, Queries
+from stepfuse.runtime.backends.portable.encoder import ACTIVATIONS, AfterAttention, Norm, Queries
 from stepfuse.runtime.backends.portable.linear import Projection
 from stepfuse.runtime.cache.spec import CacheSpec
 from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
@@ -48,10 +48,8 @@ class EncoderParts(NamedTuple):
 
 class _Layer(NamedTuple):
     qkv: Projection
-    output: Projection
-    up: Projection
-    down: Projection
-    norms: list[Norm]
+    after_attention: AfterAttention
+    last_norm: Norm
     band: int | None
     rope_base: float | None
 
@@ -77,9 +75,13 @@ class EncoderForward:
         with stage("preparing weights", len(parts.layers)) as advance:
             while parts.layers:
                 own = parts.layers.pop(0)
-                linear = map(projector.joined, (own.qkv, [own.output], [own.up], [own.down]))
-                norms = [_norm(each, dtype) for each in own.norms]
-                self._layers.append(_Layer._make([*linear, norms, own.band, own.rope_base]))
+                modules = own.qkv, [own.output], [own.up], [own.down]
+                qkv, output, up, down = map(projector.joined, modules)
+                first, last = (_norm(each, dtype) for each in own.norms)
+                rest = AfterAttention(
+                    output, first, up, down, parts.activation, parts.gated, parts.norms_residual
+                )
+                self._layers.append(_Layer(qkv, rest, last, own.band, own.rope_base))
                 advance(1)
 
     def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
@@ -92,9 +94,9 @@ class EncoderForward:
             for band in {layer.band for layer in self._layers}
         }
         positions = mx.array(batch.positions, mx.int32)
-        first, second = self._embeddings(batch, tokens, positions)
-        xs = [ops.add_norm(first[piece], second[piece], self._norm)[1] for piece in pieces]
-        hs, size = list(xs), first.shape[1] // parts.heads
+        embedded = self._embeddings(batch, tokens, positions)
+        xs = [ops.norm(embedded[piece], self._norm) for piece in pieces]
+        hs, size = list(xs), embedded.shape[1] // parts.heads
         ropes = {
             base: [_rope(positions[piece], size, base) for piece in pieces]
             for base in {layer.rope_base for layer in self._layers}
@@ -104,31 +106,24 @@ class EncoderForward:
             slices += (own := [turn(ops.linear(layer.qkv, x)) for turn, x in turns])
             qkv = _joined(own)
             for at, attend in enumerate(attention[layer.band]):
-                h, x = self._add(hs[at], ops.linear(layer.output, attend(qkv)), layer.norms[0])
-                inner = ops.activated(layer.up, x, parts.activation, parts.gated)
-                hs[at], xs[at] = self._add(h, ops.linear(layer.down, inner), layer.norms[1])
-                slices += (x, xs[at])
+                total = ops.after_attention(layer.after_attention, hs[at], mixed := attend(qkv))
+                xs[at] = ops.norm(total, layer.last_norm)
+                hs[at] = xs[at] if parts.norms_residual else total
+                slices += (mixed, xs[at])
         states = _joined(xs)
         if len(batch.wanted) < len(states):
             states = states[mx.array(batch.wanted)]
         return ForwardOutput([states], states, [], False, slices)
 
-    def _embeddings(
-        self, batch: ForwardBatch, tokens: mx.array, positions: mx.array
-    ) -> tuple[mx.array, mx.array]:
-        """Returns two terms, whose sum is the tokens' embedding."""
+    def _embeddings(self, batch: ForwardBatch, tokens: mx.array, positions: mx.array) -> mx.array:
         of_tokens, of_positions, of_types = self._embed
         assert of_tokens
         words = of_tokens(tokens)
         if not (of_positions and of_types):
-            return words, mx.zeros_like(words)
+            return words
         types = np.minimum(batch.token_types, len(self._parts.token_types.weight) - 1)
         places = of_positions(positions + self._parts.first_position)
-        return words + of_types(mx.array(types)), places
-
-    def _add(self, h: mx.array, delta: mx.array, norm: Norm) -> tuple[mx.array, mx.array]:
-        total, normed = self._ops.add_norm(h, delta, norm)
-        return normed if self._parts.norms_residual else total, normed
+        return words + of_types(mx.array(types)) + places
 
 
 def _norm(module: Any, dtype: mx.Dtype) -> Norm:

@@ -25,7 +25,8 @@ class Job(IntEnum):
     RECUR = auto()
     ZEROS = auto()
     LINEAR = auto()
-    ADD_LAYER_NORM = auto()
+    LAYER_NORM = auto()
+    AFTER_ATTENTION = auto()
     ATTEND_WHOLE = auto()
 
 
@@ -67,17 +68,26 @@ def operand(memory: mx.array, shape: Sequence[int], offset: int = 0) -> mx.array
     return mx.as_strided(memory, shape, (1, shape[0]), offset)
 
 
-def multiply(x: mx.array, operand: mx.array) -> mx.array:
-    """Every job starts here. `x` must not be a transposed view: MLX passes that on as it lies."""
-    return x @ operand
+def multiply(x: mx.array, operand: mx.array, addend: mx.array | None = None) -> mx.array:
+    """Every job starts here. `x` must not be a transposed view: MLX passes that on as it lies.
+
+    The job finds the `addend` where its result goes.
+    """
+    return x @ operand if addend is None else mx.addmm(addend, x, operand)
 
 
 def call(
-    job: Job, arguments: bytes, x: mx.array, width: int, tables: Tables | None = None
+    job: Job,
+    arguments: bytes,
+    x: mx.array,
+    width: int,
+    tables: Tables | None = None,
+    addend: mx.array | None = None,
 ) -> mx.array:
     """Returns `[len(x), width]` in float32. Each row of `x` has at least two elements."""
     header = mx.array(
         np.frombuffer(blas.SIGNATURE + words(job) + arguments.ljust(44, b"\0"), np.int32)
     )
     memory = mx.concatenate([header, *(tables.parts if tables else ())]).view(mx.float32)
-    return multiply(mx.contiguous(x.astype(mx.float32)), operand(memory, (x.shape[1], width)))
+    rows = mx.contiguous(x.astype(mx.float32))
+    return multiply(rows, operand(memory, (x.shape[1], width)), addend)

@@ -1,12 +1,13 @@
 """A bidirectional encoder's operations, through kernels/encoder.c."""
 
+import struct
+
 import mlx.core as mx
 
-from stepfuse.runtime.backends.cpu import rows
 from stepfuse.runtime.backends.cpu.calls import Job, Tables, addresses, call, words
-from stepfuse.runtime.backends.cpu.panels import Panels
-from stepfuse.runtime.backends.portable.encoder import EncoderOps, Norm, Queries
-from stepfuse.runtime.backends.portable.linear import Biased, Projection
+from stepfuse.runtime.backends.cpu.panels import Panels, panels_of
+from stepfuse.runtime.backends.portable.encoder import AfterAttention, EncoderOps, Norm, Queries
+from stepfuse.runtime.backends.portable.linear import Projection
 
 # As kernels/rows.c numbers them.
 _ACTIVATIONS = {"silu": 1, "gelu_new": 2, "gelu_pytorch_tanh": 2, "gelu": 4}
@@ -16,19 +17,24 @@ class CpuEncoderOps(EncoderOps):
     """It takes float32 alone."""
 
     def linear(self, projection: Projection, x: mx.array) -> mx.array:
-        fused = _fused(projection, x, 0)
-        return projection(x) if fused is None else fused
+        (panels, bias), tables = panels_of(projection), Tables()
+        if not panels:
+            return projection(x)
+        return call(Job.LINEAR, _linear(panels, bias, tables), x, panels.outputs, tables)
 
-    def activated(self, up: Projection, x: mx.array, activation: str, gated: bool) -> mx.array:
-        kind = _ACTIVATIONS.get(activation)
-        if kind and gated and rows.fits(both := self.linear(up, x), 32):
-            return call(Job.ACTIVATE, words(kind), both, both.shape[1] // 2)
-        fused = _fused(up, x, kind) if kind and not gated else None
-        return super().activated(up, x, activation, gated) if fused is None else fused
+    def after_attention(self, parts: AfterAttention, h: mx.array, mixed: mx.array) -> mx.array:
+        tables, arguments = Tables(parts.norm.weight, parts.norm.bias), b""
+        kind = _ACTIVATIONS.get(parts.activation)
+        for panels, bias in map(panels_of, (parts.output, parts.up, parts.down)):
+            if not (panels and kind) or panels.outputs % 32:
+                return super().after_attention(parts, h, mixed)
+            arguments += _linear(panels, bias, tables)
+        arguments += struct.pack("=fhh", parts.norm.eps, kind, parts.norms_residual)
+        return call(Job.AFTER_ATTENTION, arguments, mixed, h.shape[1], tables, addend=h)
 
-    def add_norm(self, x: mx.array, delta: mx.array, norm: Norm) -> tuple[mx.array, mx.array]:
+    def norm(self, x: mx.array, norm: Norm) -> mx.array:
         tables = Tables(norm.weight, norm.bias)
-        return rows.call_on_pair(Job.ADD_LAYER_NORM, words(float(norm.eps)), x, delta, tables)
+        return call(Job.LAYER_NORM, words(float(norm.eps)), x, x.shape[1], tables)
 
     def attention(self, queries: Queries, heads: int) -> Projection:
         start, end = int(queries.rows[0, 0]), int(queries.rows[-1, 1])
@@ -43,13 +49,5 @@ class CpuEncoderOps(EncoderOps):
         return attend
 
 
-def _fused(projection: Projection, x: mx.array, activation: int) -> mx.array | None:
-    """Returns the product with its bias and activation from one job, if it is of panels."""
-    product, bias = projection, None
-    if isinstance(projection, Biased):
-        product, bias = projection.product, projection.bias
-    if not isinstance(product, Panels):
-        return None
-    tables = Tables()
-    arguments = addresses(product.address) + words(tables.add(bias), activation)
-    return call(Job.LINEAR, arguments, x, product.outputs, tables)
+def _linear(panels: Panels, bias: mx.array | None, tables: Tables) -> bytes:
+    return addresses(panels.address) + words(tables.add(bias))

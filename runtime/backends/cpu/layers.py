@@ -9,10 +9,10 @@ import numpy as np
 from stepfuse.runtime.backends.cpu.attention import CpuAttention
 from stepfuse.runtime.backends.cpu.calls import Job, Tables, address_of, addresses, words
 from stepfuse.runtime.backends.cpu.experts import PanelExperts
-from stepfuse.runtime.backends.cpu.panels import Panels
+from stepfuse.runtime.backends.cpu.panels import panels_of
 from stepfuse.runtime.backends.cpu.rows import call_on_pair
 from stepfuse.runtime.backends.portable.layers import DenseParts, LayerCall, LayerParts
-from stepfuse.runtime.backends.portable.linear import Biased, Projection
+from stepfuse.runtime.backends.portable.linear import Projection
 
 _ABSENT = addresses(0, 0)
 
@@ -41,10 +41,8 @@ def whole_layer(parts: LayerParts) -> np.ndarray | None:
 
 def _linear(projection: Projection) -> bytes:
     """Empty if the kernels can't run it."""
-    product, bias = projection, None
-    if isinstance(projection, Biased):
-        product, bias = projection.product, projection.bias
-    return addresses(product.address, address_of(bias)) if isinstance(product, Panels) else b""
+    panels, bias = panels_of(projection)
+    return addresses(panels.address, address_of(bias)) if panels else b""
 
 
 def run_layers(calls: Sequence[LayerCall], h: mx.array, x: mx.array) -> tuple[mx.array, mx.array]:

@@ -19,7 +19,7 @@ from stepfuse.runtime.backends.cpu.calls import (
 )
 from stepfuse.runtime.backends.cpu.tensors import lazy_zeros
 from stepfuse.runtime.backends.portable.activations import Activation
-from stepfuse.runtime.backends.portable.linear import input_size
+from stepfuse.runtime.backends.portable.linear import Biased, Projection, input_size
 
 # As kernels/panels.c numbers them. Codes of 3, 5 or 6 bits are widened.
 _TYPES = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2}
@@ -87,6 +87,14 @@ class Panels:
             Job.LOOK_UP, addresses(self.address), mx.zeros((indices.size, 2)), width, tables
         )
         return found.reshape(*indices.shape, width)
+
+
+def panels_of(projection: Projection) -> tuple[Panels | None, mx.array | None]:
+    """Returns its weights if they are packed, and its bias if it has one."""
+    product, bias = projection, None
+    if isinstance(projection, Biased):
+        product, bias = projection.product, projection.bias
+    return product if isinstance(product, Panels) else None, bias
 
 
 def can_pack(layer: Any, dtype: mx.Dtype) -> bool:

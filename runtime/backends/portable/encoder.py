@@ -25,6 +25,18 @@ class Norm(NamedTuple):
     eps: float
 
 
+class AfterAttention(NamedTuple):
+    """A layer's weights from its attention's output projection up to its last norm."""
+
+    output: Projection
+    norm: Norm
+    up: Projection
+    down: Projection
+    activation: str
+    gated: bool
+    norms_residual: bool
+
+
 class Queries(NamedTuple):
     """Consecutive tokens of a forward. Each sees its own text, up to `band` to either side."""
 
@@ -37,16 +49,19 @@ class EncoderOps:
     def linear(self, projection: Projection, x: mx.array) -> mx.array:
         return projection(x)
 
-    def activated(self, up: Projection, x: mx.array, activation: str, gated: bool) -> mx.array:
-        if not gated:
-            return ACTIVATIONS[activation](up(x))
-        inputs, gates = mx.split(up(x), 2, axis=1)
-        return ACTIVATIONS[activation](inputs) * gates
+    def after_attention(self, parts: AfterAttention, h: mx.array, mixed: mx.array) -> mx.array:
+        """Takes the residual and attention's results, and returns what the last norm takes."""
+        x = self.norm(h := h + parts.output(mixed), parts.norm)
+        up, activate = parts.up(x), ACTIVATIONS[parts.activation]
+        if parts.gated:
+            inputs, gates = mx.split(up, 2, axis=1)
+            inner = activate(inputs) * gates
+        else:
+            inner = activate(up)
+        return (x if parts.norms_residual else h) + parts.down(inner)
 
-    def add_norm(self, x: mx.array, delta: mx.array, norm: Norm) -> tuple[mx.array, mx.array]:
-        """Returns the sum, and its layer norm."""
-        total = x + delta
-        return total, mx.fast.layer_norm(total, *norm)
+    def norm(self, x: mx.array, norm: Norm) -> mx.array:
+        return mx.fast.layer_norm(x, *norm)
 
     def attention(self, queries: Queries, heads: int) -> Projection:
         """Returns what takes all tokens' `[3 * hidden]`, and gives the queries' `[hidden]`.

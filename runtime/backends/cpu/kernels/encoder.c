@@ -1,34 +1,79 @@
-// A bidirectional encoder's jobs: products with a bias and an activation, layer norms, and attention
+// A bidirectional encoder's jobs: products with a bias, layer norms, feed-forward parts, and attention
 // over whole texts. No sum's order depends on the other texts, so batching can't change a bit.
 
 static void linear_job(const Call *p) {
-  const struct UNALIGNED { const Weights *weights; int32_t bias, activation; } *job = arguments_of(p);
-  Linear layer = {job->weights, floats_at(p, job->bias)};
-  multiply_runs((Product){layer, p->a, 0, p->c, 0, &(Run){0, 0, p->m}, 1, job->activation}, p->m);
+  const struct UNALIGNED { const Weights *weights; int32_t bias; } *job = arguments_of(p);
+  multiply((Linear){job->weights, floats_at(p, job->bias)}, p->a, p->m, p->c, 0);
 }
 
-// A and C are laid out as in `add_norm_job`. The tables are the norm's weight and its bias.
-static void add_layer_norm_rows(const void *context, long from, long to) {
-  const Call *p = context;
-  long width = p->k / 2, half = p->m * width;
-  const float *weight = floats_at(p, 0), *bias = weight + width, eps = *(const float *)arguments_of(p);
-  for (long at = from * width; at < to * width; at += width) {
-    float *total = p->c + at, *normed = total + half;
+// The norm's bias follows its weight.
+typedef struct {
+  const float *x, *weight;
+  float *normed;
+  long width;
+  float eps;
+} LayerNorm;
+
+static void layer_norm_rows(const void *context, long from, long to) {
+  const LayerNorm p = *(const LayerNorm *)context;
+  for (long row = from, width = p.width; row < to; row++) {
+    const float *x = p.x + row * width, *bias = p.weight + width;
+    float *normed = p.normed + row * width;
     floats sums = {}, squares = {};
-    for (long i = 0; i < width; i += LANES) {
-      floats some = load_some(p->a + at + i, width - i) + load_some(p->a + half + at + i, width - i);
-      store_some(total + i, some, width - i);
-      sums += some;
-    }
+    for (long i = 0; i < width; i += LANES) sums += load_some(x + i, width - i);
     float mean = sum_of_lanes(sums) / width;
-    for (long i = 0; i < width; i++) normed[i] = total[i] - mean;
+    _Pragma("omp simd") for (long i = 0; i < width; i++) normed[i] = x[i] - mean;
     for (long i = 0; i < width; i += LANES) {
       floats some = load_some(normed + i, width - i);
       squares += some * some;
     }
-    float scale = 1 / sqrtf(sum_of_lanes(squares) / width + eps);
-    for (long i = 0; i < width; i++) normed[i] = normed[i] * scale * weight[i] + bias[i];
+    float scale = 1 / sqrtf(sum_of_lanes(squares) / width + p.eps);
+    _Pragma("omp simd") for (long i = 0; i < width; i++) normed[i] = normed[i] * scale * p.weight[i] + bias[i];
   }
+}
+
+// The tables start with the norm's weight.
+static void layer_norm(const Call *p, const float *x, long rows, float eps, float *normed) {
+  parallel(layer_norm_rows, &(LayerNorm){x, floats_at(p, 0), normed, p->k, eps}, rows, 1, 8 * p->k);
+}
+
+// ---- What follows attention in a layer. A has attention's results, and C the residual, which it adds to.
+
+typedef struct UNALIGNED {
+  struct UNALIGNED { const Weights *weights; int32_t bias; } output, up, down;
+  float eps;
+  int16_t activation, norms_residual;
+} AfterAttention;
+
+static void feed_rows(const void *context, long from, long to) {
+  const Call *p = context;
+  const AfterAttention *job = arguments_of(p);
+  long width = p->k, rows = to - from, inner = job->down.weights->inputs, wide = job->up.weights->outputs;
+  float *h = p->c + from * width, *scratch = allocate(rows * (width + wide + inner) * sizeof(float));
+  float *x = job->norms_residual ? h : scratch, *up = scratch + rows * width, *activated = up;
+#define PROJECT(name, in, out, activation, adds) \
+  multiply_runs((Product){{job->name.weights, floats_at(p, job->name.bias)}, in, 0, out, 0, &(Run){0, 0, rows}, 1, activation, adds}, rows)
+  PROJECT(output, p->a + from * width, h, 0, 1);
+  layer_norm(p, h, rows, job->eps, x);
+  PROJECT(up, x, up, wide == inner ? job->activation : 0, 0);
+  if (wide > inner) {  // it is gated
+    activated += rows * wide;
+    activate_halves(up, rows, inner, job->activation, activated);
+  }
+  PROJECT(down, activated, h, 0, 1);
+  free(scratch);
+}
+
+// A thread takes each of its blocks through every step, so that their rows stay in its own cache.
+static void feed_blocks(const void *context, long from, long to) {
+  long blocks = PIECES(to - from, BLOCK_ROWS), size = PIECES(PIECES(to - from, blocks), TALL_ROWS) * TALL_ROWS;
+  for (; from < to; from += size) feed_rows(context, from, MIN(from + size, to));
+}
+
+// With too few rows for that, the threads share each step.
+static void after_attention_job(const Call *p) {
+  if (p->m < 2 * BLOCK_ROWS * pool.threads) feed_rows(p, 0, p->m);
+  else parallel(feed_blocks, p, p->m, LEAST_TALL, LEAST_SHARED);
 }
 
 // ---- Attention. A has each token's queries, keys and values.
@@ -63,6 +108,9 @@ static void attend_head(const Call *p, const Text *text, long head) {
   float scale = 1 / sqrtf(dim), totals[MOST_QUERIES];
   for (long base = MAX(first - band, 0) / WIDTH * WIDTH; base < MIN(last + band, length); base += WIDTH) {
     const float *rows[WIDTH];
+    for (long at = base; at < MIN(base + WIDTH, length); at++) {
+      for (long part = 0; part < 3; part++) prefetch(q + at * p->lda + part * p->n, (dim + LINE - 1) * sizeof(float));
+    }
     for (long i = 0; i < WIDTH; i++) rows[i] = k + MIN(base + i, length - 1) * p->lda;
     for (long i = 0; i < WIDTH; i += 8) transpose(rows + i, 0, dim, keys + base * dim + i, WIDTH);
     for (long i = 0; i < dim * WIDTH; i++) keys[base * dim + i] *= scale;

@@ -1,27 +1,5 @@
 // Products with packed weights: prepares the inputs, and shares the panels out among threads.
 
-// Consecutive rows that go through one expert.
-typedef struct { int32_t expert, first, rows; } Run;
-
-typedef struct {
-  const Weights *weights;
-  const float *bias;  // [experts, outputs], with an activation's gate and up side by side. Or none
-} Linear;
-
-typedef struct {
-  Linear layer;
-  const float *x;
-  const int32_t *sources;  // the row of x that each row of the result comes from, if not its own
-  float *out;
-  int halves;  // `out` gets the gate and the up projection side by side, and no activation
-  const Run *runs;
-  long run_count;
-  int activation;  // for each output of a layer that isn't gated, or 0
-  int rounds;
-  char *prepared;
-  long row_bytes;
-} Product;
-
 enum { AHEAD_BYTES = 1024, CACHED_BYTES = 1 << 17 };
 
 // ---- Inputs.
@@ -82,33 +60,6 @@ static void prepare_rows(const void *context, long from, long to) {
   }
 }
 
-// ---- Outputs.
-
-INLINE floats load_some(const float *from, long count) {
-  floats some = {};
-  count >= LANES ? memcpy(&some, from, sizeof some) : memcpy(&some, from, count * sizeof(float));
-  return some;
-}
-
-INLINE void store_some(float *to, floats some, long count) {
-  count >= LANES ? memcpy(to, &some, sizeof some) : memcpy(to, &some, count * sizeof(float));
-}
-
-static void store_sums(const Product *p, long expert, long row, long panel, const floats *pair) {
-  const Weights *w = p->layer.weights;
-  long n = w->outputs, first = panel * panel_outputs(w), second = first + (w->activation ? n : LANES);
-  long count = n - first, second_count = w->activation ? count : MAX(count - LANES, 0);
-  floats a = pair[0], b = pair[1];
-  if (p->layer.bias) {
-    const float *bias = p->layer.bias + expert * (w->activation ? 2 * n : n);
-    a += load_some(bias + first, count), b += load_some(bias + second, second_count);
-  }
-  if (p->activation) a = activate(a, splat(1), p->activation), b = activate(b, splat(1), p->activation);
-  float *out = p->out + row * (p->halves ? 2 * n : n);
-  if (w->activation && !p->halves) return store_some(out + first, activate(a, b, w->activation), count);
-  store_some(out + first, a, count), store_some(out + second, b, second_count);
-}
-
 // ---- The order of tiles.
 
 static void multiply_run(const Product *p, const Run *run, long from, long to) {
@@ -122,7 +73,7 @@ static void multiply_run(const Product *p, const Run *run, long from, long to) {
   for (; run->rows == 1 && from + PANELS <= to; from += PANELS) {
     t.panel = first_panel + from * vectors, t.ahead = (const char *)t.panel + AHEAD_BYTES;
     kernels[0](&t, sums);
-    for (int i = 0; i < PANELS; i++) store_sums(p, run->expert, run->first, from + i, sums + 2 * i);
+    for (int i = 0; i < PANELS; i++) store_sums(p, run->expert, run->first, 1, from + i, sums + 2 * i);
   }
   // Rows that don't fit in the cache go through several panels before they leave it.
   long step = run->rows * p->row_bytes > CACHED_BYTES ? MAX(CACHED_BYTES / size, PANELS) : 1;
@@ -141,7 +92,7 @@ static void multiply_run(const Product *p, const Run *run, long from, long to) {
         t.ahead = is_cold ? (const char *)t.panel + AHEAD_BYTES : last < to ? next : (const char *)t.panel;
         next += is_cold ? 0 : size * rows / run->rows;
         kernels[rows](&t, sums);
-        for (long r = 0; r < rows; r++) store_sums(p, run->expert, run->first + done + r, panel, sums + 2 * r);
+        store_sums(p, run->expert, run->first + done, rows, panel, sums);
       }
     }
   }
@@ -162,6 +113,7 @@ static void multiply_range(const void *context, long from, long to) {
 // Takes a product whose last three members are still to be set.
 static void multiply_runs(Product p, long rows) {
   const Weights *w = p.layer.weights;
+  if (is_tall(&p, rows)) return multiply_tall(&p, rows);
   p.rounds = is_coded(w->format) && *w->rounds;
   // An odd number of cache lines keeps a tile's rows from evicting each other.
   p.row_bytes = (PIECES((w->inputs + w->inputs / w->group) * sizeof(float), 64) | 1) * 64;

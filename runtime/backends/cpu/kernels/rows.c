@@ -19,15 +19,24 @@ static __attribute__((noinline)) floats activate(floats gate, floats up, int act
   return gate / (1.f + exponential(-1.702f * gate)) * (up + 1.f);
 }
 
-// A has the gate and the up projection side by side, each a whole number of vectors.
+// A row of `both` has the gate and the up projection side by side, each a whole number of vectors.
+typedef struct {
+  const floats *both;
+  floats *out;
+  long vectors;
+  int activation;
+} Halves;
+
 static void activate_rows(const void *context, long from, long to) {
-  const Call *p = context;
-  int activation = *(const int32_t *)arguments_of(p);
-  for (long row = from, count = p->k / 2 / LANES; row < to; row++) {
-    const floats *in = (const floats *)(p->a + row * p->lda);
-    floats *out = (floats *)(p->c + row * p->ldc);
-    for (long i = 0; i < count; i++) out[i] = activate(in[i], in[count + i], activation);
+  const Halves *p = context;
+  for (long row = from, count = p->vectors; row < to; row++) {
+    const floats *in = p->both + 2 * row * count;
+    for (long i = 0; i < count; i++) p->out[row * count + i] = activate(in[i], in[count + i], p->activation);
   }
+}
+
+static void activate_halves(const float *both, long rows, long width, int activation, float *out) {
+  parallel(activate_rows, &(Halves){(const floats *)both, (floats *)out, width / LANES, activation}, rows, 1, 16 * width);
 }
 
 // A's rows are a whole number of vectors.

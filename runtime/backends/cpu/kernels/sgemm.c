@@ -13,6 +13,8 @@
 #include "rows.c"
 #include "panels.c"
 #include "tiles.c"
+#include "outputs.c"
+#include "tall.c"
 #include "products.c"
 #include "experts.c"
 #include "codecs.c"
@@ -43,13 +45,14 @@ static void run_job(const Call *p) {
     case ATTEND: return attend_job(p);
     case LAYERS: return layers_job(p);
     case ADD_NORM: return add_norm_job(p);
-    case ACTIVATE: return parallel(activate_rows, p, p->m, 1, 8 * p->k);
+    case ACTIVATE: return activate_halves(p->a, p->m, p->n, *(const int32_t *)arguments_of(p), p->c);
     case SOFTMAX: return parallel(softmax_rows, p, p->m, 1, 8 * p->k);
     case CONVOLVE: return convolve_job(p);
     case RECUR: return recur_job(p);
     case ZEROS: return clear_lazily((char *)p->c, sizeof(float) * p->m * p->n);
     case LINEAR: return linear_job(p);
-    case ADD_LAYER_NORM: return parallel(add_layer_norm_rows, p, p->m, 1, 8 * p->k);
+    case LAYER_NORM: return layer_norm(p, p->a, p->m, *(const float *)arguments_of(p), p->c);
+    case AFTER_ATTENTION: return after_attention_job(p);
     case ATTEND_WHOLE: return attend_whole_job(p);
   }
 }
@@ -58,10 +61,10 @@ void cblas_sgemm(int order, int a_form, int b_form, int m, int n, int k, float a
                  const float *a, int lda, const float *b, int ldb, float beta, float *c, int ldc) {
   Call p = {order, a_form, b_form, m, n, k, alpha, beta, a, b, c, lda, ldb, ldc};
   int rows = a_form == PLAIN || (m == 1 && lda == 1);  // MLX may call a vector transposed
-  int bare = order == ROW_MAJOR && rows && alpha == 1 && beta == 0;
-  int may_be_ours = bare && b_form == TRANSPOSED && (long)n * k >= 4;
+  int plain = order == ROW_MAJOR && rows && alpha == 1;
+  int may_be_ours = plain && b_form == TRANSPOSED && (long)n * k >= 4;
   if (may_be_ours && !memcmp(b, signature, sizeof signature)) run_job(&p);
-  else multiply_matrices(&p, bare);
+  else multiply_matrices(&p, plain && beta == 0);
 }
 
 // `random` is 16 bytes that mark our headers: no ordinary matrix starts with them.

@@ -16,13 +16,15 @@ import pytest
 from stepfuse.runtime.backends.cpu import blas, calls, compiler, panels
 from stepfuse.runtime.backends.cpu.attention import CpuAttentionBackend
 from stepfuse.runtime.backends.cpu.backend import CpuBackend
+from stepfuse.runtime.backends.cpu.encoder import CpuEncoderOps
 from stepfuse.runtime.backends.cpu.experts import PanelExperts
 from stepfuse.runtime.backends.cpu.panels import Panels, Rounding
 from stepfuse.runtime.backends.devices import DEVICES
-from stepfuse.runtime.backends.portable.linear import quantisation
+from stepfuse.runtime.backends.portable.encoder import AfterAttention, EncoderOps, Norm
+from stepfuse.runtime.backends.portable.linear import Biased, quantisation
 from stepfuse.runtime.cache.codecs import Affine, Codec, Turbo
 from stepfuse.runtime.cache.spec import AttentionSpec
-from support import attention, experts
+from support import attention, encoder_attention, experts
 from support.engines import wide
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="for Linux CPUs")
@@ -65,12 +67,12 @@ def build(name):
 def using(name):
     """Jobs go to this build at once, and not through MLX, which is bound to another."""
 
-    def multiply(x, operand):
+    def multiply(x, operand, addend=None):
         a, (k, n) = np.ascontiguousarray(x), operand.shape
-        c = np.empty((len(a), n), np.float32)
+        c = np.empty((len(a), n), np.float32) if addend is None else np.array(addend)
         a_at, b_at, c_at = (ctypes.c_void_p(calls.address_of(each)) for each in (a, operand, c))
-        one, zero = ctypes.c_float(1), ctypes.c_float(0)
-        build(name).cblas_sgemm(101, 111, 112, len(a), n, k, one, a_at, k, b_at, k, zero, c_at, n)
+        one, beta = ctypes.c_float(1), ctypes.c_float(addend is not None)
+        build(name).cblas_sgemm(101, 111, 112, len(a), n, k, one, a_at, k, b_at, k, beta, c_at, n)
         return mx.array(c)
 
     with (
@@ -169,6 +171,46 @@ def test_more_rows_than_the_cache_holds(rounds):
     x = inputs(301)
     want = (rounded(x, 4) if rounds else wide(x)) @ weight.T
     assert_near(wide(packed([layer], rounds)(x)), want, usual_size(x, weight))
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_many_rows_change_no_bit(name, activation):
+    x = inputs(203)
+    for outputs in (4, 83):
+        product = packed([linear(name, outputs, seed)[0] for seed in (0, 1)], False, activation)
+        for run in (product, product.both):
+            few = np.vstack([wide(run(x[at : at + 29])) for at in range(0, 203, 29)])
+            assert (wide(run(x)) == few).all()
+
+
+@pytest.mark.parametrize("name", ["float32", "8 bits"])
+@pytest.mark.parametrize("gated", [False, True], ids=["as BERT", "as ModernBERT"])
+def test_what_follows_an_encoders_attention(name, gated):
+    """Its three threads take blocks of 601 rows apart, and share the steps of fewer."""
+    draws = np.random.default_rng(0)
+
+    def normal(*shape):
+        return mx.array(draws.standard_normal(shape, np.float32))
+
+    def projection(outputs):
+        layer, _ = linear(name, outputs, 0, normal(outputs, INPUTS) / 20)
+        return Biased(packed([layer], False), normal(outputs))
+
+    norm, h, mixed = Norm(normal(INPUTS), normal(INPUTS), 1e-5), *normal(2, 601, INPUTS)
+    output, up, down = map(projection, (INPUTS, INPUTS * (1 + gated), INPUTS))
+    parts = AfterAttention(output, norm, up, down, "gelu", gated, not gated)
+    with mock.patch.object(EncoderOps, "after_attention", side_effect=AssertionError):
+        got = wide(CpuEncoderOps().after_attention(parts, h, mixed))
+        for rows in (1, 40):
+            few = CpuEncoderOps().after_attention(parts, h[-rows:], mixed[-rows:])
+            assert (wide(few) == got[-rows:]).all(), "batching changed a bit"
+    np.testing.assert_allclose(got, wide(EncoderOps().after_attention(parts, h, mixed)), atol=5e-5)
+
+
+@pytest.mark.parametrize("size", [12, 64])
+def test_an_encoders_attention(size):
+    encoder_attention.check(CpuEncoderOps(), mx.float32, size, 2e-5)
 
 
 @pytest.mark.parametrize("name", CODED)
