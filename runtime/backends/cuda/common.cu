@@ -113,7 +113,7 @@ __device__ __forceinline__ void write_mixed(const float (&sums)[PIECE / 8][4], i
 #pragma unroll
   for (int i = 0; i < PIECE / 32; i++) {
     int element = first + i / 2 * 64 + threadIdx.x % 4 * 16 + i % 2 * 8;
-    AlignedVector<Out, 8> eight;
+    mlx::core::cu::AlignedVector<Out, 8> eight;
 #pragma unroll
     for (int j = 0; j < 8; j++) eight[j] = Out(sums[i / 2 * 8 + j][2 * r + i % 2] * inverse);
     if (element < size) *reinterpret_cast<decltype(eight)*>(head + element) = eight;

@@ -38,8 +38,8 @@ for (int key = low; key < high; key += 16) {
     Math::multiply_add(scores[1], a, k[1][c][p], k[1][c][p + 1]);
   }
   auto scaled = [&](int r, int i) {
-    int seen = key + 2 * t + i % 2 + i / 2 * 8;
-    bool sees = seen < high && abs(first + g + 8 * r - seen) <= band;
+    int query = first + g + 8 * r, seen = key + 2 * t + i % 2 + i / 2 * 8;
+    bool sees = seen < high && max(query - seen, seen - query) <= band;
     return sees ? scores[i / 2][2 * r + i % 2] * (SCALE * LOG2E) : -3e38f;
   };
   mix_values<T, PIECE>(scaled, v, sums, most, total);
