@@ -77,6 +77,8 @@ class SharedResources:
     def give_back(self) -> None:
         """Returns to the system what a model that is gone has left."""
         pause()
+        # Making a layer draws lazy random weights, and the generator's state keeps each such draw.
+        mx.eval(mx.random.state)
         gc.collect()
         pause()
         mx.synchronize()

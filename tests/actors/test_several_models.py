@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import io
 import json
 import re
 import shutil
@@ -12,6 +13,7 @@ from contextlib import AsyncExitStack
 from itertools import groupby
 
 import anyio
+import mlx.core as mx
 import pytest
 
 from stepfuse import (
@@ -93,6 +95,11 @@ async def test_only_configured_names_are_served(three, tiny):
         assert states(runtime) == "luu"
 
 
+def pending_random_draws():
+    mx.export_to_dot(graph := io.StringIO(), *mx.random.state)
+    return graph.getvalue()
+
+
 async def test_an_idle_model_goes_with_all_its_memory_and_comes_back(three, pooling):
     idle = {
         "models.b.idle_seconds": 0.02,
@@ -112,6 +119,7 @@ async def test_an_idle_model_goes_with_all_its_memory_and_comes_back(three, pool
             found.append(await runtime.batch.device.call(active_memory))
             counts.append(runtime.batch.stats_of("e").forwards)
         assert (runtime.batch.stats.kv_bytes, runtime.batch.stats.rows) == (0, 0)
+        assert "->" not in await runtime.batch.device.call(pending_random_draws)
     assert found[1:] == found[1:2] * 3
     assert counts == [1, 2, 3, 4]
 
