@@ -90,6 +90,14 @@ BODIES = {
     "/v1/messages/count_tokens": MESSAGES,
     "/tokenize": CHAT | {"return_token_strs": True},
     "/detokenize": {"tokens": [5, 6], "model": "m"},
+    "/v1/embeddings": {
+        "input": ["a", [5, 6]], "dimensions": 8, "encoding_format": "base64", "priority": 1,
+        "truncate_prompt_tokens": 9, "model": "e", "prompt_name": None,
+    },
+    "/v1/rerank": {
+        "query": "a", "documents": ["a", {"text": "b"}], "top_n": 1, "rank_fields": ["text"],
+        "max_tokens_per_doc": 9, "return_documents": True, "truncation": True, "model": "r",
+    },
 }  # fmt: skip
 ODD = [
     None,
@@ -141,12 +149,13 @@ def places(value):
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
+def server(tiny, pooling):
     chosen = {
         "sampling.max_tokens": 2,
         "model.max_context": 1200,
         "composition.preset": "auto",
         "composition.fill": True,
+        "models": {"e": {"id": pooling("bert")}, "r": {"id": pooling("bert-scores")}},
     }
     with serving(tiny(**thinker()), chosen) as running:
         yield running

@@ -19,6 +19,7 @@ startup.import_mlx_lm()
 
 from support.heavy_requests import CASES, CHAT, CONTEXT, HELLO, IMAGE_CASES, KV_CASES  # noqa: E402
 from support.models import SMOL, SMOLVLM, write_model  # noqa: E402
+from support.pooling import write_pooling  # noqa: E402
 from support.processes import served  # noqa: E402
 from support.serving import metrics_of, wait_until  # noqa: E402
 
@@ -40,6 +41,16 @@ def write_small_model(folder, **changes):
     small = {"num_hidden_layers": 1, "head_dim": 8}
     small |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     return write_model(folder, "llama", max_position_embeddings=CONTEXT, **small, **changes)
+
+
+def retrieval_settings(folder):
+    """Adds a small embedder and a small reranker."""
+    folders = {name: write_pooling(folder, name, size=32) for name in ("bert", "bert-scores")}
+    return [
+        setting
+        for name, own in folders.items()
+        for setting in (f"models.{name}.id={own}", f"models.{name}.preload=true")
+    ]
 
 
 @contextmanager
@@ -120,11 +131,12 @@ def main(words):
     """Each case has a new server, which has no freed memory to use again."""
     with tempfile.TemporaryDirectory() as scratch:
         small = os.environ.get("STEPFUSE_MODEL") or _with_a_real_tokenizer(Path(scratch))
+        retrieval = retrieval_settings(Path(scratch))
         print(f"{'':44} {'gap, s':>6} {'MiB':>5} {'KV, MiB':>8}")
         for model, cases in ((small, CASES), (SMOL, KV_CASES), (SMOLVLM, IMAGE_CASES)):
             for name, case in cases.items():
                 if not words or any(each in name for each in words):
-                    with served(model, *SETTINGS) as (process, http):
+                    with served(model, *SETTINGS, *retrieval) as (process, http):
                         gap, growth, kv = beside_a_stream(case, process, http)
                     print(f"{name:44} {gap:6.2f} {growth:5} {kv:8}", flush=True)
 

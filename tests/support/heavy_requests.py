@@ -12,6 +12,7 @@ CONTEXT = 2**17
 CHAT, TEXT, RESPONSES, MESSAGES = (
     f"/v1/{name}" for name in ("chat/completions", "completions", "responses", "messages")
 )
+EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
 HELLO = [{"role": "user", "content": "Hello"}]
 PROSE = "The river runs down to the harbour, and the boats wait there for the morning tide. "
 # It is prepared and admitted, and needs no forward.
@@ -212,6 +213,18 @@ CASES = {
     "most fill rules": Case(CHAT, lambda: filled(64, 4096), leaves=True, slow=True),
     "longest fill rules": Case(CHAT, lambda: filled(4, 65536), leaves=True, slow=True),
     "too much to fill": Case(CHAT, lambda: filled(64, 65536), "characters in all"),
+    # Embeddings and rerank
+    "most inputs": Case(EMBED, lambda: {"input": ["a"] * 2048}),
+    "too many inputs": Case(EMBED, lambda: {"input": ["a"] * 500_000}, "input: "),
+    "most text to embed": Case(
+        EMBED, lambda: {"input": [prose(7000)] * 2048, "truncate": True}, slow=True
+    ),
+    "a long input, cut": Case(EMBED, lambda: {"input": prose(10**6), "truncate": True}),
+    "a long input of ids": Case(EMBED, lambda: {"input": [5] * 10**6}, "input"),
+    "most documents": Case(RERANK, lambda: {"query": "a", "documents": ["a"] * 4000}),
+    "too many documents": Case(
+        RERANK, lambda: {"query": "a", "documents": [{"text": "a"}] * 170_000}, "documents: "
+    ),
     # Long replies
     "64 choices with logprobs": Case(
         CHAT, lambda: {"messages": HELLO, "n": 64, "max_tokens": 50} | SCORED

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.heavy import SETTINGS, beside_a_stream, write_small_model
+from support.heavy import SETTINGS, beside_a_stream, retrieval_settings, write_small_model
 from support.heavy_requests import CASES
 from support.probed import probed
 
@@ -13,7 +13,8 @@ MOST_CALLS = 400_000
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = write_small_model(tmp_path_factory.mktemp("small"))
-    with probed(model, *SETTINGS) as (process, http, call):
+    retrieval = retrieval_settings(tmp_path_factory.mktemp("retrieval"))
+    with probed(model, *SETTINGS, *retrieval) as (process, http, call):
         call("count_calls")
         yield process, http, call
 
