@@ -221,8 +221,8 @@ CASES = {
     ),
     "a long input, cut": Case(EMBED, lambda: {"input": prose(10**6), "truncate": True}),
     "a long input of ids": Case(EMBED, lambda: {"input": [5] * 10**6}, "input"),
-    "most documents": Case(RERANK, lambda: {"query": "a", "documents": ["a"] * 4000}),
-    "too many documents": Case(
+    "most documents to rerank": Case(RERANK, lambda: {"query": "a", "documents": ["a"] * 4000}),
+    "too many documents to rerank": Case(
         RERANK, lambda: {"query": "a", "documents": [{"text": "a"}] * 170_000}, "documents: "
     ),
     # Long replies
