@@ -24,6 +24,7 @@ REPEATS = replace(FREE, logit_bias={50: 100})
 PICTURED = replace(FREE, prompt=None, messages=asking(noise(0, 84, 84), "What?"))
 DRAFT = {"draft": {"model": None}}
 FACTS = {"device", "dtype", "max_context", "kv_budget", "composition"}
+FACTS |= {"state", "kind", "weight_bytes", "models"}
 
 
 class Run(NamedTuple):
