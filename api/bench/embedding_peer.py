@@ -15,6 +15,7 @@ def main(folder: str, assignments: str) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     library = import_module("sentence_transformers")
     model = library.SentenceTransformer(folder, backend=backend, model_kwargs=options)
+    print(file=replies, flush=True)
     for line in sys.stdin:
         requests, timings = json.loads(line)[1], []
         for request in requests:

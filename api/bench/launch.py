@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -106,6 +107,9 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
         yield Launched(Remote(site.http, spec, site.config.model.id or None))
         return
     kind, config = parse_target(spec, site)
+    if config.model.quantize and kind not in (*KINDS[:3], "llama.cpp"):
+        remedy = "put it on stepfuse's target" if kind == _EMBEDDER else "use `mlx_lm.convert -q`"
+        raise ConfigError(f"--target {kind} can't honour model.quantize: {remedy}")
     if kind == "embedded":
         async with Runtime.open(config) as runtime:
             yield Launched(Embedded(runtime))
@@ -127,7 +131,8 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
         )
     try:
         if piped:
-            yield Launched(_Piped(process, log, embeds=kind == _EMBEDDER), process.pid)
+            peer = _Piped(process, log, embeds=kind == _EMBEDDER)
+            yield Launched(peer, process.pid, peer.until_loaded)
         else:
             url = f"http://127.0.0.1:{port}"
             model = "default_model" if kind.startswith("mlx-lm") else config.model.id
@@ -147,9 +152,11 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
 
 def _embedder(spec: str, config: Config) -> list[str]:
     name, _, options = spec.partition(":")
+    if not shutil.which(python := name.partition("@")[2] or sys.executable):
+        raise ConfigError(f"--target {spec}: {python} is not a program")
     folder = locate_model(config.model.id, revision=config.model.revision)
     script = Path(__file__).with_name("embedding_peer.py")
-    return [name.partition("@")[2] or sys.executable, "-P", str(script), str(folder), options]
+    return [python, "-P", str(script), str(folder), options]
 
 
 def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
@@ -158,8 +165,6 @@ def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
     if kind in ("http", "resumable"):
         file = settings_file(config, site)
         return [sys.executable, "-m", "stepfuse", "serve", "--config", str(file), *address]
-    if config.model.quantize and kind != "llama.cpp":
-        raise ConfigError(f"--target {kind} can't honour model.quantize: use `mlx_lm.convert -q`")
     if kind == "batch-generator":
         return [*_PEER, kind, str(folder)]
     if kind != "llama.cpp":
@@ -188,13 +193,19 @@ def _died(log: Path) -> StepfuseError:
 
 
 class _Piped:
-    """A peer with no server. It times itself, and talks in lines of JSON."""
+    """A peer with no server. It writes an empty line once loaded, and then timings as JSON."""
 
     def __init__(self, process: Process, log: Path, embeds: bool) -> None:
         assert process.stdin
         assert process.stdout
         self._input, self._output = process.stdin, BufferedByteReceiveStream(process.stdout)
         self._log, self._embeds = log, embeds
+
+    async def until_loaded(self) -> None:
+        try:
+            await self._output.receive_until(b"\n", 2**20)
+        except anyio.IncompleteRead:
+            raise _died(self._log) from None
 
     async def run(self, jobs: list[Job], clients: int, arrival: Job | None) -> list[Timing]:
         if any("model" in job.fields or ("input" in job.fields) != self._embeds for job in jobs):

@@ -30,6 +30,7 @@ def generate(folder: str) -> None:
     from mlx_lm.generate import BatchGenerator
 
     model, tokenizer = _load(folder)
+    print(flush=True)
     for line in sys.stdin:
         clients, jobs = json.loads(line)
         queue = [(tokenizer.encode(job["prompt"]), job["max_tokens"]) for job in reversed(jobs)]

@@ -192,6 +192,21 @@ def test_bench_embeds_beside_a_stream(tiny, pooling, tmp_path):
     assert all(tokens >= 30 for tokens, *_ in row["requests"])
 
 
+@pytest.mark.parametrize(
+    ("target", "options", "cause"),
+    [
+        ("sentence-transformers:batch_size=many", [], "int() with base 10: 'many'"),
+        ("sentence-transformers@absent/python", [], "absent/python is not a program"),
+        ("sentence-transformers", ["--quantize", 8], "can't honour model.quantize"),
+    ],
+)
+def test_bench_ends_with_the_reason_that_a_peer_cannot_run(pooling, target, options, cause):
+    load = "task=embed,inputs=500,prompt=30"  # more than a pipe holds
+    done = run("bench", pooling("bert"), "--target", target, "--load", load, *options)
+    assert done.returncode
+    assert cause in done.stderr.strip().splitlines()[-1]
+
+
 def test_the_retrieval_example_runs(tiny, pooling, tmp_path, capsys):
     script = Path(__file__).parents[3] / "examples" / "retrieval.py"
     tables = tomllib.loads(script.with_suffix(".toml").read_text())
