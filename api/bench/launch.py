@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 import httpx
@@ -96,8 +96,18 @@ def settings_file(config: Config, site: Site) -> Path:
     paths = {
         key: Path(name).expanduser().absolute() for key, name in folders.items() if name is not None
     }
-    file.write_text(tomli_w.dumps(as_tables(Config.from_dict(as_tables(config), paths))))
+    tables = as_tables(Config.from_dict(as_tables(config), paths))
+    file.write_text(tomli_w.dumps(_changed(tables, as_tables(Config()))))
     return file
+
+
+def _changed(tables: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the defaults, since an older checkout refuses the settings that it lacks."""
+    return {
+        key: _changed(value, defaults.get(key) or {}) if isinstance(value, dict) else value
+        for key, value in tables.items()
+        if value != defaults.get(key)
+    }
 
 
 @asynccontextmanager

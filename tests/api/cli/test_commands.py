@@ -16,6 +16,7 @@ import pytest
 import stepfuse
 from stepfuse import Config
 from stepfuse.api.bench import llama_cpp
+from stepfuse.api.bench.launch import Site, settings_file
 from support.processes import FLOAT32, STEPFUSE, served
 
 
@@ -179,6 +180,16 @@ def test_the_example_runs(tiny):
         [sys.executable, script, tiny()], capture_output=True, text=True, check=True
     )
     assert "/llm/health: 200" in done.stdout
+
+
+def test_bench_gives_a_server_only_the_settings_that_were_changed(tmp_path):
+    tables = {"model": {"id": "a/b"}, "memory": {"prefix_cache": False}}
+    config = stepfuse.Config.from_dict(tables)
+    site = Site(config, None, tmp_path, 1, 1)
+    assert tomllib.loads(settings_file(config, site).read_text()) == tables
+    more = {"composition.preset": "auto", "composition.echo": False, "models.e.id": "c/d"}
+    config = stepfuse.Config.from_dict(tables, more | {"models.e.composition.preset": "none"})
+    assert stepfuse.Config.load(settings_file(config, site)) == config
 
 
 def test_bench_embeds_beside_a_stream(tiny, pooling, tmp_path):
