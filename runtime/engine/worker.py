@@ -71,6 +71,7 @@ class ModelWorker:
         self._unlaunched: _Launch | None = None
         self._sliced_seconds = 0.0
         self._to_publish: list[Row] = []
+        self._pooled: list[Row] = []
         self._with_nan: list[Row] = []
         self._timing: tuple[int, bool, float] | None = None
         """The last forward's tokens, whether it had a prompt's, and its seconds so far."""
@@ -125,9 +126,12 @@ class ModelWorker:
     def launch(self) -> None:
         """Finishes starting the forward that `run_round` built, while its answers are delivered."""
         self._start(time.perf_counter())
-        to_publish, self._to_publish = self._to_publish, []
+        # Only now, since publishing may resize the pools that the forward was built on.
+        to_publish, pooled, self._to_publish, self._pooled = self._to_publish, self._pooled, [], []
         for row in to_publish:
             self._memory.publish(row.sequence)
+        for row in pooled:
+            self._release_pooled(row)
         if with_nan := self._with_nan:
             self._with_nan = []
             for row in with_nan:
@@ -148,7 +152,7 @@ class ModelWorker:
     def forget(self) -> None:
         """Drops all KV and all work in flight. Rows keep their tokens and their steps."""
         self._unlaunched, self._timing, self._sliced_seconds = None, None, 0.0
-        self._with_logits, self._to_publish, self._with_nan = [], [], []
+        self._with_logits, self._to_publish, self._pooled, self._with_nan = [], [], [], []
         for row in list(self.scheduler.started):
             self.scheduler.preempt(row)
 
@@ -324,15 +328,19 @@ class ModelWorker:
         row.answered, row.retry_uncached = True, False
 
     def _settle_pooled(self, row: Row, vector: bytes | None, answer: OnAnswer) -> None:
-        """The row's KV is freed at once, but for what its request's other rows can use."""
-        row.logits, sequence = None, row.sequence
+        row.logits = None
         if vector is None:
             self._after_nan(row, answer)
             return
         self.scheduler.set_step(row, None)
         answer(row, Pooled(vector, row.cached or 0))
-        if row.open.pooling and sequence.floor < (shared := row.open.pooling.shared):
-            sequence.length = shared
+        self._pooled.append(row)
+
+    def _release_pooled(self, row: Row) -> None:
+        """Frees the row's KV, but for what its request's other rows can use."""
+        sequence, pooling = row.sequence, row.open.pooling
+        if pooling and sequence.entries and sequence.floor < pooling.shared:
+            sequence.length = pooling.shared
             self._memory.publish(sequence)
         self.scheduler.preempt(row)
 

@@ -13,7 +13,7 @@ from stepfuse.actors.retrieval.requests import RerankRequest
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.backends.portable.encoder import EncoderOps
 from stepfuse.runtime.backends.selection import current_backend
-from support.engines import PAGED
+from support.engines import PAGED, needs_cpu
 from support.models import stock_greedy
 from support.pooling import (
     MARCO,
@@ -154,6 +154,19 @@ async def test_documents_share_the_kv_of_their_query_and_leave_only_that(pooling
     async with opened(pooling("qwen3-logits"), {"memory.prefix_cache": False}) as runtime:
         alone = [(await scores(runtime, query, [each]))[0] for each in documents]
     assert together == pytest.approx(alone, abs=1e-4)
+
+
+@needs_cpu
+async def test_scores_are_the_same_when_caching_a_query_resizes_the_pools(pooling):
+    documents = [prose(at, 20 * (at % 4) + 3) for at in range(12)]
+    found = []
+    for settings in ({}, {"memory.kv_budget": 1030 * 2048}):
+        async with opened(pooling("qwen3-logits"), settings) as runtime:
+            found.append([])
+            for first in (100, 103):
+                calls = (scores(runtime, prose(first + at, 20), documents) for at in range(3))
+                found[-1] += await asyncio.gather(*calls)
+    np.testing.assert_allclose(*found, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["Qwen3-Reranker", "qwen3-logits"])
