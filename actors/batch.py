@@ -158,7 +158,7 @@ class BatchActor:
         """Only the device thread calls it."""
         self.device, self.metrics, self._capacity = device, Metrics(), capacity
         self._stats: dict[str, EngineStats] = {}
-        self.on_memory_short: Callable[[], None] = lambda: None
+        self.on_memory_short: Callable[[int], None] = lambda _: None
         """Called when a row has found no room beside other models."""
         self._costs: dict[str, Costs] = {}
         self._rows_by_caller: Counter[str] = Counter()
@@ -261,8 +261,8 @@ class BatchActor:
     def _deliver(self, report: Report) -> None:
         self._reports += 1
         self._stats[report.model], self._costs[report.model] = report.stats, report.costs
-        if report.crowded_out:
-            self.on_memory_short()
+        if report.weights_in_way:
+            self.on_memory_short(report.weights_in_way)
         for shares in report.forwards:
             self.metrics.forward(shares, report.model)
         if isinstance(next(iter(report.answers.values()), None), Outcome):

@@ -13,10 +13,10 @@ from stepfuse.actors.tokenizer import LoadedTokenizer, load_tokenizer
 from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve
-from stepfuse.config.progress import off_thread
+from stepfuse.config.progress import off_thread, result_of
 from stepfuse.config.settings import ModelSettings, Settings
 from stepfuse.runtime.backends import startup
-from stepfuse.runtime.engine.messages import EngineInfo
+from stepfuse.runtime.engine.messages import EngineInfo, NoRoomForModel
 from stepfuse.runtime.models.files import locate, locate_configs
 from stepfuse.runtime.models.pooling_spec import Kind, pooling_spec
 
@@ -51,9 +51,13 @@ def load(
         with closing(TextSide(folder, settings, spec)) as text:
             if not (spec and spec.is_encoder):
                 draft_folder = off_thread(partial(_draft_folder, settings, folder, text.tokenizer))
-            engine, info = stack.enter_context(
-                open_engine(folder, settings, draft_folder, spec, shared)
-            )
+            try:
+                engine, info = stack.enter_context(
+                    open_engine(folder, settings, draft_folder, spec, shared)
+                )
+            except NoRoomForModel:
+                result_of(text.tokenizer)  # no model should make way for one that can't load
+                raise
             parts = [ModelParts(*text.parts(info))]
         del text
         yield engine, parts.pop()  # whoever takes them frees them, before the memory is given back
@@ -73,9 +77,10 @@ def fetch_files(settings: Settings) -> None:
         locate(drafter, chosen.trust_remote_code)
 
 
-def kind_of_model(chosen: ModelSettings) -> Kind:
+def kind_of_model(chosen: ModelSettings) -> tuple[Kind, bool]:
+    """Also says whether it may generate text."""
     spec = pooling_spec(locate_configs(chosen.id, chosen.revision), chosen.id)
-    return spec.kind if spec else "generation"
+    return (spec.kind, not spec.is_encoder) if spec else ("generation", True)
 
 
 def locate_model(name: str, with_code: bool = False, revision: str | None = None) -> Path:

@@ -6,7 +6,7 @@ import anyio
 
 from stepfuse.actors.loading import kind_of_model
 from stepfuse.actors.served import ServedModel, wrong_kind
-from stepfuse.config.errors import ModelError, RequestError
+from stepfuse.config.errors import RequestError
 from stepfuse.config.models import ANY_NAME
 from stepfuse.runtime.models.pooling_spec import Kind
 
@@ -31,6 +31,12 @@ class ModelNames:
 
     async def find(self, name: str | None, kind: Kind) -> ServedModel:
         """Without a name, it is the default model, or else the first of that kind."""
+        model = await self._find(name, kind)
+        if model.kind and kind == "generation" and not model.may_generate:
+            raise wrong_kind(model.name, model.kind, kind)
+        return model
+
+    async def _find(self, name: str | None, kind: Kind) -> ServedModel:
         if model := self.listed().get(name or ""):
             if kind != "generation" and (own := await self.kind_of(model)) not in (kind, None):
                 raise wrong_kind(model.name, own or kind, kind)
@@ -55,7 +61,8 @@ class ModelNames:
         if model.kind is None:
             try:
                 read = partial(kind_of_model, model.config.settings.model)
-                model.kind = await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
-            except ModelError:
+                found = await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
+            except Exception:  # its load will meet the same fault, and report it
                 return None
+            model.kind, model.may_generate = found
         return model.kind

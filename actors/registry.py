@@ -56,10 +56,11 @@ class ModelRegistry:
         self.waiting = 0
         """Requests whose model is being loaded."""
         self._settings, self._batch, self._host = settings, batch, host
-        self._turn, self._changed = anyio.Lock(), anyio.Event()
+        self._turn, self._changed, self._idled = anyio.Lock(), anyio.Event(), anyio.Event()
         self._loads: dict[ServedModel, _Load] = {}
         self._tasks: TaskGroup | None = None
-        self._is_short = False
+        self._missing = 0
+        """The bytes of weights that must go, to help running rows."""
         batch.on_memory_short = self._note_shortage
 
     async def preload(self) -> None:
@@ -100,8 +101,11 @@ class ModelRegistry:
 
     def release(self, model: ServedModel) -> None:
         model.users, model.last_used = model.users - 1, time.monotonic()
-        if not model.users and model.config.idle_seconds:
-            self._changed.set()
+        if not model.users:
+            self._idled.set()
+            self._idled = anyio.Event()
+            if model.config.idle_seconds:
+                self._changed.set()
 
     async def _when_loaded(self, model: ServedModel) -> LoadedModel:
         if self.waiting >= (most := self._settings.server.limits.queue):
@@ -144,16 +148,18 @@ class ModelRegistry:
             fetch_files(model.config.settings)
 
     async def _load_when_it_fits(self, model: ServedModel) -> None:
-        deadline = math.inf
+        deadline, reason = math.inf, f"{model.name} needs the memory"
         while True:
             async with self._turn:
                 if not model.users:
                     raise UnavailableError("no request waits for it any more")
+                # A model may be idle for less time than it takes to ask the device thread.
+                await self._unload_oldest(self._weights_in_way(model), reason)
                 try:
                     return await self._load(model)
                 except NoRoomForModel as error:
-                    model.need, shortage = error.need, str(error)
-                if await self._unload_oldest(f"{model.name} needs the memory"):
+                    model.need, missing, shortage = error.need, error.missing, str(error)
+                if await self._unload_oldest(missing, reason):
                     continue
             deadline = min(deadline, time.monotonic() + self._settings.memory.wait_seconds)
             if (left := deadline - time.monotonic()) <= 0:
@@ -162,7 +168,15 @@ class ModelRegistry:
                     f"there is no memory to load {model.name} while requests are running on "
                     f"{busy}: {shortage}. It waited for memory.wait_seconds; try again later"
                 )
-            await anyio.sleep(min(left, _RETRY_SECONDS))
+            with anyio.move_on_after(min(left, _RETRY_SECONDS)):
+                while not self._can_free(self._weights_in_way(model)):
+                    await self._idled.wait()
+
+    def _weights_in_way(self, model: ServedModel) -> float:
+        return sum(each.weight_bytes for each in self.all) - model.need.beside
+
+    def _can_free(self, missing: float) -> bool:
+        return 0 < missing <= sum(each.weight_bytes for each in self.all if each.is_idle)
 
     async def _load(self, model: ServedModel) -> None:
         config, device, began = model.config, self._batch.device, time.monotonic()
@@ -181,7 +195,7 @@ class ModelRegistry:
             processor = InputProcessor(info, config, model.adapters.current, self._batch.metrics)
         loaded = LoadedModel(model.name, config.settings, model.adapters, info, processor, pooling)
         model.loaded, model.state, model.kind = loaded, "loaded", loaded.kind
-        model.capabilities = capabilities(loaded)
+        model.capabilities, model.may_generate = capabilities(loaded), processor is not None
         model.loads, model.last_used = model.loads + 1, time.monotonic()
         if self._settings.models:
             log.info("loaded", model=model.name, seconds=round(model.last_used - began, 1))
@@ -196,15 +210,16 @@ class ModelRegistry:
                 for model in self.all:
                     if _seconds_left(model) <= 0:
                         await self._unload(model, "it is idle")
-                if self._is_short and await self._unload_oldest("running requests need memory"):
+                if await self._unload_oldest(self._missing, "running requests need memory"):
                     await anyio.sleep(_STALE_SECONDS)
-                self._is_short = False
+                self._missing = 0
 
-    async def _unload_oldest(self, reason: str) -> bool:
-        idle = [model for model in self.all if model.is_idle]
-        if idle:
+    async def _unload_oldest(self, missing: float, reason: str) -> bool:
+        """Unloads none unless the idle models together hold the bytes that are missing."""
+        if helps := self._can_free(missing):
+            idle = (model for model in self.all if model.is_idle)
             await self._unload(min(idle, key=lambda model: model.last_used), reason)
-        return bool(idle)
+        return helps
 
     async def _unload(self, model: ServedModel, reason: str) -> None:
         log.info("unloading", model=model.name, reason=reason)
@@ -222,9 +237,9 @@ class ModelRegistry:
     async def _keep_adapters(self, name: str, adapters: list[Lora]) -> None:
         await self._batch.device.call(partial(self._host.keep_adapters, name, adapters))
 
-    def _note_shortage(self) -> None:
-        if any(model.is_idle for model in self.all):
-            self._is_short = True
+    def _note_shortage(self, missing: int) -> None:
+        if self._can_free(missing):
+            self._missing = missing
             self._changed.set()
 
 

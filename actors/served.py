@@ -66,6 +66,8 @@ class ServedModel:
     loads: int = 0
     kind: Kind | None = None
     """Known once its files have been read."""
+    may_generate: bool = True
+    """False once its files or a load have shown that it can't."""
     capabilities: dict[str, Any] = field(default_factory=dict)
     """As of its last load."""
     need: MemoryNeed = field(default_factory=MemoryNeed)
@@ -74,6 +76,10 @@ class ServedModel:
     @property
     def name(self) -> str:
         return self.config.name
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.loaded.info.weight_bytes if self.loaded else 0
 
     @property
     def is_idle(self) -> bool:

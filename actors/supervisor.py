@@ -62,7 +62,7 @@ class Runtime:
         self._streams: set[Stream] = set()
         self._poolings: set[PoolingActor] = set()
         self._workers = anyio.CapacityLimiter(4)
-        self._numbers = count()
+        self._numbers, self._mounting = count(), anyio.Lock()
         self._batching = anyio.CancelScope()
 
     @classmethod
@@ -111,7 +111,7 @@ class Runtime:
         self, name: str, folder: str | os.PathLike[str], *, model: str | None = None
     ) -> None:
         """Replaces any of that name. Running requests keep the one that they began with."""
-        async with self.using(model, "generation") as loaded:
+        async with self.using(model, "generation") as loaded, self._mounting:
             owner = self.registry.names.listed().get(name)
             if owner and owner.name != loaded.name:
                 raise ConfigError(f"adapters.{name}: {owner.config.table} uses that name")
@@ -198,8 +198,9 @@ class Runtime:
         for request in requests:
             check_request(request)
         arrived, number = time.monotonic(), next(self._numbers)
+        adapters = self.adapters  # as they are now: one may be unmounted while its model loads
         async with self.using(requests[0].model, "generation") as model:
-            adapted = [_with_named_adapter(request, model) for request in requests]
+            adapted = [_with_named_adapter(request, adapters) for request in requests]
             prepared = await model.inputs.prepare(adapted, caller, number)
             stream = await self._admit(prepared, model, caller, one_token_deltas, arrived)
         with closing(stream):
@@ -314,9 +315,9 @@ class Runtime:
                     self.stop(f"the batch actor stopped: {error!r}")
 
 
-def _with_named_adapter(request: Request, model: LoadedModel) -> Request:
+def _with_named_adapter(request: Request, adapters: list[str]) -> Request:
     """A request's `model` may name an adapter."""
-    if request.model not in model.adapters.names:
+    if request.model not in adapters:
         return request
     if request.adapter not in (None, request.model):
         raise RequestError(f"adapter: model already names the adapter {request.model}", "adapter")

@@ -79,7 +79,7 @@ class RuntimeCollector(Collector):
         for model in self._runtime.registry.all:
             stats = msgspec.structs.asdict(batch.stats_of(model.name))
             own = {"loaded": model.loaded is not None, "loads": model.loads}
-            own["weight_bytes"] = model.loaded.info.weight_bytes if model.loaded else 0
+            own["weight_bytes"] = model.weight_bytes
             values[model.name] = Counter(stats | own) + batch.metrics.by_model[model.name]
         for kind, meanings in _BY_MODEL:
             for name, meaning in meanings.items():

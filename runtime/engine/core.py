@@ -3,7 +3,6 @@
 Only the device thread calls it.
 """
 
-import time
 from collections import Counter
 from collections.abc import Iterable
 
@@ -14,6 +13,7 @@ from stepfuse.config.presets import Composition
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.cache.staged import StagedStore
+from stepfuse.runtime.engine.contention import Contention
 from stepfuse.runtime.engine.drafting import SCOPE, DraftState
 from stepfuse.runtime.engine.encoding import ImageQueue
 from stepfuse.runtime.engine.messages import (
@@ -37,6 +37,12 @@ from stepfuse.runtime.engine.worker import ModelWorker
 from stepfuse.runtime.models.lora import Lora
 from stepfuse.runtime.models.vision import VisionEncoder
 
+_STARVED = Failure(
+    "other models that are in use left too little of memory.budget for this request's KV, and "
+    "none was unloaded in time; memory.wait_seconds sets how long it may wait",
+    may_pass=True,
+)
+
 
 class Engine:
     def __init__(
@@ -51,9 +57,7 @@ class Engine:
         """`workers` are the target model's, and then any draft model's. A row waits `patience`
         seconds for memory that only another model's unloading could free."""
         self.name = ""
-        self.neighbours: list[Engine] = []
-        """The other models' engines."""
-        self._patience, self._starved_since = patience, 0.0
+        self.contention = Contention([each.scheduler for each in workers], memory, patience)
         self.target, self.memory = workers[0], memory
         self._workers, self._drafter = workers, workers[1] if workers[1:] else None
         self._composition, self._backend, self._encoder = composition, backend, encoder
@@ -80,6 +84,9 @@ class Engine:
         for row, reason in self._images.advance() if self._images else ():
             self.target.scheduler.set_step(row, None)
             self._answers[row.id] = Failure(f"an image couldn't be encoded: {reason}")
+        for row in self.contention.review():
+            self.target.scheduler.set_step(row, None)
+            self._answers[row.id] = _STARVED
         self._last = worker = self._next_worker()
         stalled = self.memory.crowded_out = False
         try:
@@ -96,7 +103,8 @@ class Engine:
             answers=answers,
             awaited=awaited,
             stalled=stalled,
-            crowded_out=self.memory.crowded_out,
+            crowded_out=self.memory.crowded_out or bool(self.target.scheduler.starved),
+            weights_in_way=self.contention.weights_in_way(),
             stats=self.stats(),
             costs=self._costs(),
             forwards=forwards,
@@ -177,40 +185,15 @@ class Engine:
             worker.set_aside_paused()
             if worker.scheduler.loading or worker.scheduler.encoding:
                 return worker.scheduler.loading
-            if not (is_target and self.memory.crowded_out and worker.involved):
+            if not worker.involved:
+                return bool(worker.scheduler.starved)
+            if not (is_target and self.memory.crowded_out):
                 self._give_up(worker, worker.involved[:1], "it doesn't fit in memory.kv_budget")
                 break
-            if not self._displace_for(worker.involved[0]):
+            if not self.contention.make_way():
                 return True
-        self._starved_since = 0.0
-        return False
-
-    def _displace_for(self, row: Row) -> bool:
-        """Preempts a row of another model that is paused or came later. Returns whether it did.
-
-        So the oldest row always goes on, unless other models' weights leave it too little. Then it
-        waits for one to be unloaded, and at last fails.
-        """
-        budget, sequence = self.memory.budget, row.sequence
-        holders = [each for each in self.neighbours if each.memory.budget.used]
-        most = budget.used + budget.free + sum(each.memory.budget.used for each in holders)
-        held = [(w, other) for e in holders for w in e._workers for other in w.scheduler.started]
-        length = len(sequence.tokens) + len(row.uncommitted)
-        if held and sum(store.bytes_for(length) for store in sequence.stores) <= most:
-            self._starved_since = 0.0
-            worker, victim = max(held, key=lambda own: (not own[1].step, own[1].open.request))
-            if displaces := not victim.step or victim.open.request > row.open.request:
-                worker.scheduler.preempt(victim)
-                worker.scheduler.preemptions += 1
-            return displaces
-        self._starved_since = self._starved_since or time.monotonic()
-        if time.monotonic() - self._starved_since > self._patience:
-            self.target.scheduler.set_step(row, None)
-            reason = (
-                "other models that are in use left too little of memory.budget for this request's "
-                "KV, all through memory.wait_seconds"
-            )
-            self._answers[row.id] = Failure(reason, may_pass=True)
+        if self.memory.crowded_out:
+            self.contention.set_aside_starved()
         return False
 
     def _receive(self, row_id: int, message: Question) -> Answer | None:

@@ -138,9 +138,9 @@ class EngineLoop:
         self._not_before, model.not_before = now + wait, now + poll * report.stalled
 
     def _introduce(self) -> None:
-        engines = [model.engine for model in self._models.values()]
-        for engine in engines:
-            engine.neighbours = [each for each in engines if each is not engine]
+        parts = [model.engine.contention for model in self._models.values()]
+        for part in parts:
+            part.neighbours = [each for each in parts if each is not part]
 
 
 def drop_locals(error: BaseException | None) -> None:

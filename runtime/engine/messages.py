@@ -1,5 +1,6 @@
 """The messages between request actors and the engine. They hold plain values only."""
 
+import math
 import sys
 from collections.abc import Sequence
 
@@ -210,6 +211,8 @@ class Report(Struct, frozen=True, kw_only=True):
     """No row ran, because all that could wait for the disk cache or for other models' memory."""
     crowded_out: bool = False
     """A row found no room for its KV, and other models hold some of the budget."""
+    weights_in_way: int = 0
+    """If unloading other models could help that row, the fewest bytes of weights that must go."""
     stats: EngineStats
     costs: Costs = Costs()
     forwards: list[list[Share]] = []
@@ -249,11 +252,13 @@ class MemoryNeed(Struct, frozen=True):
 
     weights: int = 0
     peak: int = 0
+    beside: float = math.inf
+    """The most that other models' weights may take, even with no KV."""
 
 
 class NoRoomForModel(ModelError):
-    """It would fit if other models made way."""
+    """It would fit if other models made way, with at least `missing` bytes of weights or KV."""
 
-    def __init__(self, message: str, need: MemoryNeed) -> None:
+    def __init__(self, message: str, need: MemoryNeed, missing: int) -> None:
         super().__init__(message)
-        self.need = need
+        self.need, self.missing = need, missing

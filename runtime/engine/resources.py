@@ -51,16 +51,20 @@ class SharedResources:
             and budget.weights
             and not budget.make_room(need.weights, is_free)
         ):
+            over = budget.weights - need.beside
             raise NoRoomForModel(
                 f"its weights take {size_text(need.weights)}, other models' take "
                 f"{size_text(budget.weights)}, and memory.budget is {size_text(budget.limit)}",
                 need,
+                int(over) if over > 0 else max(-budget.kv_free(need.weights), 1),
             )
 
     @contextmanager
     def holding(self, parts: list[Footprint], dtype: mx.Dtype) -> Iterator[int]:
         """Refuses weights that don't fit, and otherwise counts them meanwhile. Gives their size."""
-        need, budget = MemoryNeed(sum(part.held for part in parts), peak_bytes(parts)), self.budget
+        weights, budget = sum(part.held for part in parts), self.budget
+        beside = budget.limit - weights if budget else math.inf
+        need = MemoryNeed(weights, peak_bytes(parts), beside)
         fits_alone = not budget or need.weights < budget.limit
         if fits_alone:
             self.make_room(need)

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Container
-from itertools import islice
+from itertools import filterfalse, islice
+from typing import NamedTuple
 
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.cache.manager import KVCacheManager, Sequence
@@ -15,6 +16,12 @@ from stepfuse.runtime.models.images import ImageInput, overlaps, uncut
 
 class _MustPreempt(Exception):
     pass
+
+
+class Starved(NamedTuple):
+    since: float
+    room: int
+    """The bytes that KV could take then."""
 
 
 class Scheduler:
@@ -43,6 +50,8 @@ class Scheduler:
         """The rows that have yet to get their first step."""
         self.started: dict[Row, None] = {}
         """The rows that hold KV."""
+        self.starved: dict[Row, Starved] = {}
+        """The rows that have a step and no place, until another model is unloaded."""
         self.rivals: Scheduler | None = None
         """Another model's rows, which are the first to give up their memory."""
         self.is_encoded: Callable[[ImageInput], bool] = lambda _: True
@@ -65,16 +74,21 @@ class Scheduler:
     def set_step(self, row: Row, step: Step | None) -> None:
         row.step, self._placed = step, None
         self.unasked.discard(row)
+        self.starved.pop(row, None)
         if step:
             self.runnable.add(row)
         else:
             self.runnable.discard(row)
 
+    def set_aside(self, row: Row, starved: Starved) -> None:
+        """The row gets no place until its step is set again."""
+        self.starved[row], self._placed = starved, None
+
     def placed(self) -> list[Row]:
         """Returns the rows that may be in the next forward, in their order."""
         if self._placed is None:
-            count = min(self._composition.max_rows, len(self.runnable))
-            self._placed = list(islice(self._queue, count))
+            count = min(self._composition.max_rows, len(self.runnable) - len(self.starved))
+            self._placed = list(islice(filterfalse(self.starved.__contains__, self._queue), count))
         return next(([row] for row in self._placed if row.retry_alone), self._placed)
 
     def plan(self) -> list[Work]:

@@ -52,6 +52,11 @@ class _Overall(Struct):
     activation_fn: str | None = None
 
 
+class _Labels(Struct):
+    id2label: dict[str, Any] | None = None
+    num_labels: int = 2
+
+
 class Answers(Struct):
     """The score is the logit of the first token, less that of the second."""
 
@@ -96,7 +101,7 @@ def pooling_spec(folder: Path, model_id: str) -> PoolingSpec | None:
     elif "LogitScore" in folders:
         found["head"] = _read(folders["LogitScore"] / "config.json", Answers, {})
     elif architecture.endswith("ForSequenceClassification"):
-        found["head"] = _classifier(config)
+        found["head"] = _classifier(_read(folder / "config.json", _Labels, {}))
         found |= {"modes": (config.get("classifier_pooling", "cls"),)} if is_encoder else {}
     elif config.get("model_type") == "qwen3" and "rerank" in Path(model_id).name.lower():
         found["head"] = _yes_and_no(folder)  # nothing else marks Qwen3-Reranker's first release
@@ -153,8 +158,8 @@ def _pooling(file: Path, is_encoder: bool) -> dict[str, Any]:
     return {"modes": tuple(modes) or ("mean",), "include_prompt": stated.include_prompt}
 
 
-def _classifier(config: dict[str, Any]) -> str:
-    if (labels := len(config.get("id2label") or ()) or config.get("num_labels", 2)) != 1:
+def _classifier(stated: _Labels) -> str:
+    if (labels := len(stated.id2label or ()) or stated.num_labels) != 1:
         raise ModelError(f"this model sorts texts into {labels} classes; a reranker has one score")
     return "classifier"
 

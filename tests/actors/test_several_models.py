@@ -179,6 +179,69 @@ async def test_a_row_that_other_weights_leave_no_room_for_fails_alone(three, wei
         assert len((await events.result()).tokens) == 80
 
 
+async def test_such_rows_each_wait_their_own_time_and_small_ones_pass(three, weights, tiny):
+    settings = {"memory.budget": 2 * weights + 200 * TOKEN_BYTES, "memory.wait_seconds": 2}
+    async with three(settings | {"models.b.preload": True}) as runtime:
+        scheduler, prompt = engine_of(runtime, "b").target.scheduler, tokens_for(0, 300)
+        async with runtime.stream(ask(count=80)):
+            first = asyncio.ensure_future(runtime.generate(ask("b", prompt)))
+            await until(lambda: scheduler.starved)
+            await runtime.generate(ask("b"))
+            assert not first.done()
+            await anyio.sleep(1.7)
+            second = asyncio.ensure_future(runtime.generate(ask("b", prompt)))
+            with pytest.raises(UnavailableError):
+                await first
+        assert list((await second).tokens) == stock_greedy(tiny(seed=1), prompt, 6)
+
+
+async def test_of_two_rows_that_need_each_other_s_model_gone_one_runs(three, weights):
+    settings = {"memory.budget": 2 * weights + 200 * TOKEN_BYTES, "memory.wait_seconds": 4}
+    async with three(settings | {"models.b.preload": True}) as runtime:
+        async with runtime.using(None, "generation"), runtime.using("b", "generation"):
+            calls = (runtime.generate(ask(name, tokens_for(0, 300))) for name in (None, "b"))
+            both = asyncio.gather(*calls, return_exceptions=True)
+            await until(lambda: runtime.batch.stats.rows == 2)
+        assert sorted(type(each).__name__ for each in await both) == ["Result", "UnavailableError"]
+
+
+async def test_an_urgent_row_between_two_models_rows_stops_none(three):
+    settings = {"memory.kv_budget": 540 * TOKEN_BYTES, "models.b.preload": True}
+    async with three(settings) as runtime, AsyncExitStack() as stack:
+        asked = [ask(name, tokens_for(at, 200), 300) for at, name in enumerate((None, "b"))]
+        streams = [await stack.enter_async_context(runtime.stream(each)) for each in asked]
+        for each in streams:
+            await anext(each)
+        urgent = runtime.generate(ask(None, tokens_for(2, 400), 20, priority=-1))
+        with anyio.fail_after(60):
+            results = await asyncio.gather(*(each.result() for each in streams), urgent)
+    assert [len(each.tokens) for each in results] == [300, 300, 20]
+
+
+async def test_no_model_goes_unless_that_could_help(three, weights, tiny):
+    small = {"models.c": {"id": tiny(num_hidden_layers=1), "preload": True}}
+    tight = {"memory.budget": int(1.95 * weights), "memory.wait_seconds": 0}
+    async with three(small | tight) as runtime, runtime.stream(endless()):
+        with pytest.raises(UnavailableError, match="no memory to load b"):
+            await runtime.generate(ask("b"))
+        assert states(runtime) == "lul"
+    async with three(small | {"memory.kv_budget": 540 * TOKEN_BYTES}) as runtime:
+        asked = [ask(name, tokens_for(at, 230), 70) for at, name in enumerate([None, "b"] * 2)]
+        await asyncio.gather(*map(runtime.generate, asked))
+        assert runtime.batch.stats.preemptions
+        assert states(runtime) == "lll"
+
+
+async def test_a_newcomer_takes_the_moment_in_which_a_model_is_idle(three, weights, monkeypatch):
+    monkeypatch.setattr("stepfuse.actors.registry._RETRY_SECONDS", 600)
+    async with three({"memory.budget": int(1.9 * weights), "memory.wait_seconds": 600}) as runtime:
+        async with runtime.stream(endless()):
+            waiting = asyncio.ensure_future(runtime.generate(ask("b")))
+            await until(lambda: runtime.registry.all[1].need.weights)
+        with anyio.fail_after(60):
+            assert len((await waiting).tokens) == 6
+
+
 @pytest.mark.parametrize(
     "layout", [pytest.param({}, marks=needs_cpu), PAGED], ids=["unpaged", "paged"]
 )
@@ -213,6 +276,20 @@ async def test_what_can_never_fit_is_refused_and_evicts_nothing(three, weights, 
     with pytest.raises(ModelError, match=r"models\.b\.preload: the model doesn't fit"):
         async with three({"models.b.preload": True, "memory.budget": int(1.5 * weights)}):
             pass
+
+
+async def test_no_model_goes_for_a_request_that_must_fail(three, weights, tiny, pooling, tmp_path):
+    folders = {"b": tiny(seed=1), "c": pooling("bert-scores")}
+    b, c = (shutil.copytree(folder, tmp_path / name) for name, folder in folders.items())
+    (b / "tokenizer.json").write_text("{")
+    config = json.loads((c / "config.json").read_text())
+    (c / "config.json").write_text(json.dumps(config | {"id2label": 3}))
+    named = {"models.b.id": b, "models.c.id": c, "models.e.id": pooling("bert")}
+    async with three(named | {"memory.budget": int(1.9 * weights)}) as runtime:
+        for name, cause in [("b", "tokenizer"), ("c", "id2label"), ("e", "makes embeddings")]:
+            with pytest.raises((ModelError, RequestError), match=cause):
+                await runtime.generate(ask(name))
+        assert states(runtime) == "lffu"
 
 
 async def test_a_failed_load_fails_only_its_requests_and_is_tried_again(three, tiny, tmp_path):
@@ -361,6 +438,21 @@ async def test_adapters_belong_to_their_model_and_outlive_its_unloading(three, t
         await until(lambda: states(runtime) == "luu")
         await runtime.unmount_adapter("first")
         assert (runtime.adapters, states(runtime)) == (["second"], "luu")
+
+
+async def test_an_adapter_s_name_is_never_answered_by_another(three, tiny, tmp_path, monkeypatch):
+    folder, _ = write_adapter(tmp_path, tiny(seed=1), 1)
+    async with three({"models.b.adapters.first": folder}) as runtime:
+        gate = Gate(monkeypatch, "warm-up")
+        waiting = asyncio.ensure_future(runtime.generate(ask("first")))
+        await until(gate.reached.is_set)
+        await runtime.unmount_adapter("first")
+        gate.opened.set()
+        with pytest.raises(RequestError, match="'first' is not mounted"):
+            await waiting
+        mounts = (runtime.mount_adapter("x", folder, model=name) for name in (None, "b"))
+        errors = await asyncio.gather(*mounts, return_exceptions=True)
+        assert (runtime.adapters, sum(isinstance(e, ConfigError) for e in errors)) == (["x"], 1)
 
 
 async def test_a_checkpoint_loads_its_model(three, tiny):
