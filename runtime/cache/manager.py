@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol, cast
 
 from stepfuse.config.progress import pause
@@ -78,6 +79,11 @@ class Sequence:
         return length in self.snapshot_lengths
 
 
+def row_bytes(stores: list[Store], length: int) -> int:
+    """What the KV of one row of this length takes."""
+    return sum(store.bytes_for(length) for store in stores)
+
+
 class DiskTier(Protocol):
     """Where prefixes go when they leave memory."""
 
@@ -120,11 +126,7 @@ class KVCacheManager:
 
     def longest_row(self, stores: list[Store], limit: int) -> int:
         """The most tokens, up to `limit`, that one row can hold within the budget."""
-
-        def cost(length: int) -> int:
-            return sum(store.bytes_for(length) for store in stores)
-
-        return bisect_right(range(1, limit + 1), self.budget.limit, key=cost)
+        return bisect_right(range(1, limit + 1), self.budget.limit, key=partial(row_bytes, stores))
 
     def should_wait(self, sequence: Sequence, reusable: int, busy: list[Sequence]) -> bool:
         """Whether one of `busy` is about to compute much of what `sequence` needs."""
@@ -178,9 +180,7 @@ class KVCacheManager:
             self.prefixes.add(self._save(sequence, sequence.length))
 
         # Nothing is evicted for a copy that the running rows leave no room for.
-        held = (
-            store.bytes_for(row.length) for row in (*self._live, sequence) for store in row.stores
-        )
+        held = (row_bytes(row.stores, row.length) for row in (*self._live, sequence))
         if not _shortage(keep):
             return
         slow_to_move = sum(pool.taken_bytes for pool in self._pools()) > self.budget.most_copied

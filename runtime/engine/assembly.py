@@ -19,7 +19,7 @@ from stepfuse.config.settings import (
 )
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.backends.selection import current_backend
-from stepfuse.runtime.cache.manager import KVCacheManager
+from stepfuse.runtime.cache.manager import KVCacheManager, row_bytes
 from stepfuse.runtime.cache.schemes import with_codecs
 from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.engine import identity, placement
@@ -154,7 +154,7 @@ def _assemble(
     asked = _context(model, chosen.max_context)
     context = memory.longest_row(stores[0], asked)
     if context < 2:
-        least = sum(store.bytes_for(2) for store in stores[0])
+        least = row_bytes(stores[0], 2)
         limit = "kv_budget is" if settings.memory.budget is None else "budget leaves KV"
         raise ConfigError(f"memory.{limit} {budget.limit} bytes, and one row needs {least}")
     sampler = backend.sampler(composition.vector_greedy_sampling)

@@ -3,7 +3,7 @@
 import math
 import time
 
-from stepfuse.runtime.cache.manager import KVCacheManager
+from stepfuse.runtime.cache.manager import KVCacheManager, row_bytes
 from stepfuse.runtime.engine.rows import Row
 from stepfuse.runtime.engine.scheduler import Scheduler, Starved
 
@@ -95,5 +95,4 @@ class Contention:
 
 
 def _need(row: Row) -> int:
-    length = len(row.sequence.tokens) + len(row.uncommitted)
-    return sum(store.bytes_for(length) for store in row.sequence.stores)
+    return row_bytes(row.sequence.stores, len(row.sequence.tokens) + len(row.uncommitted))

@@ -82,11 +82,9 @@ class Engine:
             if (at_once := self._receive(row_id, message)) is not None:
                 self._answers[row_id] = at_once
         for row, reason in self._images.advance() if self._images else ():
-            self.target.scheduler.set_step(row, None)
-            self._answers[row.id] = Failure(f"an image couldn't be encoded: {reason}")
+            self._fail(row, Failure(f"an image couldn't be encoded: {reason}"))
         for row in self.contention.review():
-            self.target.scheduler.set_step(row, None)
-            self._answers[row.id] = _STARVED
+            self._fail(row, _STARVED)
         self._last = worker = self._next_worker()
         stalled = self.memory.crowded_out = False
         try:
@@ -288,8 +286,11 @@ class Engine:
             elif len(rows) > 1:
                 row.retry_alone = True
             else:
-                worker.scheduler.set_step(row, None)
-                self._answers[row.id] = Failure(f"the forward failed: {reason}")
+                self._fail(row, Failure(f"the forward failed: {reason}"))
+
+    def _fail(self, row: Row, failure: Failure) -> None:
+        self.target.scheduler.set_step(row, None)
+        self._answers[row.id] = failure
 
     def _recover(self, error: Exception, worker: ModelWorker) -> None:
         """A forward that raised may have left anything in the KV, which is only a cache."""
