@@ -18,7 +18,7 @@ from stepfuse.api.bench import llama_cpp
 from stepfuse.api.bench.fidelity import divergence, measured
 from stepfuse.api.bench.launch import KINDS, Site, launch, parse_target, settings_file
 from stepfuse.api.bench.loads import Job, Load, arrival_for, background_job, jobs_for, parse_load
-from stepfuse.api.bench.report import Figures, cpu_seconds, figures, show
+from stepfuse.api.bench.report import Figures, cpu_seconds, figures, resident_mb, show
 from stepfuse.api.bench.shapes import SHAPES
 from stepfuse.api.bench.targets import Clients, Target, Timing
 from stepfuse.config.errors import ConfigError, StepfuseError
@@ -110,7 +110,8 @@ async def _run(
                     timed[0].cpu_seconds = cpu_seconds(targets[spec].pid) - used
                     timed[0].launched = targets[spec].launched if restarts else None
                     timings[spec].append(timed)
-                    await anyio.sleep(0.1)  # until its threads stop spinning
+                    await anyio.sleep(load.pause)
+                    timed[0].resident_mb = resident_mb(targets[spec].pid)
             results += [
                 replace(
                     figures(name, spec, jobs, timings[spec][1:], each.pid), **schemes.get(spec, {})

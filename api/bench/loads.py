@@ -39,6 +39,8 @@ class Load(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Requests take turns with the first this many of the settings' adapters."""
     restart: bool = False
     """Targets are stopped and started again before each timed round."""
+    pause: Annotated[float, Meta(ge=0, le=3600)] = 0.1
+    """Seconds after each round, in which a target's threads stop spinning and idle models go."""
     masked: bool = False
     """A JSON Schema constrains the reply, and lets it run to `out` tokens."""
     propose: Annotated[int, Meta(ge=0, le=64)] = 0

@@ -38,6 +38,8 @@ class Figures(Struct):
     """Each one's tokens, steps and seconds."""
     inputs_per_second: float | None = None
     """Of a load that embeds. Its `tokens_per_second` are those of the inputs."""
+    resident_mb: list[float] = []
+    """The server's memory after each round and its pause."""
     kl: float | None = None
     kv_bytes_per_token: float | None = None
 
@@ -91,6 +93,7 @@ def figures(
         median(starts) if starts else None,
         [(t.tokens, t.steps, t.ended - t.sent) for t in timings],
         sum(len(job.fields.get("input", ())) for job in jobs) / median(seconds) or None,
+        [one[0].resident_mb for one in rounds if one[0].resident_mb],
     )
 
 
@@ -125,6 +128,10 @@ def show(rows: list[Figures]) -> None:
 
 def cpu_seconds(pid: int | None) -> float:
     return float(sum(psutil.Process(pid).cpu_times()[:2])) if pid else 0.0
+
+
+def resident_mb(pid: int | None) -> float | None:
+    return float(psutil.Process(pid).memory_info().rss / 2**20) if pid else None
 
 
 def _peak_memory(pid: int | None) -> float | None:

@@ -27,6 +27,8 @@ class Timing(Struct):
     """When its server was started, if it is the first request since then."""
     cpu_seconds: float = 0.0
     """Its server's CPU time over the whole round, if it is the round's first request."""
+    resident_mb: float | None = None
+    """Likewise, its server's memory after the round and the load's pause."""
     background_gaps: list[float] = []
     """Likewise, the seconds between the pieces of a stream that ran beside the round."""
 

@@ -26,3 +26,9 @@ def served(model, *settings, program=STEPFUSE, **options):
                 yield process, http
         finally:
             process.kill()
+
+
+def run_command(*arguments):
+    return subprocess.run(
+        [*STEPFUSE, *map(str, arguments)], capture_output=True, text=True, check=False
+    )
