@@ -71,6 +71,8 @@ _AUTO: dict[DeviceKind, dict[str, Any]] = {
         "mixed_prefill": True,
         "mixed_token_budget": 2048,
         "prefill_tail_split": False,
+        "grammar_jump": True,
+        "echo": True,
         "paged_kv": {"block_size": 64, "direct": True},
     },
     "metal": _PORTABLE,  # unmeasured there, so it is a CPU's without the kernels
@@ -146,7 +148,9 @@ def denoising(
             "memory.prefix_cache_dir": settings.memory.prefix_cache_dir is not None,
         }
         _refuse(asked, "this model sees its whole text, and keeps no KV between steps")
-    return msgspec.structs.replace(resolved, **dict.fromkeys(idle[1:], False))
+    # Jumps change what a denoiser writes, so a GPU's preset keeps to the released answers.
+    jumps = resolved.grammar_jump if device == "cpu" else bool(chosen.grammar_jump)
+    return msgspec.structs.replace(resolved, grammar_jump=jumps, **dict.fromkeys(idle[1:], False))
 
 
 def encoding(settings: Settings) -> Composition:

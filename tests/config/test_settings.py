@@ -5,7 +5,7 @@ import pytest
 
 from stepfuse import Config, ConfigError
 from stepfuse.config.loading import parse_assignments, setting_types
-from stepfuse.config.presets import Composition, Paging, resolve
+from stepfuse.config.presets import Composition, Paging, denoising, resolve
 from stepfuse.config.settings import byte_count
 
 ROOT = Path(__file__).parents[2]
@@ -121,6 +121,22 @@ def test_the_caller_beats_the_preset_which_beats_the_default():
     assert composition("cpu", paged_kv={"direct": False}).paged_kv == Paging()
     assert composition("cpu", preset="auto", paged_kv={"block_size": 5}).paged_kv.direct
     assert composition("cuda", "odd heads", preset="auto").paged_kv is None
+
+
+def test_auto_on_cuda_jumps_and_echoes_but_takes_no_proposals_from_a_grammar():
+    auto = composition("cuda", preset="auto")
+    assert (auto.grammar_jump, auto.echo, auto.grammar_proposals) == (True, True, False)
+    assert not composition("cuda", preset="auto", echo=False).echo
+
+
+@pytest.mark.parametrize(("device", "released"), [("cpu", True), ("cuda", False), ("metal", False)])
+@pytest.mark.parametrize("asked", [None, False, True])
+def test_auto_keeps_a_denoisers_jumps_as_released_since_they_change_its_text(
+    device, released, asked
+):
+    chosen = {"preset": "auto"} | ({} if asked is None else {"grammar_jump": asked})
+    resolved = denoising(Config.from_dict({"composition": chosen}), device, keeps_kv=True)
+    assert resolved.grammar_jump is (released if asked is None else asked)
 
 
 def test_auto_on_metal_is_the_portable_paths_and_keeps_the_output():

@@ -17,7 +17,8 @@ BERT = "answerdotai/ModernBERT-base"
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(real(BERT), {"composition.preset": "auto"}) as running:
+    settings = {"composition.preset": "auto", "composition.grammar_jump": True}
+    with serving(real(BERT), settings) as running:
         yield running
 
 
