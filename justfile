@@ -63,8 +63,17 @@ verify:
 
 # Runs the tests of the CUDA kernels under one of compute-sanitizer's tools.
 sanitize tool *arguments="tests/runtime/backends":
-    compute-sanitizer --tool {{ tool }} --kernel-name kns=stepfuse_ --report-api-errors no --error-exitcode 1 \
-        python -m pytest {{ arguments }}
+    #!/usr/bin/env bash
+    set -euo pipefail
+    tool=(compute-sanitizer --tool {{ tool }} --report-api-errors no)
+    if [ {{ tool }} != racecheck ]; then
+        exec "${tool[@]}" --kernel-name kns=stepfuse_ --error-exitcode 1 python -m pytest {{ arguments }}
+    fi
+    # Under racecheck, a filter of kernels makes cuBLAS's crash. So it checks all, and only ours count.
+    report=$(mktemp)
+    trap 'rm "$report"' EXIT
+    "${tool[@]}" --print-limit 0 python -m pytest {{ arguments }} 2>&1 | tee "$report"
+    ! grep --quiet "========= .*stepfuse_" "$report"
 
 # Runs every pair of features, and rewrites the table in docs/composition.md.
 matrix:
