@@ -83,9 +83,11 @@ matrix:
 templates:
     STEPFUSE_REWRITE_DOCS=1 pytest tests/actors/chat/test_templates.py
 
-# Stores what sentence-transformers makes of the tests' embedders and rerankers. It fetches PyTorch.
+# Stores what sentence-transformers makes of the tests' embedders and rerankers, and other libraries
+# of their draft heads. It fetches PyTorch.
 references:
     cd tests && uv run --with sentence-transformers python -m support.pooling_references
+    cd tests && uv run --with torch --with dflash python -m support.head_references
 
 # Checks a tiny model of each of mlx-lm's architectures, and rewrites the table in docs/models.md.
 architectures *names:

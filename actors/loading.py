@@ -18,6 +18,7 @@ from stepfuse.config.settings import ModelSettings, Settings
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.engine.messages import EngineInfo, NoRoomForModel
 from stepfuse.runtime.models.files import locate, locate_configs
+from stepfuse.runtime.models.heads.methods import method_for
 from stepfuse.runtime.models.pooling_spec import Kind, pooling_spec
 
 if TYPE_CHECKING:
@@ -103,6 +104,8 @@ def _draft_folder(settings: Settings, own: Path, target: Future[LoadedTokenizer]
     first = target.result()
     try:
         folder = locate(name, trusted := settings.model.trust_remote_code)
+        if method_for(folder, getattr(chosen, "method", None) or "auto") != "model":
+            return folder  # a head has no tokenizer
         tokenizers = (first, load_tokenizer(folder, trusted))
     except ModelError as error:
         raise ModelError(f"composition.draft.model: {error}") from None

@@ -10,9 +10,10 @@ from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.buffer import BUFFER, ChoiceBuffer
 from stepfuse.actors.checkpoints.checkpoint import Progress
 from stepfuse.actors.denoiser import Denoiser
-from stepfuse.actors.grammar.state import Burst, GrammarState
+from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.actors.inputs.prepared import PreparedPrompt
 from stepfuse.actors.output import Output, OutputProcessor
+from stepfuse.actors.proposers.acceptance import Offer
 from stepfuse.actors.proposers.proposal import Proposal, Proposer
 from stepfuse.actors.types import FinishReason
 from stepfuse.config.errors import GenerationError
@@ -24,6 +25,7 @@ _LONGEST_JUMP = 256
 _PLAIN_STEPS_TO_RUN_AHEAD = 16
 # A burst is extended by this many steps at least, so that few tokens cost a message.
 _LEAST_EXTENSION = BUFFER // 4
+_NO_OFFER = Offer(0, 1)
 
 
 class RequestActor:
@@ -36,7 +38,8 @@ class RequestActor:
         self._composition = prepared.composition
         self._tokens = array("i", prepared.plan.prompt)
         self._grammar = GrammarState(prepared.rules)
-        self._parser, self._proposers = prepared.parser(choice), prepared.proposers()
+        self._parser, self._drafter = prepared.parser(choice), prepared.drafter()
+        self._proposers = prepared.proposers(self._drafter)
         self._output = OutputProcessor(index, prepared.plan, one_token_deltas)
         self._left = prepared.plan.max_tokens
         self._finish: FinishReason | None = None if self._left else "length"
@@ -73,20 +76,25 @@ class RequestActor:
         proposal, proposer = await self._propose(row)
         self._plain_steps = 0 if proposal.proposed else self._plain_steps + 1
         ahead = self._plain_steps > self._patience(row.costs) and not self._finish
-        burst = self._burst(row) if ahead else None
+        free = self._grammar.burst() if ahead or proposal.drafts else None
+        limit = min(free.limit, self._left) if free else self._left
+        is_probe = proposal.drafts and self._drafter and self._drafter.is_probing
+        is_burst = free and not is_probe and not self._may_propose(row, proposal.rival)
         step = Step(
             known=self._unsent(row),
             proposed=tuple(proposal.proposed),
             masks=tuple(proposal.masks) if any(proposal.masks) else (),
             score=self._output.unscored,
             ahead=ahead,
-            steps=min(burst.limit, buffer.free) if burst else 1,
-            until=burst.until if burst else frozenset(),
+            steps=min(limit, buffer.free) if is_burst else 1,
+            until=free.until if free else frozenset(),
+            draft=proposal.drafts,
+            limit=limit,
         )
         outcome = await row.ask(step)
-        self._settle(proposal, proposer, outcome)
-        if burst and outcome.continues:
-            await self._follow_burst(row, buffer, burst.limit, step.steps)
+        self._settle(outcome, proposer, len(proposal.proposed))
+        if outcome.continues:
+            await self._follow_burst(row, buffer, limit, Grant(step.steps, step.draft))
 
     def _patience(self, costs: Costs) -> float:
         """How many plain steps it takes for the row to run ahead. A wrong guess wastes its place
@@ -100,33 +108,34 @@ class RequestActor:
         tokens = self._tokens[row.sent :]
         return tokens if len(tokens) > _LONGEST_JUMP else tuple(tokens)
 
-    def _burst(self, row: RowChannel) -> Burst | None:
-        burst = self._grammar.burst()
-        if not burst or self._may_propose(row):
-            return None
-        return Burst(min(burst.limit, self._left), burst.until)
-
     async def _follow_burst(
-        self, row: RowChannel, buffer: ChoiceBuffer, limit: int, granted: int
+        self, row: RowChannel, buffer: ChoiceBuffer, limit: int, grant: Grant
     ) -> None:
-        """Commits a burst's outcomes after its first, and grants more as the reader keeps up."""
+        """Commits a burst's outcomes after its first. It grants more as the reader keeps up, and
+        changes the number of drafts as their gain changes."""
         received = 1
         while not self._finish:
             buffer.add(self._output.take())
-            wanted = min(limit, received + buffer.free)
-            if granted and self._may_propose(row):
-                row.send(Grant(granted := 0))
+            wanted, granted = min(limit, received + buffer.free), grant.steps
+            drafts, gain = self._drafter.offer(row.costs, False) if self._drafter else _NO_OFFER
+            if granted and self._may_propose(row, gain):
+                row.send(grant := Grant(0))
             elif granted and (wanted - granted >= _LEAST_EXTENSION or granted < wanted == limit):
-                row.send(Grant(granted := wanted))
-            outcome = await row.outcome()
-            received, self.usage["steps"] = received + 1, self.usage["steps"] + 1
-            logprob = outcome.logprobs[0] if outcome.logprobs else None
-            self._commit(outcome.tokens[0], logprob, "sampled")
+                row.send(grant := Grant(wanted, drafts))
+            elif granted and drafts != grant.draft:
+                row.send(grant := Grant(granted, drafts))
+            outcome, received = await row.outcome(), received + 1
+            self._settle(outcome, None, 0)
             if not outcome.continues:
                 return
 
-    def _may_propose(self, row: RowChannel) -> bool:
-        return any(each.may_propose(self._tokens, row.costs) for each in self._proposers)
+    def _may_propose(self, row: RowChannel, rival: float) -> bool:
+        return any(each.may_propose(self._tokens, row.costs, rival) for each in self._proposers)
+
+    def _drafts(self, row: RowChannel) -> Offer:
+        if not self._drafter:
+            return _NO_OFFER
+        return self._drafter.offer(row.costs, masked=self._grammar.burst() is None)
 
     def _last(self) -> list[Output]:
         assert self._finish
@@ -153,15 +162,22 @@ class RequestActor:
         if (plain := self._composition.kv.quantized_kv_start - len(self._tokens)) >= 0:
             room = min(room, plain)  # one forward can't read a row both plain and encoded
         proposal = Proposal(row, self._grammar, self._tokens, mask, room)
+        proposal.rival = self._drafts(row).gain
         for proposer in self._proposers if room else ():
             with self._grammar.trying():
                 await proposer.propose(proposal)
                 if proposal.proposed:
                     await proposal.add_forced()
                     return proposal, proposer
+            if proposal.drafts:
+                break
         return proposal, None
 
-    def _settle(self, proposal: Proposal, proposer: Proposer | None, outcome: Outcome) -> None:
+    def _settle(self, outcome: Outcome, proposer: Proposer | None, proposed: int) -> None:
+        if outcome.drafted:
+            proposer, proposed = self._drafter, outcome.drafted
+        elif self._drafter and proposer is not self._drafter:
+            self._drafter.note_step_without()
         if outcome.known_logprobs:
             self._output.score(outcome.known_logprobs)
         self._count(outcome)
@@ -171,7 +187,7 @@ class RequestActor:
                 name = proposer.name if proposer and at < outcome.rejected_at else "sampled"
                 self._commit(token, outcome.logprobs[at] if outcome.logprobs else None, name)
         if proposer:
-            proposed, kept = len(proposal.proposed), min(outcome.rejected_at, before - self._left)
+            kept = min(outcome.rejected_at, before - self._left)
             proposer.settle(proposed, outcome.rejected_at)
             self.usage.update(proposed_tokens=proposed, accepted_tokens=kept)
             self._prepared.metrics.proposed[proposer.name] += proposed

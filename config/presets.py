@@ -7,7 +7,14 @@ import msgspec
 from msgspec import Struct
 
 from stepfuse.config.errors import ConfigError
-from stepfuse.config.settings import CompositionSettings, KVSettings, Override, Settings
+from stepfuse.config.settings import (
+    CompositionSettings,
+    DraftMethod,
+    DraftSettings,
+    KVSettings,
+    Override,
+    Settings,
+)
 
 DeviceKind = Literal["cpu", "cuda", "metal"]
 
@@ -18,7 +25,9 @@ class Paging(Struct, frozen=True, kw_only=True):
 
 
 class Drafting(Struct, frozen=True, kw_only=True):
+    method: DraftMethod = "auto"
     model: str = ""
+    """Without one, the checkpoint's own MTP head drafts."""
     num_draft_tokens: int = 3
     adaptive: bool = False
 
@@ -105,13 +114,28 @@ def resolve(
         raise ConfigError(
             "composition.paged_kv.block_size must be a multiple of 16 with direct on a GPU"
         )
-    if composition.draft and not composition.draft.model:
+    if (draft := composition.draft) and not draft.model and draft.method not in ("auto", "mtp"):
         raise ConfigError(
             "composition.draft.model is not set: name a model on the hub, or a folder"
         )
     if composition.greedy_draft and not composition.draft:
         raise ConfigError("composition.greedy_draft needs composition.draft.model")
     return composition
+
+
+def with_drafter(
+    chosen: CompositionSettings, resolved: Composition, method: DraftMethod, block: int | None
+) -> Composition:
+    """The composition once the drafter's files are known. It may draft `block` tokens at once."""
+    table = chosen.draft if isinstance(chosen.draft, DraftSettings) else DraftSettings()
+    if block and (table.num_draft_tokens or 0) > block:
+        raise ConfigError(
+            f"composition.draft.num_draft_tokens can't be over {block}, this head's limit"
+        )
+    usual = {"adaptive": chosen.preset == "auto" and method != "model"}
+    values = usual | ({"num_draft_tokens": block} if block else {}) | _set_values(table)
+    draft = msgspec.convert(values | {"method": method}, Drafting)
+    return msgspec.structs.replace(resolved, draft=draft)
 
 
 def check(chosen: CompositionSettings) -> None:

@@ -142,7 +142,11 @@ class PagedKV(Table, frozen=True, kw_only=True):
     direct: bool | None = None
 
 
+DraftMethod = Literal["auto", "model", "mtp", "eagle3", "dflash"]
+
+
 class DraftSettings(Table, frozen=True, kw_only=True):
+    method: DraftMethod | None = None
     model: str | None = None
     num_draft_tokens: Annotated[int, Meta(ge=1, le=32)] | None = None
     adaptive: bool | None = None

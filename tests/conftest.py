@@ -75,3 +75,11 @@ def pooling(tmp_path_factory):
     return cache(
         lambda name, **options: write_pooling(tmp_path_factory.mktemp("p"), name, **options)
     )
+
+
+@pytest.fixture(scope="session")
+def headed(tmp_path_factory):
+    """headed("eagle3") has the folders of a small seeded model and of its draft head."""
+    from support.heads import write_pair
+
+    return cache(lambda name, **options: write_pair(tmp_path_factory.mktemp("h"), name, **options))

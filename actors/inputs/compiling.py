@@ -20,7 +20,7 @@ from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.prepared import PreparedPrompt
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.plan import Plan
-from stepfuse.actors.proposers.acceptance import AcceptanceRate
+from stepfuse.actors.proposers.drafts import DraftHistory
 from stepfuse.actors.proposers.echo import echo_index
 from stepfuse.actors.proposers.grammar import outline_of
 from stepfuse.actors.proposers.prediction import prediction_index
@@ -43,7 +43,7 @@ class PromptCompiler:
         self._grammars = Compiler(model.vocabulary, settings)
         self._tools = ToolCompiler(self._grammars, workers)
         self._stages = StageBuilder(model.vocabulary)
-        self._draft_acceptance = AcceptanceRate(0.7, weight=4, memory=64)
+        self._draft_history = DraftHistory()
 
     async def compile(
         self, plans: list[Plan], proposers: list[Propose | None], rows: list[list[Open]]
@@ -101,7 +101,7 @@ class PromptCompiler:
             Stops(plan.stops),
             reply.calls,
             signatures,
-            self._draft_acceptance,
+            self._draft_history,
             self._metrics,
             propose,
             rows,

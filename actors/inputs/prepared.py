@@ -16,9 +16,8 @@ from stepfuse.actors.grammar.state import Rules
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.plan import Plan
-from stepfuse.actors.proposers.acceptance import AcceptanceRate
 from stepfuse.actors.proposers.custom import CustomProposer
-from stepfuse.actors.proposers.draft_model import DraftModelProposer
+from stepfuse.actors.proposers.drafts import DraftHistory, DraftProposer
 from stepfuse.actors.proposers.echo import EchoProposer
 from stepfuse.actors.proposers.grammar import GrammarProposer
 from stepfuse.actors.proposers.index import TokenIndex
@@ -39,7 +38,7 @@ class PreparedPrompt:
     stops: Stops
     syntax: Syntax | None
     signatures: list[Signature]
-    draft_acceptance: AcceptanceRate
+    draft_history: DraftHistory
     metrics: Metrics
     propose: Propose | None
     rows: list[Open]
@@ -56,12 +55,12 @@ class PreparedPrompt:
     def expects_speculation(self) -> bool:
         """Its first steps will probably bring more than the token that was sampled."""
         composition, bound = self.composition, self.rules.content or self.rules.must_call
-        jumps = bound and (composition.grammar_jump or composition.grammar_proposals)
-        return bool(jumps) or self.always_proposes
+        speculates = composition.grammar_jump or composition.grammar_proposals or composition.draft
+        return bool(bound and speculates) or self.always_proposes
 
     @property
     def always_proposes(self) -> bool:
-        return bool(self.propose or self.prediction or self.composition.draft)
+        return bool(self.propose or self.prediction)
 
     def parser(self, choice: int) -> ReplyParser:
         def name_call(index: int) -> str:
@@ -74,18 +73,18 @@ class PreparedPrompt:
             calls = CallReader(self.syntax, self.signatures, self.rules.vocabulary, name_call)
         return ReplyParser(self.rules, self.stops, self.plan.drop_leading_space, calls)
 
-    def proposers(self) -> list[Proposer]:
+    def drafter(self) -> DraftProposer | None:
+        draft, most = self.composition.draft, self.model.most_proposed
+        return DraftProposer(draft, self.draft_history, most) if draft else None
+
+    def proposers(self, drafter: DraftProposer | None) -> list[Proposer]:
         """Makes one choice's proposers, with the likeliest to be right first."""
-        vocabulary, length, draft = (
-            self.rules.vocabulary,
-            len(self.plan.prompt),
-            self.composition.draft,
-        )
+        vocabulary, length = self.rules.vocabulary, len(self.plan.prompt)
         proposers: list[Proposer | None] = [
             CustomProposer(self.propose, vocabulary.size) if self.propose else None,
             PredictionProposer(self.prediction, length) if self.prediction else None,
             EchoProposer(self.echo, length) if self.echo is not None else None,
-            DraftModelProposer(draft, self.draft_acceptance) if draft else None,
+            drafter,
             GrammarProposer(self.outline, vocabulary, length) if self.outline else None,
         ]
         return [proposer for proposer in proposers if proposer]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from stepfuse.runtime.engine.messages import Costs
 
@@ -26,24 +27,40 @@ class AcceptanceRate:
         self.note(accepted, accepted < proposed)
 
 
-def best_count(
-    chances: Iterable[float], costs: Costs, drafted: bool = False, sporadic: bool = False
-) -> int:
+class Offer(NamedTuple):
+    tokens: int
+    gain: float
+    """How many times as fast as plain decoding that promises to be."""
+
+
+Source = Literal["sporadic", "steady", "drafts", "masked drafts"]
+"""How proposals come about. The batch waits for the actor of a row that proposes. With `sporadic`
+ones, that row must make up for it alone. Drafts take the drafter's time, and no actor's unless each
+must wait for its mask."""
+
+
+def best_offer(
+    chances: Iterable[float], costs: Costs, source: Source = "steady", rival: float = 1
+) -> Offer:
     """The count that gives most tokens a second if every row does the same.
 
-    `chances` has each further token's chance, given that those before it were accepted. The batch
-    waits for a row that proposes. With `sporadic` proposals, it must make up for that alone.
+    `chances` has each further token's chance, given that those before it were accepted. The count
+    is 0 unless it beats both plain decoding and the gain of a `rival`.
     """
     rows = costs.rows
-    each = costs.per_token * rows + (costs.draft_fixed + costs.draft_per_token * rows) * drafted
-    seconds = costs.fixed + costs.per_token * rows
-    best, best_rate, reached, tokens = 0, _MARGIN / seconds, 1.0, 1.0
-    seconds += costs.stall * (rows if sporadic else 1)
+    each, plain = costs.per_token * rows, costs.fixed + costs.per_token * rows
+    seconds = plain + costs.stall * {"sporadic": rows, "drafts": 0}.get(source, 1)
+    if source in ("drafts", "masked drafts"):
+        trip = costs.stall * (source == "masked drafts")
+        seconds += (costs.draft_fixed + trip) * costs.drafts_at_once
+        each += (costs.draft_fixed + trip) * (not costs.drafts_at_once)
+        each += costs.draft_per_token * rows
+    best, reached, tokens = Offer(0, max(_MARGIN, rival)), 1.0, 1.0
     for count, chance in enumerate(chances, 1):
         reached *= chance
         tokens, seconds = tokens + reached, seconds + each
         if reached / each < tokens / seconds:
             break  # each later token adds even less
-        if tokens / seconds > best_rate:
-            best, best_rate = count, tokens / seconds
-    return best
+        if (gain := tokens * plain / seconds) > best.gain:
+            best = Offer(count, gain)
+    return best if best.tokens else Offer(0, 1)

@@ -16,7 +16,7 @@ class CustomProposer:
     def __init__(self, propose: Propose, vocabulary: int) -> None:
         self._propose, self._vocabulary = propose, vocabulary
 
-    def may_propose(self, tokens: Sequence[int], costs: Costs) -> bool:
+    def may_propose(self, tokens: Sequence[int], costs: Costs, rival: float) -> bool:
         return True
 
     async def propose(self, proposal: Proposal) -> None:

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 
-from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_count
+from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_offer
 from stepfuse.actors.proposers.index import TokenIndex
 from stepfuse.actors.proposers.proposal import Proposal
 from stepfuse.runtime.engine.messages import MAX_PROPOSED, Costs
@@ -32,12 +32,12 @@ class EchoProposer:
         self._run = 0
         self._acceptance = [AcceptanceRate(prior, weight=8, memory=64) for prior in _PRIORS]
 
-    def may_propose(self, tokens: Sequence[int], costs: Costs) -> bool:
-        return self._count(tokens, costs, MAX_PROPOSED) > 0
+    def may_propose(self, tokens: Sequence[int], costs: Costs, rival: float) -> bool:
+        return self._count(tokens, costs, MAX_PROPOSED, rival) > 0
 
     async def propose(self, proposal: Proposal) -> None:
         tokens = proposal.tokens
-        count = self._count(tokens, proposal.row.costs, proposal.room)
+        count = self._count(tokens, proposal.row.costs, proposal.room, proposal.rival)
         if self._source is not None:
             period = len(tokens) - self._source  # a repeat may run on into itself
             await proposal.offer_all([tokens[self._source + at % period] for at in range(count)])
@@ -45,13 +45,13 @@ class EchoProposer:
     def settle(self, proposed: int, accepted: int) -> None:
         pass
 
-    def _count(self, tokens: Sequence[int], costs: Costs, room: int) -> int:
+    def _count(self, tokens: Sequence[int], costs: Costs, room: int, rival: float) -> int:
         while self._read < len(tokens):
             self._take(tokens)
         if self._source is None:
             return 0
         chances = (self._acceptance_after(self._run + at).chance for at in range(room))
-        return best_count(chances, costs, sporadic=True)
+        return best_offer(chances, costs, "sporadic", rival).tokens
 
     def _take(self, tokens: Sequence[int]) -> None:
         token, self._read = tokens[self._read], self._read + 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from stepfuse.actors.grammar.masks import allows, is_narrow
 from stepfuse.actors.grammar.shapes import Document, Opaque
-from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_count
+from stepfuse.actors.proposers.acceptance import AcceptanceRate, best_offer
 from stepfuse.actors.proposers.index import TokenIndex
 from stepfuse.actors.proposers.proposal import Proposal
 from stepfuse.actors.vocabulary import Vocabulary
@@ -56,7 +56,7 @@ class GrammarProposer:
         self._place = 0
         self._acceptance = AcceptanceRate(0.8, weight=8)
 
-    def may_propose(self, tokens: Sequence[int], costs: Costs) -> bool:
+    def may_propose(self, tokens: Sequence[int], costs: Costs, rival: float) -> bool:
         return False
 
     async def propose(self, proposal: Proposal) -> None:
@@ -67,7 +67,7 @@ class GrammarProposer:
             )
         self._read, place = len(tokens), self._place
         chances = repeat(self._acceptance.chance, proposal.room)
-        count = best_count(chances, proposal.row.costs, sporadic=True)
+        count = best_offer(chances, proposal.row.costs, "sporadic").tokens
         for _ in range(count if proposal.grammar.matcher else 0):
             token, place = self._likely(proposal, place)
             if token is None or not await proposal.offer(token):

@@ -25,6 +25,11 @@ class Proposal:
         """The prompt and the output so far."""
         self.proposed: list[int] = []
         self.masks = [mask]
+        self.rival = 1.0
+        """The gain that the drafter promises for this step. A proposer that knows its own offers
+        nothing unless that is more."""
+        self.drafts = 0
+        """Set in place of any tokens, to have the engine draft and verify this many itself."""
 
     async def offer(self, token: int) -> bool:
         """Add a token, unless it can't come next or there is no room."""
@@ -54,7 +59,7 @@ class Proposal:
 class Proposer(Protocol):
     name: str
 
-    def may_propose(self, tokens: Sequence[int], costs: Costs) -> bool:
+    def may_propose(self, tokens: Sequence[int], costs: Costs, rival: float) -> bool:
         """Whether it might offer anything after these tokens, while no grammar is in force.
 
         A row takes a burst only for as long as none of its proposers might.

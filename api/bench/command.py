@@ -30,6 +30,8 @@ _TARGET = (
     "environment's Python."
 )
 _SHAPE = f"Run random weights of a real shape, with the model's tokenizer: {', '.join(SHAPES)}."
+_HEADS = ("mtp", "eagle3", "dflash")
+_HEAD = f"Draft with a head of a real size and random weights: {', '.join(_HEADS)}."
 _LOAD = f"KEY=VALUE,... with the keys {', '.join(Load.__struct_fields__)}."
 
 
@@ -45,6 +47,7 @@ def bench(
     ] = False,
     shape: Annotated[str | None, Option(help=_SHAPE)] = None,
     bits: Annotated[int, Option(help="The size of a shape's weights: 4, 8 or 16.")] = 16,
+    head: Annotated[str | None, Option(help=_HEAD)] = None,
 ) -> None:
     """Measure throughput and latency. Repeat --target and --load to compare."""
     loads = {text: parse_load(text) for text in load or ["clients=1,requests=4", "clients=8"]}
@@ -52,9 +55,13 @@ def bench(
         raise ConfigError(f"--shape {shape}: expected one of {', '.join(SHAPES)}")
     if bits not in ((4, 8, 16) if shape else (16,)):
         raise ConfigError(f"--bits {bits}: expected 4, 8 or 16, together with --shape")
+    if head not in (None, *_HEADS):
+        raise ConfigError(f"--head {head}: expected one of {', '.join(_HEADS)}")
     if "llama.cpp" in (target or ()):
         print(llama_cpp.describe_build())
-    anyio.run(_run, config, target or ["embedded"], loads, rounds, json, fidelity, shape, bits)
+    anyio.run(
+        _run, config, target or ["embedded"], loads, rounds, json, fidelity, shape, bits, head
+    )
 
 
 async def _run(
@@ -66,6 +73,7 @@ async def _run(
     fidelity: bool,
     shape: str | None,
     bits: int,
+    head: str | None,
 ) -> None:
     rows = max(load.clients + bool(load.arrival) for load in loads.values())
     context = 768 + max(
@@ -86,6 +94,8 @@ async def _run(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if shape:
             config = await _with_random_model(config, scratch / shape, shape, bits)
+        if head:
+            config = await _with_random_head(config, scratch / "head", head)
         site = Site(config, await stack.enter_async_context(http), scratch, rows, context)
         schemes = await anyio.to_thread.run_sync(_schemes, specs, site) if fidelity else {}
         running = {spec: await stack.enter_async_context(AsyncExitStack()) for spec in specs}
@@ -134,14 +144,26 @@ async def _round(target: Target, load: Load, jobs: list[Job], seed: str) -> list
 async def _with_random_model(config: Config, folder: Path, shape: str, bits: int) -> Config:
     """Another process writes it, so that this one holds none of the device's memory."""
     tokenizer = locate_model(config.model.id, revision=config.model.revision)
-    command = [sys.executable, "-m", "stepfuse.api.bench.random_model", folder, tokenizer]
-    done = await anyio.run_process([*map(str, command), str(bits), shape], check=False)
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise StepfuseError(f"--shape {shape} couldn't be written with that tokenizer: {reason}")
+    problem = f"--shape {shape} couldn't be written with that tokenizer"
+    await _write("random_model", [folder, tokenizer, bits, shape], problem)
     tables = as_tables(config)
     tables["model"].pop("revision", None)
     return Config.from_dict(tables, {"model.id": str(folder)})
+
+
+async def _with_random_head(config: Config, folder: Path, method: str) -> Config:
+    model = locate_model(config.model.id, revision=config.model.revision)
+    problem = f"--head {method} couldn't be written for that model"
+    await _write("random_head", [folder, model, method], problem)
+    return Config.from_dict(as_tables(config), {"composition.draft.model": str(folder)})
+
+
+async def _write(module: str, arguments: list[object], problem: str) -> None:
+    command = [sys.executable, "-m", f"stepfuse.api.bench.{module}", *map(str, arguments)]
+    done = await anyio.run_process(command, check=False)
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise StepfuseError(f"{problem}: {reason}")
 
 
 def _schemes(specs: list[str], site: Site) -> dict[str, dict[str, float]]:

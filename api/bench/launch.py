@@ -28,6 +28,7 @@ from stepfuse.api.bench.loads import Job
 from stepfuse.api.bench.targets import Embedded, Remote, Target, Timing
 from stepfuse.config.errors import ConfigError, StepfuseError
 from stepfuse.config.loading import Config, as_tables, parse_assignments
+from stepfuse.config.settings import DraftSettings
 
 _EMBEDDER = "sentence-transformers"
 KINDS = (
@@ -179,9 +180,15 @@ def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
     if kind == "batch-generator":
         return [*_PEER, kind, str(folder)]
     if kind == "floor":
-        return [sys.executable, "-m", "stepfuse.api.bench.floor", str(folder)]
+        command = [sys.executable, "-m", "stepfuse.api.bench.floor", str(folder)]
+        if isinstance(table := config.composition.draft, DraftSettings):
+            drafter, method = (
+                (locate_model(table.model), "auto") if table.model else (folder, "mtp")
+            )
+            command += [str(drafter), table.method or method, str(table.num_draft_tokens or 0)]
+        return command
     if kind != "llama.cpp":
-        if draft := composition_for(config).draft:
+        if (draft := composition_for(config).draft) and draft.model:
             address += ["--draft-model", str(locate_model(draft.model))]
             address += ["--num-draft-tokens", str(draft.num_draft_tokens)]
         return [*_PEER, kind, "--model", str(folder), "--decode-concurrency", rows, *address]

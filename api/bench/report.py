@@ -40,6 +40,10 @@ class Figures(Struct):
     """Of a load that embeds. Its `tokens_per_second` are those of the inputs."""
     resident_mb: list[float] = []
     """The server's memory after each round and its pause."""
+    accepted_length: float | None = None
+    """If anything was proposed: the tokens that a step gave, but for forced ones."""
+    acceptance: float | None = None
+    """The share of all proposals that was accepted."""
     kl: float | None = None
     kv_bytes_per_token: float | None = None
 
@@ -55,6 +59,8 @@ _HEADINGS = {
     "gap_p99_ms": "gap p99",
     "gap_max_ms": "gap max",
     "tokens_per_step": "per step",
+    "accepted_length": "accepted length",
+    "acceptance": "acceptance",
     "cpu_us_per_token": "CPU µs",
     "peak_memory_mb": "peak MB",
     "start_seconds": "start s",
@@ -73,6 +79,7 @@ def figures(
     gaps = [1e3 * gap for t in timings for gap in t.background_gaps] or gaps
     p50, p99, most = np.percentile(gaps, [50, 99, 100]).tolist() if gaps else (None,) * 3
     steps = sum(t.steps for t in timings)
+    proposed, accepted = sum(t.proposed for t in timings), sum(t.accepted for t in timings)
     decoding = [(t.tokens - 1) / (t.ended - t.pieces[0]) for t in timings if len(t.pieces) > 1]
     starts = [(t.pieces or [t.ended])[0] - t.launched for t in timings if t.launched]
     cpu = [one[0].cpu_seconds / n for one, n in zip(rounds, tokens, strict=True) if pid and n]
@@ -94,6 +101,8 @@ def figures(
         [(t.tokens, t.steps, t.ended - t.sent) for t in timings],
         sum(len(job.fields.get("input", ())) for job in jobs) / median(seconds) or None,
         [one[0].resident_mb for one in rounds if one[0].resident_mb],
+        1 + accepted / steps if proposed else None,
+        accepted / proposed if proposed else None,
     )
 
 

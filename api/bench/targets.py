@@ -23,6 +23,8 @@ class Timing(Struct):
     ended: float = 0.0
     tokens: int = 0
     steps: int = 0
+    proposed: int = 0
+    accepted: int = 0
     launched: float | None = None
     """When its server was started, if it is the first request since then."""
     cpu_seconds: float = 0.0
@@ -150,6 +152,8 @@ class Embedded(Clients):
                     yield event.text
                 else:
                     timing.tokens, timing.steps = event.usage.completion_tokens, event.usage.steps
+                    timing.proposed = event.usage.proposed_tokens
+                    timing.accepted = event.usage.accepted_tokens
 
 
 class Remote(Clients):
@@ -209,6 +213,7 @@ def _note(line: bytes, timing: Timing) -> str:
         raise ValueError(event["error"])
     if usage := event.get("usage"):
         timing.tokens = usage["completion_tokens"]
-        timing.steps = usage.get("execution", {}).get("steps", 0)
+        names, counts = ("steps", "proposed_tokens", "accepted_tokens"), usage.get("execution", {})
+        timing.steps, timing.proposed, timing.accepted = (counts.get(name, 0) for name in names)
     choices = event.get("choices") or ()
     return "".join(c.get("text") or c.get("delta", {}).get("content") or "" for c in choices)

@@ -12,7 +12,7 @@ from stepfuse.actors.supervisor import Runtime
 
 _LOAD_COUNTERS = {
     "forwards": "Forwards of the model.",
-    "draft_forwards": "Forwards of the draft model.",
+    "draft_forwards": "Forwards of the draft model or head.",
     "compiled_forwards": "Forwards that ran under mx.compile.",
     "encoded_pictures": "Images, or tiles of them, that went through the vision encoder.",
     "forward_rows": "Rows, summed over forwards.",

@@ -78,6 +78,8 @@ class Inputs:
         self.pools: list[PoolTensors] = []
         self._parts: list[np.ndarray] = []
         self._ragged: dict[int, np.ndarray] = {}
+        self._position_runs: list[Ints] = []
+        self._ragged_positions: dict[int, np.ndarray] = {}
         self._size = 0
 
     def ints(self, values: ArrayLike) -> Ints:
@@ -86,10 +88,25 @@ class Inputs:
         self._size += part.size
         return Ints(self._size - part.size, part.shape)
 
-    def ragged(self, values: np.ndarray) -> int:
+    def padded(self, values: np.ndarray, filler: int = 0) -> Ints:
+        """Adds one integer for each token."""
+        spare = (self.padded_size or len(values)) - len(values)
+        return self.ints(np.append(values, [filler] * spare) if spare else values)
+
+    def positions(self, values: np.ndarray) -> Ints:
+        """As `padded`, for integers that `position_places` is to find."""
+        self._position_runs.append(self.padded(values))
+        return self._position_runs[-1]
+
+    def ragged(self, values: np.ndarray, positions: np.ndarray | None = None) -> int:
         """Adds integers whose number varies between forwards with equal metadata. They go after all
-        others, and the integer at the place that is returned says where they begin."""
+        others, and the integer at the place that is returned says where they begin.
+
+        `positions` has for each token the index of a value that goes up with its position.
+        """
         self._ragged[place := self.ints([0]).offset] = values
+        if positions is not None:
+            self._ragged_positions[place] = positions
         return place
 
     def selection(self, indices: np.ndarray) -> Selection:
@@ -108,6 +125,11 @@ class Inputs:
         for place, values in self._ragged.items():
             ints[place], start = start, start + len(values)
         return ints
+
+    def position_places(self, joined: np.ndarray, tokens: int) -> list[np.ndarray]:
+        """Returns the places in `joined` of all that goes up with each token's position."""
+        places = [run.offset + np.arange(tokens) for run in self._position_runs]
+        return places + [joined[at] + own[:tokens] for at, own in self._ragged_positions.items()]
 
     def array(self) -> mx.array:
         ints = self.joined()
@@ -152,6 +174,9 @@ class Attention(Protocol):
         self, layer: int, qkv: mx.array, rotary: Rotary, heads: HeadWeights, scale: float
     ) -> mx.array:
         """`qkv` has the query, key and value heads side by side, not yet normed or rotated."""
+
+    def store(self, layer: int, qkv: mx.array, rotary: Rotary, heads: HeadWeights) -> mx.array:
+        """Writes the KV as `fused` does, and doesn't attend. The result is only to be evaluated."""
 
 
 class AttentionBackend(Protocol):

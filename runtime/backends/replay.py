@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
-from stepfuse.runtime.sampling.arrays import NextTokens
+from stepfuse.runtime.sampling.arrays import NextTokens, Verification
 
 # Up to each size, padded sizes are multiples of its step. Each is captured once.
 _STEPS = ((8, 1), (64, 8), (128, 16), (512, 32), (2**31, 128))
@@ -49,6 +49,17 @@ class DeviceArray:
         return len(self) * self.row_bytes
 
 
+class Choices(NamedTuple):
+    """Integers of a call that the device sets, once it knows how many proposals were accepted."""
+
+    follows: Verification
+    places: np.ndarray
+    rows: np.ndarray
+    """The row of `follows` that decides each."""
+    values: np.ndarray
+    """`[places, shifts]`."""
+
+
 class Call(NamedTuple):
     key: Hashable
     """Calls with equal keys launch the same kernels, and share a graph."""
@@ -58,10 +69,11 @@ class Call(NamedTuple):
     """It gets them joined."""
     rows: int
     """How much of each output isn't padding."""
+    choices: Choices | None = None
 
 
 class Graphs(Protocol):
-    """One model's graphs."""
+    """The graphs of one model and its drafter. They run in the order that they are started."""
 
     captures: int
     most_ints: int
@@ -79,10 +91,13 @@ class Graphs(Protocol):
         """Returns the integers for `tokens_of`, with the tokens padded to `size`."""
 
     def tokens_of(self, codes: mx.array) -> mx.array:
-        """This and the next two are for use in a captured function."""
+        """This and the next three are for use in a captured function."""
 
     def rows_at(self, addresses: mx.array, width: int, dtype: mx.Dtype) -> mx.array:
         """`addresses` has the two halves of each."""
+
+    def write_rows(self, addresses: mx.array, rows: mx.array) -> None:
+        """It skips those whose address is 0."""
 
     def look_up(self, table: mx.array, ids: mx.array) -> mx.array: ...
 

@@ -2,6 +2,7 @@
 
 A prefix is one safetensors file. It has `tokens`, and as `GROUP.PART` the bytes of each array of
 its KV. The metadata's `stepfuse` entry is a `_Header` in JSON, and `crc32` covers that and them.
+A file whose last group holds a draft head's hidden states is of version 2, and any other of 1.
 """
 
 import math
@@ -38,14 +39,16 @@ _CLAIM_SECONDS = 1
 _FAULTS = (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError)
 
 
-class _Group(msgspec.Struct):
+class _Group(msgspec.Struct, omit_defaults=True):
     reach: int
     coded: bool
     types: list[str]
+    head: str = ""
+    first: int = 0
 
 
 class _Header(msgspec.Struct):
-    version: Literal[1]
+    version: Literal[1, 2]
     scope: str
     """It begins with the key of the model and its KV scheme."""
     floor: int
@@ -120,6 +123,7 @@ class DiskCache:
         if length < _SHORTEST:
             return
         copies = [cast(Copyable, saved).extract(length) for saved in prefix.saved]
+        copies = [copy for copy in copies if copy.tensors]  # it may have no hidden state
         size = sum(part.nbytes + 200 for each in copies for part in each.tensors) + 4 * length + 500
         if size > self._limit:
             return
@@ -128,9 +132,11 @@ class DiskCache:
             for at, part in enumerate(copy.tensors):
                 tensors[f"{group}.{at}"] = np.array(mx.contiguous(part).view(mx.uint8))
         groups = [
-            _Group(e.reach, e.coded, [_name(part.dtype) for part in e.tensors]) for e in copies
+            _Group(e.reach, e.coded, [_name(part.dtype) for part in e.tensors], e.head, e.first)
+            for e in copies
         ]
-        header = msgspec.json.encode(_Header(1, scope, prefix.floor, groups)).decode()
+        version: Literal[1, 2] = 2 if groups[-1].head else 1
+        header = msgspec.json.encode(_Header(version, scope, prefix.floor, groups)).decode()
         self._make_room(size)
         file = _File(self, self._folder / f"prefix-{secrets.token_hex(12)}.kv", prefix.floor, size)
         self._index.add(Prefix(scope, prefix.tokens, [file]))
@@ -281,5 +287,5 @@ def _on_device(header: _Header, tensors: dict[str, np.ndarray]) -> list[KVCopy]:
     for at, group in enumerate(header.groups):
         types = enumerate(group.types)
         parts = [mx.array(tensors.pop(f"{at}.{n}")).view(getattr(mx, name)) for n, name in types]
-        copies.append(KVCopy(parts, group.reach, group.coded))
+        copies.append(KVCopy(parts, group.reach, group.coded, group.head, group.first))
     return copies

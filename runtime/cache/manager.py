@@ -246,7 +246,7 @@ class KVCacheManager:
         self.release(sequence)
         if not (found := disk.get(sequence.scope, tokens)):
             return False
-        copies, length = found
+        copies, length = [*found[0], KVCopy([])], found[1]  # a file may have no hidden states
         if not (length := length - length % sequence.block_length):
             return False
 

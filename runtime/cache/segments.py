@@ -89,6 +89,11 @@ class SegmentedTensors(PoolTensors):
         mx.async_eval(parts := self.stacked(blocks, length))
         return [part[layer : layer + 1] for layer in range(len(self.arrays)) for part in parts]
 
+    def token_addresses(self, blocks: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """For a pool of hidden states."""
+        found: np.ndarray = self.addresses[blocks] + offsets.astype(np.uint64) * self._bytes_of(1)
+        return found
+
     @property
     def _block_bytes(self) -> int:
         return self._bytes_of(self._width)

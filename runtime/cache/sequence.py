@@ -51,9 +51,19 @@ class Sequence:
         return len(self.tokens) - self.length
 
     @property
+    def slot_order(self) -> tuple[int, int]:
+        """In this order, attention slices unpaged rows' slots rather than gathering them."""
+        table = self.block_tables[0]
+        return table.pool.width, table.blocks[0].index
+
+    @property
     def floor(self) -> int:
         """The shortest length that a prefix saved from it now could serve."""
         return self.length if self.exact else max(entry.floor for entry in self.entries)
+
+    def before_snapshot(self, count: int) -> int:
+        """Returns how many of its next `count` tokens come before its state is to be saved."""
+        return min([count, *(at - self.length for at in self.snapshot_lengths if at > self.length)])
 
     def save_state_at(self, length: int) -> bool:
         """Asks for a snapshot where another prompt branches off. Returns whether one will come."""

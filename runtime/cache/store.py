@@ -33,6 +33,10 @@ class KVCopy(NamedTuple):
     """If a window has wrapped around, its furthest write. The tensors are then the whole ring."""
     coded: bool = False
     """It is past `quantized_kv_start`."""
+    head: str = ""
+    """Set if it holds hidden states, to the fingerprint of the draft head that they are for."""
+    first: int = 0
+    """The position of the first of those."""
 
 
 class Saved(Protocol):

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.codecs import PLAIN
+from stepfuse.runtime.cache.hidden import HiddenStore
 from stepfuse.runtime.cache.pages import PageStore
 from stepfuse.runtime.cache.slabs import SlabStore
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.cache.staged import StagedStore
 from stepfuse.runtime.cache.states import Recurrence, StateStore
-from stepfuse.runtime.cache.store import PooledStore, Store
+from stepfuse.runtime.cache.store import PooledStore
 from stepfuse.runtime.cache.tensors import PoolTensors, storage_spec
 
 # Attention kernels read this many keys at a time, so a ring's length is a multiple of it.
@@ -23,6 +24,7 @@ class StoreOptions(NamedTuple):
 
     kv_tensors: type[PoolTensors]
     state_tensors: type[PoolTensors]
+    hidden_tensors: type[PoolTensors]
     recurrence: Recurrence
     short: int
     """Unpaged rows of up to this many tokens share a slab."""
@@ -32,7 +34,7 @@ class StoreOptions(NamedTuple):
 
 def stores_for(
     layers: list[PooledSpec], composition: Composition, options: StoreOptions, budget: Budget
-) -> list[Store]:
+) -> list[PooledStore]:
     """Returns a store for each distinct spec, in the order of their first layers."""
     paging, border = composition.paged_kv, composition.kv.quantized_kv_start
 
@@ -48,7 +50,7 @@ def stores_for(
         storage = storage_spec(spec, count, False, tensors)
         return SlabStore(storage, budget, options.short, window, beyond)
 
-    def store(spec: PooledSpec, count: int) -> Store:
+    def store(spec: PooledSpec, count: int) -> PooledStore:
         if not isinstance(spec, AttentionSpec):
             tensors = options.state_tensors
             storage = storage_spec(spec, count, False, tensors)
@@ -59,3 +61,10 @@ def stores_for(
         return kv_store(spec, count)
 
     return [store(spec, count) for spec, count in Counter(layers).items()]
+
+
+def hidden_store(
+    spec: AttentionSpec, head: str, composition: Composition, options: StoreOptions, budget: Budget
+) -> HiddenStore:
+    options = options._replace(kv_tensors=options.hidden_tensors)
+    return HiddenStore(stores_for([spec], composition, options, budget)[0], head)

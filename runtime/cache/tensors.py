@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from stepfuse.runtime.cache.block_pool import Block, StorageSpec
 from stepfuse.runtime.cache.codecs import Parts
@@ -82,6 +83,18 @@ class PoolTensors:
         for array in self.arrays:
             array[mx.array(list(indices))] = 0
         mx.async_eval(self.arrays)
+
+    def read_tokens(self, blocks: np.ndarray, offsets: np.ndarray) -> mx.array:
+        """This and the next are for a pool of hidden states. Returns `[tokens, dim]`."""
+        # It must have ended before the next write is begun, or that would copy the pool.
+        mx.eval(found := self.arrays[0][mx.array(blocks), 0, mx.array(offsets)])
+        mx.synchronize()
+        return found
+
+    def write_tokens(self, blocks: np.ndarray, offsets: np.ndarray, states: mx.array) -> Parts:
+        """Returns what must be evaluated for them to be written."""
+        self.arrays[0][mx.array(blocks), 0, mx.array(offsets)] = states
+        return self.arrays
 
     def encoded(self, copy: Parts) -> Parts:
         spec = self.spec

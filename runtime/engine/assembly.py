@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.log import log
-from stepfuse.config.presets import Composition, denoising, resolve, unpacked
+from stepfuse.config.presets import Composition, denoising, resolve, unpacked, with_drafter
 from stepfuse.config.settings import (
     DenoisingSettings,
     Settings,
@@ -26,9 +26,9 @@ from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.engine import identity, placement, replaying
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.costs import ChunkSizer, CostModel
+from stepfuse.runtime.engine.drafter_assembly import DraftChoice, drafter_for
 from stepfuse.runtime.engine.encoder_assembly import assemble_encoder
-from stepfuse.runtime.engine.messages import EngineInfo
-from stepfuse.runtime.engine.placement import WINDOW_CHUNK
+from stepfuse.runtime.engine.messages import EngineInfo, NoRoomForModel
 from stepfuse.runtime.engine.resources import SharedResources
 from stepfuse.runtime.engine.scheduler import Scheduler
 from stepfuse.runtime.engine.warmup import warm_up, warm_up_pooler
@@ -37,6 +37,7 @@ from stepfuse.runtime.models import reading
 from stepfuse.runtime.models.configs import context_length
 from stepfuse.runtime.models.footprint import Footprint, footprint, require_room
 from stepfuse.runtime.models.fused import can_fuse
+from stepfuse.runtime.models.heads.methods import NAMES
 from stepfuse.runtime.models.loading import Model
 from stepfuse.runtime.models.pooler import Pooler
 from stepfuse.runtime.models.pooling_spec import PoolingSpec
@@ -97,15 +98,19 @@ def _assemble(
     )
     sources = [target()]
     rounds = rounds_activations(chosen, sources[0], backend)
-    sources += [stored(draft_folder)] if draft_folder else []
+    draft = DraftChoice(sources[0], draft_folder, settings.composition, stored)
+    sources += filter(None, [vars(draft).pop("model")])
     no_images = why_no_images(folder) or _why_no_place_for_images(sources[0])
     # No model's weights are read unless all will fit.
     footprints = _footprints(sources, not no_images, backend)
-    weights = stack.enter_context(resources.holding(footprints, sources[0].dtype))
+    weights = _hold(footprints, draft, sources[0].dtype, resources, stack)
     models = [Model(source) for source in sources]
     del sources
     model, vocabulary, encoder = models[0], models[0].vocabulary, None
-    composition, layers = _composition(models, settings, backend)
+    if draft.head and not model.survey:
+        draft.refuse_head(f"it needs packed forwards, and {model.obstacle}: use a draft model")
+    head_layers = draft.head.attention(model.survey.layers) if draft.head and model.survey else []
+    composition, layers = _composition(models, head_layers, settings, backend)
     if not no_images:
         try:
             with reading.watching_files(reading.read_encoder):
@@ -115,13 +120,16 @@ def _assemble(
     loaded: list[placement.Loaded] = []
     for each, own in zip(models, layers, strict=True):
         if own:
-            packing = backend.direct() if _is_direct(composition, own, backend) else backend
+            is_direct = _is_direct(composition, [*own, *head_layers], backend)
+            packing = backend.direct() if is_direct else backend
             try:
-                own_encoder = None if loaded else encoder
-                loaded.append(placement.packed(each, own, composition, packing, own_encoder))
+                more = (None, None) if loaded else (encoder, draft.head)
+                loaded.append(placement.packed(each, own, composition, packing, *more))
                 continue
             except placement.Unpackable as reason:
                 obstacle = str(reason)
+            if draft.head:
+                draft.refuse_head(f"it needs packed forwards, and {obstacle}: use a draft model")
             source = stored(each.folder) if loaded else target()
             each = _read_again(source, _ROLES[len(loaded)], backend)
             each.obstacle = obstacle
@@ -131,6 +139,11 @@ def _assemble(
             composition = _without_pools(settings, composition, why)
             no_images, encoder = no_images or why, None
         loaded.append(placement.unpacked(each, backend))
+    loaded += filter(None, [loaded[0].head])
+    if loaded[1:]:
+        block = (spec := loaded[1].spec) and spec.block and spec.block.size - 1
+        composition = with_drafter(settings.composition, composition, draft.method, block)
+        log.info(f"drafting with {NAMES[draft.method]}")
     mx.clear_cache()
     backend.give_back_memory()
     if rounds:  # only now, since the probes compare with float products
@@ -159,20 +172,17 @@ def _assemble(
         limit = "kv_budget is" if settings.memory.budget is None else "budget leaves KV"
         raise ConfigError(f"memory.{limit} {budget.limit} bytes, and one row needs {least}")
     sampler = backend.sampler(composition.vector_greedy_sampling)
-    workers: list[ModelWorker] = []
+    samplers = [replay.sampler if replay else sampler for replay in replays]
     for runner, replay in zip(runners, replays, strict=True):
-        row_chunk = (
-            WINDOW_CHUNK if runner.rings or (runner.exact and not runner.packed) else context
-        )
-        border = 0 if workers else composition.kv.quantized_kv_start
-        costs = CostModel(device.token_cost)
-        chunks = ChunkSizer(device.chunk, costs)
-        scheduler = Scheduler(composition, memory, chunks, row_chunk, border)
-        if workers:
-            workers[0].scheduler.rivals = scheduler
-        runner.replayed, own_sampler = replay or (None, sampler)
-        workers.append(ModelWorker(runner, scheduler, costs, memory, own_sampler))
-    engine = Engine(workers, composition, memory, backend, encoder, settings.memory.wait_seconds)
+        runner.replayed = replay and replay.forward
+    drafter = None
+    if loaded[1:]:
+        drafter = drafter_for(loaded[1].spec, runners, samplers[1], memory, composition, device)
+    costs, border = CostModel(device.token_cost), composition.kv.quantized_kv_start
+    chunks = ChunkSizer(device.chunk, costs)
+    scheduler = Scheduler(composition, memory, chunks, runners[0].row_chunk or context, border)
+    worker = ModelWorker(runners[0], scheduler, costs, memory, samplers[0], drafter)
+    engine = Engine(worker, composition, memory, backend, encoder, settings.memory.wait_seconds)
     info = EngineInfo(
         fingerprint=identity.answers_key(folder, chosen.rope_scaling, changes),
         kv_scheme=identity.scheme_name(composition.kv, layers[0]),
@@ -204,22 +214,52 @@ def _replays(
     stack: ExitStack,
 ) -> tuple[list[replaying.Replay | None], str | None]:
     """Also returns why the target's steps aren't replayed, if they aren't."""
-    replays: list[replaying.Replay | None] = [None] * len(models)
+    replays: list[replaying.Replay | None] = [None] * len(loaded)
     if not loaded[0].backend.replays:
         return replays, "that needs an NVIDIA GPU"
     if has_pooler:
         return replays, "its requests have no decode steps"
     if not (composition.paged_kv and composition.paged_kv.direct and composition.compiled_decode):
         return replays, "that needs composition.paged_kv.direct and composition.compiled_decode"
-    reasons: list[str | None] = [None] * len(models)
-    for at, (model, own) in enumerate(zip(models, loaded, strict=True)):
+    reasons: list[str | None] = [None] * len(loaded)
+    for at, own in enumerate(loaded):
+        name = "the draft head" if own.spec else f"this {models[at].kind} model"
         try:
-            sizes = models[0].vocabulary, context
-            replays[at] = replaying.replay(model, own, composition, sizes, stack)
+            if own.spec:
+                replays[at] = replaying.replay_head(own, composition, context, replays[0])
+            else:
+                sizes = models[0].vocabulary, context
+                replays[at] = replaying.replay(
+                    models[at], own, composition, sizes, stack, replays[0]
+                )
         except replaying.Unreplayable as reason:
             reasons[at] = str(reason)
-            log.warning(f"this {model.kind} model's steps aren't replayed as graphs: {reason}")
+            log.warning(f"{name}'s steps aren't replayed as graphs: {reason}")
     return replays, reasons[0]
+
+
+def _hold(
+    footprints: list[Footprint],
+    draft: DraftChoice,
+    dtype: mx.Dtype,
+    resources: SharedResources,
+    stack: ExitStack,
+) -> int:
+    """Counts the weights against the memory, and reads those of any head. Returns their size."""
+    if head := draft.head:
+        with ExitStack() as own:
+            try:
+                parts = [*footprints, footprint("the draft head", head, current_backend())]
+                weights = own.enter_context(resources.holding(parts, dtype))
+                head.read()
+            except NoRoomForModel:
+                raise
+            except ModelError as error:
+                draft.refuse_head(error)
+            else:
+                stack.push(own.pop_all())
+                return weights
+    return stack.enter_context(resources.holding(footprints, dtype))
 
 
 def _logits_of(head: Callable[[mx.array], mx.array], dtype: mx.Dtype, states: mx.array) -> mx.array:
@@ -274,7 +314,7 @@ def _context(model: Model, chosen: int | None) -> int:
 
 
 def _composition(
-    models: list[Model], settings: Settings, backend: Backend
+    models: list[Model], head_layers: list[PooledSpec], settings: Settings, backend: Backend
 ) -> tuple[Composition, list[list[PooledSpec]]]:
     """With each model's layers, which are none if it can't be packed."""
     (target, *drafters), chosen, device = models, settings.composition, backend.device
@@ -295,7 +335,7 @@ def _composition(
         coded = with_codecs(found.attention, found.caches, composition.kv, target.folder)
         layers[0] = [*coded, *found.mixers]
     if not denoises:
-        obstacle = backend.direct_obstacle(list(chain(*layers)))
+        obstacle = backend.direct_obstacle(list(chain(*layers, head_layers)))
         composition = resolve(chosen, device.kind, obstacle)
     return composition, layers
 

@@ -15,13 +15,9 @@ class Contention:
     it steps aside, and waits up to `patience` seconds for a model to be unloaded.
     """
 
-    def __init__(
-        self, schedulers: list[Scheduler], memory: KVCacheManager, patience: float
-    ) -> None:
-        """`schedulers` are the target model's, and then any draft model's."""
+    def __init__(self, scheduler: Scheduler, memory: KVCacheManager, patience: float) -> None:
         self.neighbours: list[Contention] = []
-        self._schedulers, self._target = schedulers, schedulers[0]
-        self._memory, self._patience = memory, patience
+        self._target, self._memory, self._patience = scheduler, memory, patience
 
     def review(self) -> list[Row]:
         """Lets starved rows back in if there is room now. Returns those that must give up.
@@ -51,26 +47,33 @@ class Contention:
     def make_way(self) -> bool:
         """Call it when no row can run. Returns whether to try again at once.
 
-        It preempts a row that is paused, or whose model's first row came later than ours. Models
+        It preempts a drafter, a paused row, or one whose model's first row came later. Models
         are ranked, and not rows, since an urgent later row can hold up its model's earlier one.
         """
         if self.set_aside_starved():
             return True
         rank = self._rank()
         held = [
-            (not row.step or row in scheduler.starved, each._rank(), scheduler, row)
+            (
+                holder is not own or not row.step or row in own.starved,
+                each._rank(),
+                own,
+                holder,
+                row,
+            )
             for each in self.neighbours
-            for scheduler in each._schedulers
-            for row in reversed(scheduler.started)
+            for own in [each._target]
+            for holder in filter(None, (own.drafter, own))
+            for row in reversed(holder.started)
         ]
         if not held:  # the sizes of its blocks leave it just short
             self._target.set_aside(
                 self._target.placed()[0], Starved(time.monotonic(), self._room())
             )
             return True
-        paused, its_rank, scheduler, victim = max(held, key=lambda entry: entry[:2])
+        paused, its_rank, scheduler, holder, victim = max(held, key=lambda entry: entry[:2])
         if displaces := paused or its_rank > rank:
-            scheduler.preempt(victim)
+            holder.preempt(victim)
             scheduler.preemptions += 1
         return displaces
 
@@ -87,8 +90,7 @@ class Contention:
         return used + self._memory.budget.free
 
     def _rank(self) -> float:
-        firsts = (row.open.request for each in self._schedulers for row in each.placed()[:1])
-        return min(firsts, default=math.inf)
+        return min((row.open.request for row in self._target.placed()[:1]), default=math.inf)
 
     def _starved_since(self) -> float:
         return min((each.since for each in self._target.starved.values()), default=math.inf)

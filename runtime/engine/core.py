@@ -1,4 +1,4 @@
-"""The engine: takes rows' messages, gives each model its turn, and reports the answers.
+"""The engine: takes rows' messages, runs the model or its drafter, and reports the answers.
 
 Only the device thread calls it.
 """
@@ -6,15 +6,14 @@ Only the device thread calls it.
 from collections import Counter
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.cache.staged import StagedStore
 from stepfuse.runtime.engine.contention import Contention
-from stepfuse.runtime.engine.drafting import SCOPE, DraftState
+from stepfuse.runtime.engine.drafting.drafter import Drafter
+from stepfuse.runtime.engine.drafting.jobs import DraftRequest
 from stepfuse.runtime.engine.encoding import ImageQueue
 from stepfuse.runtime.engine.messages import (
     Answer,
@@ -47,25 +46,24 @@ _STARVED = Failure(
 class Engine:
     def __init__(
         self,
-        workers: list[ModelWorker],
+        target: ModelWorker,
         composition: Composition,
         memory: KVCacheManager,
         backend: Backend,
         encoder: VisionEncoder | None,
         patience: float,
     ) -> None:
-        """`workers` are the target model's, and then any draft model's. A row waits `patience`
-        seconds for memory that only another model's unloading could free."""
+        """A row waits `patience` seconds for memory that only another model's unloading frees."""
         self.name = ""
-        self.contention = Contention([each.scheduler for each in workers], memory, patience)
-        self.target, self.memory = workers[0], memory
-        self._workers, self._drafter = workers, workers[1] if workers[1:] else None
+        self.contention = Contention(target.scheduler, memory, patience)
+        self.target, self.drafter, self.memory = target, target.drafter, memory
+        self._workers: list[ModelWorker | Drafter] = [target, *filter(None, [target.drafter])]
         self._composition, self._backend, self._encoder = composition, backend, encoder
         self._images = encoder and ImageQueue(encoder, self.target.scheduler)
-        self.most_proposed = min(worker.runner.most_proposed for worker in workers)
-        self._drafts: dict[int, DraftState] = {}
+        self.most_proposed = min(worker.runner.most_proposed for worker in self._workers)
+        self._asked: dict[Row, DraftRequest] = {}
+        """The rows whose actors wait for drafts."""
         self._drafts_in_turn, self._last_rows = 0, 1
-        self._last = self.target
         self._answers: dict[int, Answer] = {}
         self._awaited: list[int] = []
         self._copied: Counter[int] = Counter()
@@ -73,7 +71,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._answers) or any(worker.scheduler.runnable for worker in self._workers)
+        return bool(self._answers or self._asked or self.target.scheduler.runnable)
 
     @property
     def capturing(self) -> bool:
@@ -90,16 +88,17 @@ class Engine:
             self._fail(row, Failure(f"an image couldn't be encoded: {reason}"))
         for row in self.contention.review():
             self._fail(row, _STARVED)
-        self._last = worker = self._next_worker()
         stalled = self.memory.crowded_out = False
         try:
-            stalled = self._run(worker)
+            if self._is_drafters_turn():
+                self._answer_drafts()
+            else:
+                stalled = self._run()
         except Exception as error:
-            self._recover(error, worker)
+            self._recover(error)
         forwards, prefills = self.target.forwards, self.target.prefills
         self._last_rows = len(forwards[-1]) if forwards else self._last_rows
-        for each in self._workers:
-            each.forwards, each.prefills = [], {}
+        self.target.forwards, self.target.prefills = [], {}
         answers, awaited, self._answers, self._awaited = self._answers, self._awaited, {}, []
         return Report(
             model=self.name,
@@ -117,12 +116,12 @@ class Engine:
     def launch(self) -> None:
         """Finishes starting the next forward. Called while the last report is on its way."""
         try:
-            self._last.launch()
+            self.target.launch()
             self.memory.relax()
             if replayed := self.target.runner.replayed:
                 replayed.capture_next()
         except Exception as error:
-            self._recover(error, self._last)
+            self._recover(error)
 
     def stats(self) -> EngineStats:
         scheduler = self.target.scheduler
@@ -133,7 +132,7 @@ class Engine:
             cached_prefixes=len(self.memory.prefixes),
             preemptions=scheduler.preemptions,
             encoded_pictures=self._encoder.encoded if self._encoder else 0,
-            draft_forwards=self._drafter.totals["forwards"] if self._drafter else 0,
+            draft_forwards=self.drafter.totals["forwards"] if self.drafter else 0,
             **self.target.totals,
         )
 
@@ -144,13 +143,12 @@ class Engine:
         self.target.scheduler.preemptions += earlier.preemptions
         if self._encoder:
             self._encoder.encoded += earlier.encoded_pictures
-        if self._drafter:
-            self._drafter.totals.update(forwards=earlier.draft_forwards)
+        if self.drafter:
+            self.drafter.totals.update(forwards=earlier.draft_forwards)
 
     def share_device(self, shared: bool) -> None:
         """Says whether other models are taking turns with this one."""
-        for worker in self._workers:
-            worker.scheduler.chunks.beside_models = shared
+        self.target.scheduler.chunks.beside_models = shared
 
     def rest(self) -> None:
         """Gives spare memory back to the system, for when no request has come for a while."""
@@ -161,11 +159,11 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets all KV, totals and timings."""
-        self._forget(self._workers)
+        self._forget()
+        self.target.scheduler.chunks.clear()
         for worker in self._workers:
             worker.totals.clear()
             worker.costs.clear()
-            worker.scheduler.chunks.clear()
 
     def keep_adapters(self, adapters: list[Lora]) -> None:
         if loras := self.target.runner.loras:
@@ -195,17 +193,17 @@ class Engine:
             self._close(row_id)
         self.memory.close()
 
-    def _run(self, worker: ModelWorker) -> bool:
-        """Runs a round of it. Returns whether its rows wait for the disk or for another model."""
-        is_target = worker is self.target
-        while not worker.run_round(self._answer if is_target else self._answer_draft):
+    def _run(self) -> bool:
+        """Runs a round of the model. Returns whether its rows wait for the disk or another one."""
+        worker = self.target
+        while not worker.run_round(self._answer):
             worker.set_aside_paused()
             if worker.scheduler.loading or worker.scheduler.encoding:
                 return worker.scheduler.loading
             if not worker.involved:
                 return bool(worker.scheduler.starved)
-            if not (is_target and self.memory.crowded_out):
-                self._give_up(worker, worker.involved[:1], "it doesn't fit in memory.kv_budget")
+            if not self.memory.crowded_out:
+                self._give_up(worker.involved[:1], "it doesn't fit in memory.kv_budget")
                 break
             if not self.contention.make_way():
                 return True
@@ -218,92 +216,76 @@ class Engine:
         if isinstance(message, Open):
             target.add(Row(row_id, message, target.runner.sequence(message, self.memory.caching)))
             return None
-        row, draft = target.rows[row_id], self._drafts.get(row_id)
+        row = target.rows[row_id]
         if isinstance(message, Close):
             self._close(row_id)
         elif isinstance(message, Grant):
-            row.granted = message.steps
-        elif row.step or (draft and draft.row.step):
+            row.granted, row.draft = message.steps, min(message.draft, self.most_proposed)
+        elif row.step or row in self._asked:
             return Failure("a step came before the last one was answered")
         elif not (message.known or getattr(message, "masked_span", None)):
             return Failure("a step needs a known token")
         elif (token := unknown_token(message, target.runner.vocabulary)) is not None:
             return Failure(f"a step has the token {token}, which the model lacks")
+        elif not self.drafter and (isinstance(message, Draft) or message.draft):
+            return Failure("a draft needs composition.draft")
         elif isinstance(message, Draft):
-            return self._begin_draft(row, message)
+            self._asked[row] = DraftRequest(row, message.count, message.known, (message.mask, None))
         elif fault := step_fault(row, message, target.scheduler.border, self.most_proposed):
             return Failure(f"a step {fault}")
         else:
             target.accept(row, message)
         return None
 
-    def _begin_draft(self, row: Row, message: Draft) -> Answer | None:
-        if not self._drafter:
-            return Failure("a draft needs composition.draft.model")
-        if not (draft := self._drafts.get(row.id)):
-            greedy = self._composition.greedy_draft
-            draft = DraftState(row, self._drafter.runner, greedy, self.memory.caching)
-            self._drafts[row.id] = draft
-            self._drafter.add(draft.row)
-        if draft.failed:
-            return Drafted(())
-        self._drafter.accept(draft.row, draft.begin(message))
-        return None
-
     def _close(self, row_id: int) -> None:
-        self._drafts.pop(row_id, None)
-        rows = [row for worker in self._workers if (row := worker.remove(row_id))]
+        row = self.target.remove(row_id)
+        assert row
+        self._asked.pop(row, None)
         # When many of a request's long rows end at once, only the first few are cached.
-        budget, request = self.memory.budget, rows[0].open.request
+        budget, request = self.memory.budget, row.open.request
         before, may_publish = budget.copied, self._copied[request] < budget.most_copied
         try:
-            for row in reversed(rows):  # the target's prefix is the last to be evicted
-                if may_publish:
-                    self.memory.publish(row.sequence)
-                self.memory.release(row.sequence)
+            if self.drafter:  # first, so that the model's own prefix is the last to be evicted
+                self.drafter.remove(row, may_publish)
+            if may_publish:
+                self.memory.publish(row.sequence)
+            self.memory.release(row.sequence)
             self._copied[request] += budget.copied - before
             self.memory.relax()
         except Exception as error:
             log.error("a row's KV couldn't be cached", exc_info=error)
-            self._forget(self._workers)
+            self._forget()
 
-    def _next_worker(self) -> ModelWorker:
-        """Picks the drafter until it has drafted for all rows, so they share a target forward."""
-        draft, drafter = self._composition.draft, self._drafter
-        if draft and drafter and drafter.scheduler.runnable:
+    def _is_drafters_turn(self) -> bool:
+        """It goes on until it has drafted for all rows, so that they share the next forward."""
+        if (draft := self._composition.draft) and self._asked:
             self._drafts_in_turn += 1
             in_turn = self._drafts_in_turn <= draft.num_draft_tokens + 1
             if in_turn or not self.target.scheduler.runnable:
-                return drafter
+                return True
         self._drafts_in_turn = 0
-        return self.target
+        return False
+
+    def _answer_drafts(self) -> None:
+        assert self.drafter
+        requests, self.target.involved = list(self._asked.values()), []
+        drafts = self.drafter.start(requests)
+        self._asked = {row: self._asked[row] for row in self._asked if row in drafts.waiting}
+        answered = [request.row for request in requests if request.row not in self._asked]
+        self._answers |= dict.fromkeys((row.id for row in answered), Drafted(()))
+        self._awaited += (row.id for row in answered)
+        self._answers |= {row.id: Drafted(own) for row, own in self.drafter.read(drafts).items()}
 
     def _answer(self, row: Row, answer: Outcome | Pooled | Failure) -> None:
         self._answers[row.id] = answer
         if row.given == 1 and not (row.step or row.ends_with_sample):
             self._awaited.append(row.id)
-        if (draft := self._drafts.get(row.id)) and isinstance(answer, Outcome):
-            self._answers[row.id] = replace(answer, draft_length=draft.roll_back())
 
-    def _answer_draft(self, row: Row, answer: Outcome | Pooled | Failure) -> None:
-        assert self._drafter
-        draft = self._drafts[row.id]
-        if not isinstance(answer, Outcome):
-            draft.failed = True
-        elif step := draft.after(answer.tokens[0]):
-            self._drafter.accept(row, step)
-            return
-        self._answers[row.id] = draft.drafted
-        self._awaited.append(row.id)
-
-    def _give_up(self, worker: ModelWorker, rows: list[Row], reason: str) -> None:
-        """Rows that failed together run again one by one. A row can do without its drafts."""
+    def _give_up(self, rows: list[Row], reason: str) -> None:
+        """Rows that failed together run again one by one, and without drafts."""
         for row in filter(lambda row: row.step, rows):
-            if worker is not self.target:
-                worker.scheduler.set_step(row, None)
-                self._answers[row.id] = self._drafts[row.id].drafted
-            elif len(rows) > 1:
-                row.retry_alone = True
+            if len(rows) > 1 or row.drafted:
+                row.retry_alone, row.drafted = True, ()
             else:
                 self._fail(row, Failure(f"the forward failed: {reason}"))
 
@@ -311,25 +293,23 @@ class Engine:
         self.target.scheduler.set_step(row, None)
         self._answers[row.id] = failure
 
-    def _recover(self, error: Exception, worker: ModelWorker) -> None:
+    def _recover(self, error: Exception) -> None:
         """A forward that raised may have left anything in the KV, which is only a cache."""
         log.error("a forward failed", exc_info=error)
-        self._forget(self._workers if worker is self.target else [worker])
-        for row in worker.involved if worker is not self.target else ():
-            self._drafts[row.id].failed = True
-        self._give_up(worker, worker.involved, str(error))
+        self._forget()
+        self._give_up(self.target.involved, str(error))
 
-    def _forget(self, workers: list[ModelWorker]) -> None:
-        for worker in workers:
-            worker.forget()
-        self.memory.clear("" if self.target in workers else SCOPE)
+    def _forget(self) -> None:
+        self.target.forget()
+        self.memory.clear()
 
     def _costs(self) -> Costs:
         if not (target := self.target.costs.line()):
             return Costs()
-        drafter = self._drafter and self._drafter.costs.line()
+        drafter = self.drafter and self.drafter.costs.line()
         (fixed, each), rows = self._backend.device.stall, self._last_rows
         if fixed and not self.target.runner.replayed:
             fixed += target[0]  # building a forward takes MLX about as long as running it
         draft = drafter or (target[0] / 10, target[1] / 10)
-        return Costs(rows, *target, *draft, fixed + each * rows)
+        at_once = bool(self.drafter and self.drafter.in_one_forward)
+        return Costs(rows, *target, *draft, fixed + each * rows, at_once)

@@ -76,4 +76,4 @@ def assemble_encoder(
         weight_bytes=weights,
         generates=False,
     )
-    return Engine([worker], composition, memory, backend, None, patience=0), info
+    return Engine(worker, composition, memory, backend, None, patience=0), info

@@ -15,6 +15,7 @@ from stepfuse.runtime.cache.tensors import PoolTensors
 from stepfuse.runtime.engine.messages import MaskedSpan, Open, Pooling
 from stepfuse.runtime.models.forward import ForwardBatch, ImageTokens
 from stepfuse.runtime.models.images import overlaps, rope_positions
+from stepfuse.runtime.sampling.arrays import Verification
 from stepfuse.runtime.sampling.penalties import Adjustments, Penalties, has_penalties
 from stepfuse.runtime.sampling.sampler import SamplingBatch, dials_of, noise_keys, noise_name
 from stepfuse.runtime.sampling.types import Sampling
@@ -39,6 +40,8 @@ class Draw(Struct, frozen=True, gc=False):
     sequence: Sequence
     uncommitted: tuple[int, ...]
     mask: bytes | None
+    unread: int = 0
+    """This many more tokens come between, which the host doesn't know. No penalty counts them."""
 
 
 @dataclass(slots=True)
@@ -113,7 +116,7 @@ class InputBatch:
             sizes=sizes,
             positions=positions,
             wanted=wanted,
-            groups=self._groups(sequences, slots, ends - sizes, starts, sizes),
+            groups=self._groups(sequences, ends - sizes, starts, sizes),
             progress={group: _progress(spans, group) for group in self._recurrent},
             reach=reach,
             adapters=adapters if any(adapters) else None,
@@ -122,45 +125,61 @@ class InputBatch:
             token_types=np.zeros(0, int) if seconds is None else positions >= seconds[rows],
         )
 
-    def sampling_batch(self, draws: list[Draw]) -> SamplingBatch:
+    def hidden_rows(
+        self, sequences: list[Sequence], firsts: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+    ) -> list[PoolRows]:
+        """Says where some of the rows' hidden states lie. Those are their last group."""
+        return self._pool_rows(self._indices(sequences), -1, firsts, starts, sizes)
+
+    def sampling_batch(
+        self, draws: list[Draw], follows: Verification | None = None
+    ) -> SamplingBatch:
         slots = [self._slots[draw.sequence] for draw in draws]
         dials = self._dials[[slot.index for slot in slots]]
         keys = np.zeros((len(draws), 2), np.uint32)
         if dials[:, 0].any():
-            positions = [len(draw.sequence.tokens) + len(draw.uncommitted) for draw in draws]
-            keys = noise_keys([slot.noise_name for slot in slots], positions)
-        return SamplingBatch(dials, keys, [draw.mask for draw in draws], _adjustments(draws, slots))
+            names = [slot.noise_name for slot in slots]
+            positions = [len(d.sequence.tokens) + len(d.uncommitted) + d.unread for d in draws]
+            shifts = len(follows.shifts) if follows else 0
+            keys = _later_keys(names, positions, shifts) if shifts else noise_keys(names, positions)
+        masks = [draw.mask for draw in draws]
+        return SamplingBatch(dials, keys, masks, _adjustments(draws, slots), follows)
 
     def _groups(
-        self,
-        sequences: list[Sequence],
-        slots: list[_Slot],
-        firsts: np.ndarray,
-        starts: np.ndarray,
-        sizes: np.ndarray,
+        self, sequences: list[Sequence], firsts: np.ndarray, starts: np.ndarray, sizes: np.ndarray
     ) -> list[list[PoolRows]]:
-        if not self._pool_ids.shape[1]:
+        if not (count := self._pool_ids.shape[1]):
             return []
-        resizes = self._budget.resizes
+        indices = self._indices(sequences)
+        return [self._pool_rows(indices, group, firsts, starts, sizes) for group in range(count)]
+
+    def _indices(self, sequences: list[Sequence]) -> np.ndarray:
+        """Returns their slots, with the block tables there brought up to date."""
+        slots, resizes = [self._slots[sequence] for sequence in sequences], self._budget.resizes
         for sequence, slot in zip(sequences, slots, strict=True):
             if slot.version != (sequence.version, resizes):
                 self._copy_tables(sequence, slot.index)
                 slot.version = (sequence.version, resizes)
-        indices, groups = np.array([slot.index for slot in slots]), []
-        for group, pool_ids in enumerate(self._pool_ids[indices].T):
-            pools = []
-            for pool_id in dict.fromkeys(pool_ids.tolist()):
-                pool, own = self._pools[pool_id], np.flatnonzero(pool_ids == pool_id)
-                counts = self._block_counts[indices[own], group]
-                tables = self._block_tables[indices[own], group, : counts.max()]
-                tensors = cast(PoolTensors, pool.storage)
-                pools.append(
-                    PoolRows(
-                        tensors, pool.width, firsts[own], starts[own], sizes[own], tables, counts
-                    )
-                )
-            groups.append(pools)
-        return groups
+        return np.array([slot.index for slot in slots])
+
+    def _pool_rows(
+        self,
+        indices: np.ndarray,
+        group: int,
+        firsts: np.ndarray,
+        starts: np.ndarray,
+        sizes: np.ndarray,
+    ) -> list[PoolRows]:
+        pools, pool_ids = [], self._pool_ids[indices, group]
+        for pool_id in dict.fromkeys(pool_ids.tolist()):
+            pool, own = self._pools[pool_id], np.flatnonzero(pool_ids == pool_id)
+            counts = self._block_counts[indices[own], group]
+            tables = self._block_tables[indices[own], group, : counts.max()]
+            tensors = cast(PoolTensors, pool.storage)
+            pools.append(
+                PoolRows(tensors, pool.width, firsts[own], starts[own], sizes[own], tables, counts)
+            )
+        return pools
 
     def _copy_tables(self, sequence: Sequence, index: int) -> None:
         for group, table in enumerate(sequence.block_tables):
@@ -182,6 +201,17 @@ class InputBatch:
             for array in (self._dials, self._pool_ids, self._block_counts, self._block_tables)
         )
         self._free += reversed(range(have, have + more))
+
+
+def _later_keys(names: list[bytes], positions: list[int], count: int) -> np.ndarray:
+    """Returns `[draws, count, 2]`, from each position on. A row's draws share most of them."""
+    places: dict[tuple[bytes, int], int] = {}
+    indices = [
+        [places.setdefault((name, at), len(places)) for at in range(first, first + count)]
+        for name, first in zip(names, positions, strict=True)
+    ]
+    keys: np.ndarray = noise_keys(*zip(*places, strict=True))[indices]
+    return keys
 
 
 def _progress(spans: list[Span], group: int) -> np.ndarray:

@@ -87,7 +87,11 @@ class Step(Message, frozen=True, kw_only=True):
     steps: int = 1
     """Above 1, a burst: the engine goes on from its own samples, with the same mask each time."""
     until: frozenset[int] = frozenset()
-    """A burst ends early with any of these tokens."""
+    """A burst ends early with any of these tokens. Drafts are cut before the first of them."""
+    draft: int = 0
+    """Each forward verifies up to this many drafts, which all have the step's one mask."""
+    limit: int = sys.maxsize
+    """The most tokens that its outcomes may give in all."""
 
 
 class Grant(Message, frozen=True):
@@ -97,10 +101,12 @@ class Grant(Message, frozen=True):
     """
 
     steps: int
+    draft: int = 0
+    """It replaces the step's."""
 
 
 class Draft(Message, frozen=True, kw_only=True):
-    """Asks the draft model to continue the row. It changes nothing in the row itself."""
+    """Asks the drafter to continue the row. It changes nothing in the row itself."""
 
     known: tuple[int, ...]
     """The tokens that follow those of the row's last Outcome's KV."""
@@ -126,6 +132,8 @@ class Outcome(Message, frozen=True, kw_only=True):
     rejected: bool
     rejected_at: int
     """The number of proposals that were accepted."""
+    drafted: int = 0
+    """The number that the engine made itself."""
     draft_catchup_token: int | None
     """After full acceptance, the last proposal: a drafter has not seen it yet."""
     target_length: int
@@ -165,6 +173,8 @@ class Costs(Struct, frozen=True):
     draft_per_token: float = 0.01
     stall: float = 0.0
     """How long the device idles before a forward that has to wait for a row's actor."""
+    drafts_at_once: bool = False
+    """The drafter takes one forward for all of a round's drafts, and not one for each."""
 
 
 class EngineStats(Struct, frozen=True, kw_only=True):

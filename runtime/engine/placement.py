@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -11,21 +11,23 @@ from stepfuse.config.presets import Composition
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.backends.portable.mixers import recurrence
 from stepfuse.runtime.cache.block_pool import Budget
+from stepfuse.runtime.cache.hidden import hidden_spec
 from stepfuse.runtime.cache.own import OwnCacheStore
 from stepfuse.runtime.cache.spec import OwnSpec, PooledSpec
 from stepfuse.runtime.cache.store import Store
-from stepfuse.runtime.cache.stores import StoreOptions, stores_for
+from stepfuse.runtime.cache.stores import StoreOptions, hidden_store, stores_for
 from stepfuse.runtime.engine import probe
 from stepfuse.runtime.engine.messages import MAX_PROPOSED
-from stepfuse.runtime.engine.runner import ModelRunner
+from stepfuse.runtime.engine.runner import WINDOW_CHUNK, ModelRunner
 from stepfuse.runtime.models.adapters import LoraWeights
+from stepfuse.runtime.models.forward import Recorder
+from stepfuse.runtime.models.heads.base import HeadSpec
+from stepfuse.runtime.models.heads.stored import StoredHead
 from stepfuse.runtime.models.loading import PROBE_TOKENS, Model
 from stepfuse.runtime.models.packed import PackedForward
 from stepfuse.runtime.models.seam import Network
+from stepfuse.runtime.models.stock import StockNetwork
 from stepfuse.runtime.models.vision import VisionEncoder, largest_uncut_image
-
-# A row with sliding windows brings at most this many known tokens to a forward.
-WINDOW_CHUNK = 256
 
 
 class Unpackable(Exception):
@@ -43,6 +45,10 @@ class Loaded(NamedTuple):
     backend: Backend
     plain: "Loaded | None" = None
     """The same packed network with plain KV, for probes."""
+    head: "Loaded | None" = None
+    """Its draft head."""
+    spec: HeadSpec | None = None
+    """Set if it is a draft head itself."""
 
     def runner(self, budget: Budget, vocabulary: int) -> ModelRunner:
         sizes, head = (self.vocabulary, vocabulary), self.network.head
@@ -60,24 +66,46 @@ def packed(
     composition: Composition,
     backend: Backend,
     encoder: VisionEncoder | None,
+    head: StoredHead | None = None,
 ) -> Loaded:
     """`layers` have their codecs. Raises Unpackable, and the model is then used up."""
     assert model.survey
     network, loras = model.network(backend)
     backends = attention, mixers = backend.attention(), backend.mixers(model.dtype)
     short, slack = backend.device.short, window_slack(model)
-    options = StoreOptions(attention.tensors, mixers.tensors, recurrence, short, slack)
+    tensors = attention.tensors, mixers.tensors, backend.hidden_tensors()
+    options = StoreOptions(*tensors, recurrence, short, slack)
 
-    def loaded(specs: list[PooledSpec], compile: bool, plain: Loaded | None = None) -> Loaded:
-        forward = PackedForward(network, [*specs], backends, compile, loras, encoder)
-        stores = partial(stores_for, specs, composition, options)
-        return Loaded(forward, network, loras, stores, model.vocabulary, backend, plain)
+    def loaded(
+        own: Network, specs: list[PooledSpec], compile: bool, recorder: Recorder | None = None
+    ) -> Loaded:
+        own_loras = loras if own is network else LoraWeights.none(model.dtype, backend)
+        forward = PackedForward(own, [*specs], backends, compile, own_loras, encoder, recorder)
+        stores: Any = partial(stores_for, specs, composition, options)
+        return Loaded(forward, own, own_loras, stores, model.vocabulary, backend)
 
     # The probe feeds a text in pieces, which means nothing to a model that sees it whole.
-    plain = loaded(model.survey.layers, compile=False)
+    plain, compile = loaded(network, model.survey.layers, False), composition.compiled_decode
     if model.sees != "whole" and (fault := probe.fault(model, plain.runner, backend)):
         raise Unpackable(f"packed, {fault}")
-    return loaded(layers, composition.compiled_decode, plain)
+    if not head:
+        return loaded(network, layers, compile)._replace(plain=plain)
+    if isinstance(network, StockNetwork) and not network.splits:
+        raise ModelError(
+            f"composition.draft: a {model.kind} model's output head can't be run apart from its "
+            "layers, as a draft head needs: use a draft model"
+        )
+    spec, name = head.spec, head.states_name()
+    head_layers = layers if spec.shares_kv else head.attention(model.survey.layers)
+    head_network = head.network(network, backend)
+    of_head = loaded(head_network, head_layers, compile, Recorder((), lambda outputs: outputs[0]))
+    target = loaded(network, layers, compile, Recorder(spec.layers, head_network.record))
+    hidden = partial(hidden_store, hidden_spec(spec.width, model.dtype), name, composition, options)
+    return target._replace(
+        stores=lambda budget: [*target.stores(budget), hidden(budget)],
+        plain=plain,
+        head=of_head._replace(spec=spec),
+    )
 
 
 def unpacked(model: Model, backend: Backend) -> Loaded:

@@ -1,7 +1,8 @@
 """Has a model's steps replayed as graphs where they can be, and otherwise says why not."""
 
-from contextlib import ExitStack
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, cast
 
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.backends.replay import Graphs
@@ -13,8 +14,9 @@ from stepfuse.runtime.engine import probe
 from stepfuse.runtime.engine.placement import Loaded
 from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.models.fused import FusedNetwork
+from stepfuse.runtime.models.heads.base import HeadNetwork
 from stepfuse.runtime.models.loading import Model
-from stepfuse.runtime.models.replayed import ReplayedForward
+from stepfuse.runtime.models.replayed import ForwardKind, ReplayedForward
 from stepfuse.runtime.sampling.sampler import Sampler
 
 # RoPE's tables take up to a kilobyte a position. A step past these is long enough to do without.
@@ -37,17 +39,23 @@ def replay(
     composition: Composition,
     sizes: tuple[int, int],
     stack: ExitStack,
+    target: Replay | None = None,
 ) -> Replay:
-    """`sizes` are the target's vocabulary and context. Closing `stack` frees the graphs."""
+    """`sizes` are the target's vocabulary and context. Closing `stack` frees the graphs.
+
+    A draft model joins the graphs of its `target`, so that its tokens can stay on the device.
+    """
     if not isinstance(loaded.network, FusedNetwork):
         raise Unreplayable("its layers aren't of the usual kind")
     (vocabulary, context), backend = sizes, loaded.backend
     plain = loaded.plain  # the probe's rows would cross quantized_kv_start
     assert plain
     with ExitStack() as own:
-        try:
-            graphs, sampler = backend.replay(model.dtype, (model.vocabulary, vocabulary))
-            own.callback(graphs.close)
+        with _capturing():
+            graphs = target.forward.graphs if target else backend.graphs()
+            if not target:
+                own.callback(graphs.close)
+            sampler = backend.replayed_sampler(graphs, model.dtype, (model.vocabulary, vocabulary))
 
             def new_runner(budget: Budget, size: int) -> ModelRunner:
                 runner = plain.runner(budget, size)
@@ -55,15 +63,53 @@ def replay(
                 return runner
 
             fault = probe.replay_fault(model, new_runner, backend, (graphs, sampler), vocabulary)
-        except Exception as error:
-            fault = f"capturing it raises {type(error).__name__}: {_first_line(error)}"
+            forward = _forward(graphs, loaded, composition, _limits(loaded, composition, context))
+            if loaded.head:
+                forward.try_capturing()
+        graphs.forget()
         if fault:
             raise Unreplayable(fault)
-        graphs.forget()
-        most = max(backend.device.chunk, composition.mixed_token_budget) + composition.max_rows
-        forward = _forward(graphs, loaded, composition, (most, min(context, _MOST_POSITIONS)))
         stack.push(own.pop_all())
     return Replay(forward, sampler)
+
+
+def replay_head(
+    head: Loaded, composition: Composition, context: int, target: Replay | None
+) -> Replay:
+    """A head shares its target's graphs and sampler. No token depends on it, so it isn't probed."""
+    if not target:
+        raise Unreplayable("its model's aren't")
+    if not cast(HeadNetwork, head.network).stack:
+        raise Unreplayable("its layers aren't of the usual kind")
+    graphs = target.forward.graphs
+    with _capturing():
+        forward = _forward(graphs, head, composition, _limits(head, composition, context))
+        forward.try_capturing()
+    graphs.forget()
+    return Replay(forward, target.sampler)
+
+
+@contextmanager
+def _capturing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = f"capturing it raises {type(error).__name__}: {_first_line(error)}"
+        raise Unreplayable(reason) from None
+
+
+def _limits(loaded: Loaded, composition: Composition, context: int) -> tuple[int, int]:
+    most = max(loaded.backend.device.chunk, composition.mixed_token_budget) + composition.max_rows
+    return most, min(context, _MOST_POSITIONS)
+
+
+def kinds_of(loaded: Loaded) -> list[ForwardKind]:
+    if not (spec := loaded.spec):
+        return [ForwardKind(writes=loaded.head is not None)]
+    drafts = ForwardKind(reads=True, writes=True)
+    if block := spec.block:
+        drafts = ForwardKind(reach=not block.causal, causal_windows=block.causal_windows)
+    return [drafts, ForwardKind(reads=True, fills=True)]
 
 
 def _forward(
@@ -76,9 +122,9 @@ def _forward(
             specs = list(dict.fromkeys([spec._replace(codec=PLAIN), spec]))
         return [loaded.backend.attention().tensors(own, 1, True) for own in specs]
 
-    assert isinstance(loaded.network, FusedNetwork)
-    pools = list(map(formats, loaded.forward.groups))
-    return ReplayedForward(graphs, loaded.forward, loaded.network, loaded.loras, pools, limits)
+    network, pools = cast(HeadNetwork, loaded.network), list(map(formats, loaded.forward.groups))
+    parts = loaded.forward, network, loaded.loras, pools
+    return ReplayedForward(graphs, *parts, limits, kinds_of(loaded))
 
 
 def _first_line(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """The engine's state for one row, and a row's part in a forward. No MLX here."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +10,8 @@ from stepfuse.runtime.cache.sequence import Sequence
 from stepfuse.runtime.engine.messages import MaskedSpan, Open, Share, Step
 from stepfuse.runtime.sampling.types import Logprobs
 
-# A row this close to caught up, past its prompt, counts as decoding.
-_DECODE_SPAN = 64
+DECODE_SPAN = 64
+"""A row this close to caught up, past its prompt, counts as decoding."""
 
 
 class Logits(Struct, frozen=True, gc=False):
@@ -33,6 +34,14 @@ class Row:
     granted: int = 0
     given: int = 0
     """How many outcomes its step may give, and how many it has given."""
+    end: int = sys.maxsize
+    """How many tokens it may have after those."""
+    draft: int = 0
+    """The most drafts for each of its forwards."""
+    drafted: tuple[int, ...] = ()
+    """Those of its next forward. Until that is built, they only hold places."""
+    placeholder: int = 0
+    """The token that its images took the place of."""
     logits: Logits | None = None
     """They wait to be sampled. Without a step, they are those that follow `guess`."""
     guess: int = 0
@@ -52,7 +61,7 @@ class Row:
 
     @property
     def proposed(self) -> tuple[int, ...]:
-        return self.step.proposed if self.step else ()
+        return self.step.proposed or self.drafted if self.step else ()
 
     @property
     def masked_span(self) -> MaskedSpan | None:
@@ -63,7 +72,7 @@ class Row:
         """The tokens that follow the step's known ones in its last forward."""
         if not (step := self.step):
             return ()
-        return step.masked_span.tokens if step.masked_span else step.proposed
+        return step.masked_span.tokens if step.masked_span else step.proposed or self.drafted
 
     @property
     def first_wanted(self) -> int:
@@ -85,8 +94,8 @@ class Row:
     def prefilling(self) -> bool:
         sequence = self.sequence
         if self.masked_span:
-            return sequence.behind > max(_DECODE_SPAN, sequence.block_length)
-        return sequence.length < self.open.prompt_length - 1 or sequence.behind > _DECODE_SPAN
+            return sequence.behind > max(DECODE_SPAN, sequence.block_length)
+        return sequence.length < self.open.prompt_length - 1 or sequence.behind > DECODE_SPAN
 
     @property
     def ends_with_sample(self) -> bool:
@@ -96,9 +105,19 @@ class Row:
     @property
     def expects_plain_step(self) -> bool:
         """The token that it samples next will probably be all that its next step brings."""
-        if not (step := self.step) or step.proposed or self.retry_alone or self.retry_uncached:
+        if not (step := self.step) or self.retry_alone or self.retry_uncached:
+            return False
+        if step.proposed or self.drafted or self.draft:
             return False
         return self.given + 1 < self.granted or (step.ahead and self.granted > 0)
+
+    def room_for_drafts(self, border: int) -> int:
+        """The first token doesn't wait for the drafter, and no forward may cross `border`."""
+        if not (self.draft and self.answered) or self.retry_alone or self.prefilling:
+            return 0
+        length = len(self.sequence.tokens)
+        room = min(self.draft, self.end - length - 1)
+        return min(room, border - length) if border >= length else room
 
 
 class Work(Struct, frozen=True, gc=False):

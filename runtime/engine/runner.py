@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from stepfuse.runtime.cache import handover
 from stepfuse.runtime.cache.block_pool import Budget
+from stepfuse.runtime.cache.hidden import HiddenStore
 from stepfuse.runtime.cache.sequence import Sequence
 from stepfuse.runtime.cache.spec import MAX_UNCOMMITTED, AttentionSpec, StateSpec
 from stepfuse.runtime.cache.store import Store
@@ -19,6 +20,9 @@ from stepfuse.runtime.models.packed import PackedForward
 from stepfuse.runtime.models.pooler import Pooler
 from stepfuse.runtime.models.replayed import ReplayedForward, ReplayedStates
 from stepfuse.runtime.sampling.arrays import NextTokens
+
+# A row with sliding windows brings at most this many known tokens to a forward.
+WINDOW_CHUNK = 256
 
 
 class ModelRunner:
@@ -41,10 +45,15 @@ class ModelRunner:
         """The groups of layers that have sliding windows."""
         recurrent = [at for at, spec in groups if isinstance(spec, StateSpec)]
         self.most_proposed = MAX_UNCOMMITTED if recurrent else MAX_PROPOSED
-        self.batch = InputBatch(len(groups) * self.packed, budget, recurrent)
+        self._records = isinstance(stores[-1], HiddenStore)
+        tables = (len(groups) + self._records) * self.packed
+        self.batch = InputBatch(tables, budget, recurrent)
         self._stateful = recurrent if self.packed else [0]
         self.exact = any(stores[at].forgets for at in self._stateful)
         """Some of its state is right at one length alone."""
+        has_own_state = self.exact and not self.packed
+        self.row_chunk = WINDOW_CHUNK if self.rings or has_own_state else None
+        """The most known tokens that one row may bring to a forward, if there is a limit."""
         self._head, (self._own, self.vocabulary) = head, vocabularies
 
     def sequence(self, opening: Open, caching: bool) -> Sequence:
@@ -65,21 +74,25 @@ class ModelRunner:
             entry: Any = sequence.entries[group]
             sequence.length = entry.rewind(sequence.length)
 
-    def run(
-        self, spans: list[Span], tokens: NextTokens | mx.array, chosen_layers: tuple[int, ...] = ()
-    ) -> ForwardOutput:
+    def run(self, spans: list[Span], tokens: NextTokens | mx.array, **more: Any) -> ForwardOutput:
         """Builds a forward of sequences that are in `batch`. The caller advances their lengths.
 
-        Given an array of tokens, it is never replayed, and its states are MLX's arrays.
+        Given an array of tokens, it is never replayed, and its states are MLX's arrays. `more` are
+        a draft head's fields of the `ForwardBatch`.
         """
+        batch = self.batch.forward_batch(spans)._replace(**more)
+        if self._records:
+            batch = batch._replace(groups=batch.groups[:-1], writes=batch.groups[-1])
+        shift = batch.follows.proposed.shape[1] if batch.follows else 0
         for group in self.rings:
             for span in spans:
-                span.sequence.block_tables[group].wrote(span.sequence.length + span.size)
-        batch = self.batch.forward_batch(spans)._replace(chosen_layers=chosen_layers)
+                span.sequence.block_tables[group].wrote(span.sequence.length + span.size + shift)
         if isinstance(tokens, NextTokens):
             if self.replayed and (output := self.replayed.build(batch, tokens)):
                 return output
             tokens = tokens.array()
+        if batch.follows:
+            raise RuntimeError("a forward that follows unread samples couldn't be replayed")
         if self.replayed:
             handover.return_to_mlx()
         if self._own < self.vocabulary:

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 
 from stepfuse.runtime.engine.input_batch import Draw, InputBatch
 from stepfuse.runtime.engine.messages import Outcome
 from stepfuse.runtime.engine.revealing import revealed
 from stepfuse.runtime.engine.rows import Row
+from stepfuse.runtime.sampling.arrays import Verification
 from stepfuse.runtime.sampling.sampler import Sampler, SamplingJob
 from stepfuse.runtime.sampling.types import NO_LOGPROBS, Logprob
 
@@ -61,6 +63,12 @@ class Samples:
         job = SamplingJob(runs, sampled, settings, scored, tops)
         self.tokens, self._collect = sampler.start(job)
 
+    def verification(self, rows: list[Row]) -> Verification:
+        proposed = np.full((len(rows), max(len(row.proposed) for row in rows)), -1)
+        for own, row in zip(proposed, rows, strict=True):
+            own[: len(row.proposed)] = row.proposed
+        return Verification(self.tokens, np.array([self.places[row] for row in rows]), proposed)
+
     def collect(self) -> Iterator[Sampled]:
         """Waits for the device."""
         (tokens, is_nan, logprobs), logged = self._collect(), 0
@@ -71,7 +79,7 @@ class Samples:
             logged += own
 
 
-def verify(row: Row, samples: list[int], logprobs: list[Logprob], continues: bool) -> Outcome:
+def verify(row: Row, samples: list[int], logprobs: list[Logprob]) -> Outcome:
     """Adds the proposals that equal the model's own samples to the row's sequence."""
     sequence, proposed, masked_span = row.sequence, row.proposed, row.masked_span
     accepted = 0
@@ -86,6 +94,8 @@ def verify(row: Row, samples: list[int], logprobs: list[Logprob], continues: boo
         places = [masked_span.masked[at] for at in kept]
     else:
         samples, logprobs = samples[: accepted + 1], logprobs[: accepted + 1]
+    assert row.step
+    has_room = row.given < row.granted and len(sequence.tokens) + 1 < row.end
     return Outcome(
         tokens=tuple(samples),
         logprobs=tuple(logprobs),
@@ -93,11 +103,12 @@ def verify(row: Row, samples: list[int], logprobs: list[Logprob], continues: boo
         known_logprobs=row.scored or NO_LOGPROBS,
         rejected=accepted < len(proposed),
         rejected_at=accepted,
+        drafted=len(row.drafted),
         draft_catchup_token=proposed[-1] if 0 < accepted == len(proposed) else None,
         target_length=sequence.length,
         draft_length=0,
         cached=row.cached or 0,
-        continues=continues,
+        continues=has_room and samples[-1] not in row.step.until,
     )
 
 
@@ -105,7 +116,8 @@ def _draws(row: Row) -> list[Draw]:
     step = row.step
     assert step
     if not (step.proposed or step.masked_span):
-        return [Draw(row.sequence, (), step.masks[0] if step.masks else None)]
+        mask, drafted = step.masks[0] if step.masks else None, row.drafted
+        return [Draw(row.sequence, drafted[:at], mask) for at in range(1 + len(drafted))]
     places = step.masked_span.masked if step.masked_span else range(1 + len(step.proposed))
     return [
         Draw(row.sequence, row.uncommitted[:at], mask)

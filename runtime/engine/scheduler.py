@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Container
 from itertools import filterfalse, islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.cache.manager import KVCacheManager
@@ -23,6 +23,13 @@ class Starved(NamedTuple):
     since: float
     room: int
     """The bytes that KV could take then."""
+
+
+class KVHolder(Protocol):
+    started: dict[Row, None]
+    """The rows that it holds KV for."""
+
+    def preempt(self, row: Row) -> None: ...
 
 
 class Scheduler:
@@ -53,8 +60,8 @@ class Scheduler:
         """The rows that hold KV."""
         self.starved: dict[Row, Starved] = {}
         """The rows that have a step and no place, until another model is unloaded."""
-        self.rivals: Scheduler | None = None
-        """Another model's rows, which are the first to give up their memory."""
+        self.drafter: KVHolder | None = None
+        """Its KV is the first to be given up."""
         self.is_encoded: Callable[[ImageInput], bool] = lambda _: True
         """A row waits until this holds for the images in its next chunk."""
         self._composition, self._memory, self._row_chunk = composition, memory, row_chunk
@@ -114,8 +121,8 @@ class Scheduler:
 
     def before_border(self, sequence: Sequence, count: int) -> int:
         """Returns how many of its next `count` tokens can share a forward."""
-        ahead = (stop - sequence.length for stop in (self.border, *sequence.snapshot_lengths))
-        return min([count, *(gap for gap in ahead if gap > 0)])
+        gap = self.border - sequence.length
+        return sequence.before_snapshot(min(count, gap) if gap > 0 else count)
 
     def next_images(self, row: Row) -> list[ImageInput]:
         """Returns the images that a row which holds KV may bring to its next forward."""
@@ -189,9 +196,9 @@ class Scheduler:
             row.cached = sequence.length if row.cached is None else row.cached
         return True
 
-    def _victim(self, placed: list[Row], later: list[Row]) -> "tuple[Scheduler, Row] | None":
-        if self.rivals and self.rivals.started:
-            return self.rivals, next(reversed(self.rivals.started))
+    def _victim(self, placed: list[Row], later: list[Row]) -> tuple[KVHolder, Row] | None:
+        if self.drafter and self.drafter.started:
+            return self.drafter, next(reversed(self.drafter.started))
         have_places = set(placed)
         rows = [*later, *(row for row in self.started if row not in have_places)]
         return next(((self, row) for row in reversed(rows) if row.sequence.entries), None)

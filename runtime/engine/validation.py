@@ -20,11 +20,13 @@ def step_fault(row: Row, step: Step, border: int, most_proposed: int) -> str | N
     """Returns the end of a sentence that says what is wrong with a step, if anything is."""
     if step.steps < 1 or (step.steps > 1 and (step.proposed or step.masked_span)):
         return "can be a burst only without proposals or a block"
+    if step.draft and (step.proposed or step.masked_span):
+        return "can ask for drafts only without proposals or a block"
     if step.masked_span:
         return _span_fault(row, step, step.masked_span)
     if 0 <= border - len(row.sequence.tokens) - len(step.known) < len(step.proposed):
         return "can't have proposals past composition.kv.quantized_kv_start"
-    if len(step.proposed) > most_proposed:
+    if max(len(step.proposed), step.draft) > most_proposed:
         return f"can't have more than {most_proposed} proposals"
     if len(step.masks) not in (0, len(step.proposed) + 1):
         return "needs one mask for each sampled position, or none"

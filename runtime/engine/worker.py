@@ -1,4 +1,4 @@
-"""Takes one model's rows through their forwards: schedule, launch, sample, answer."""
+"""Takes one model's rows through their forwards: schedule, draft, launch, sample, answer."""
 
 import time
 from collections import Counter, deque
@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.cache.sequence import Sequence
 from stepfuse.runtime.engine.costs import CostModel
+from stepfuse.runtime.engine.drafting.drafter import Drafter
+from stepfuse.runtime.engine.drafting.rounds import DraftRounds
 from stepfuse.runtime.engine.input_batch import Span
 from stepfuse.runtime.engine.messages import Failure, Outcome, Pooled, Prefill, Share, Step
 from stepfuse.runtime.engine.pooling import pool, vectors_of
@@ -40,6 +42,8 @@ class _Launch(NamedTuple):
     """Those that it brings to a length where their state is to be saved."""
     slices: deque[mx.array] | None
     """What is left to compute in later rounds, before the rest is launched."""
+    drafted_at: float | None
+    """When its drafts were read, if it has any. Until then the time was the drafter's."""
 
 
 class ModelWorker:
@@ -56,7 +60,10 @@ class ModelWorker:
         costs: CostModel,
         memory: KVCacheManager,
         sampler: Sampler,
+        drafter: Drafter | None = None,
     ) -> None:
+        self.drafter = scheduler.drafter = drafter
+        self._drafting = drafter and DraftRounds(drafter, scheduler, sampler.arrays)
         self.runner, self.scheduler, self.costs = runner, scheduler, costs
         self.rows: dict[int, Row] = {}
         self.totals: Counter[str] = Counter()
@@ -92,13 +99,15 @@ class ModelWorker:
         sequence = row.sequence
         is_first = not sequence.tokens
         sequence.tokens.extend(step.known)
-        if is_first:
+        if is_first and row.open.images:
+            row.placeholder = sequence.tokens[row.open.images[0][0]]
             stamp(sequence.tokens, row.open.images)
         if row.logits and step.known == (row.guess,) and not step.proposed:
             sequence.length += 1
         else:
             row.logits = None
-        row.granted, row.given = step.steps, 0
+        row.granted, row.given, row.end = step.steps, 0, len(sequence.tokens) + step.limit
+        row.draft, row.drafted = step.draft, ()
         self.scheduler.set_step(row, step)
 
     def run_round(self, answer: OnAnswer) -> bool:
@@ -111,7 +120,7 @@ class ModelWorker:
             return True
         self.involved = placed = self.scheduler.placed()
         if not (ready := self._ready()):
-            if not (work := self.scheduler.plan()):
+            if not (work := self._plan(None)):
                 return False
             self.involved = [item.row for item in work]
             self._unlaunched = self._build(work, None)
@@ -121,6 +130,7 @@ class ModelWorker:
         if ready:
             self._sample(ready, answer)
             self._observe(time.perf_counter() - began)
+            self._go_on_drafting(ready)
         return True
 
     def launch(self) -> None:
@@ -150,6 +160,8 @@ class ModelWorker:
         """Drops all KV and all work in flight. Rows keep their tokens and their steps."""
         self._unlaunched, self._timing, self._sliced_seconds = None, None, 0.0
         self._with_logits, self._to_publish, self._pooled, self._with_nan = [], [], [], []
+        if self._drafting:
+            self._drafting.forget()
         for row in list(self.scheduler.started):
             self.scheduler.preempt(row)
 
@@ -179,6 +191,8 @@ class ModelWorker:
             self._unlaunched = launch = self._build(work, samples)
             if not launch.slices:
                 self._arrays.start(launch.arrays if _launches_whole(ready) else launch.arrays[0])
+        elif samples and self._drafting and self._may_go_on_drafting(sampling):
+            self._drafting.run_ahead(sampling, samples)
         following = self._unlaunched.logits if self._unlaunched else {}
         for sampled in samples.collect() if samples else ():
             sampled.row.logits = None
@@ -204,14 +218,42 @@ class ModelWorker:
                 if not row.expects_plain_step:
                     return []
                 ahead.add(row)
-        return self.scheduler.plan_ahead(ahead)
+        return self._plan(ahead)
+
+    def _plan(self, ahead: set[Row] | None) -> list[Work]:
+        if self._drafting:
+            self._drafting.hold_places()
+        return self.scheduler.plan() if ahead is None else self.scheduler.plan_ahead(ahead)
+
+    def _may_go_on_drafting(self, rows: list[Row]) -> bool:
+        """Whether some of these draft, and no actor has anything to say before the next forward.
+
+        Only a replayed forward is built quickly enough for the answers to wait for it.
+        """
+        if not self.runner.replayed or self.scheduler.chunks.beside_models or self._with_nan:
+            return False
+        singles = (row for row in rows if row.granted == 1 and not row.ends_with_sample)
+        return any(row.draft for row in rows) and not any(singles)
+
+    def _go_on_drafting(self, sampled: list[Row]) -> None:
+        """Builds the next forward before the answers go out, and the event loop takes the GIL."""
+        if not self._drafting:
+            return
+        self._drafting.note_samples_read()
+        may_go_on = not self._unlaunched and self._may_go_on_drafting(sampled)
+        if may_go_on and (work := self._plan(set())):
+            self._unlaunched = self._build(work, None)
+        self._drafting.drop_unused()
 
     def _build(self, work: list[Work], samples: Samples | None) -> _Launch:
         if self.runner.slices_slots:
-            work.sort(key=_slot_order)
+            work.sort(key=lambda item: (item.known, item.row.sequence.slot_order))
         spans: list[Span] = []
         codes: list[int] = []
         places, sampled = (samples.places, samples.tokens) if samples else ({}, None)
+        drafts: dict[Row, list[int]] = {}
+        if self._drafting:
+            drafts, sampled = self._drafting.start(work, sampled)
         for item in work:
             row = item.row
             if item.ahead:
@@ -220,7 +262,7 @@ class ModelWorker:
                 continue
             if row.sequence not in self.runner.batch:
                 self.runner.batch.add(row.sequence, row.open)
-            span, own = _span_of(item)
+            span, own = _span_of(item, drafts.get(row))
             spans.append(span)
             codes += own
         output = self.runner.run(spans, NextTokens(codes, sampled, self._arrays))
@@ -241,6 +283,8 @@ class ModelWorker:
             if span.wanted and not item.row.open.pooling:
                 logits[item.row] = Logits(batch, at, span.wanted, item.completes)
                 at += span.wanted
+        if self._drafting and drafts:
+            self._drafting.finish(logits)
         self._with_logits = [*(r for r in self._with_logits if r not in logits), *logits]
         self.forwards.append([item.share for item in work])
         self.totals.update(
@@ -253,7 +297,8 @@ class ModelWorker:
         prefills = any(item.prefilling for item in work)
         is_quick = self.scheduler.chunks.is_quick(len(codes), _SLICE_SECONDS)
         slices = None if is_quick else output.slices
-        return _Launch(arrays, logits, len(codes), prefills, snapshots, slices)
+        drafted_at = time.perf_counter() if drafts else None
+        return _Launch(arrays, logits, len(codes), prefills, snapshots, slices, drafted_at)
 
     def _note_progress(self, row: Row) -> None:
         row.began = row.began or time.monotonic()
@@ -262,7 +307,7 @@ class ModelWorker:
     def _start(self, began: float) -> None:
         if not (launch := self._unlaunched) or launch.slices:
             return
-        began -= self._sliced_seconds
+        began = max(began, launch.drafted_at or 0) - self._sliced_seconds
         self._unlaunched, self._sliced_seconds = None, 0.0
         for row, logits in launch.logits.items():
             row.logits = logits
@@ -290,18 +335,19 @@ class ModelWorker:
         if not tokens:
             return
         row.given += 1
-        continues = row.given < row.granted and tokens[0] not in step.until
-        outcome = verify(row, tokens, logprobs[scored:], continues)
-        row.logits, row.guess, row.retry_alone = following, tokens[0], False
+        outcome = verify(row, tokens, logprobs[scored:])
+        row.logits, row.guess, row.retry_alone, row.drafted = following, tokens[0], False, ()
         if outcome.known_logprobs:
             row.scored = Logprobs()
-        if continues:
-            sequence.tokens.append(tokens[0])
+        if outcome.continues:
+            sequence.tokens.append(outcome.tokens[-1])
             sequence.length += following is not None
             if step.score:
                 row.step = replace(step, score=0)
         else:
             self.scheduler.set_step(row, None)
+        if self.drafter:
+            outcome = replace(outcome, draft_length=self.drafter.settle(row, outcome))
         answer(row, outcome)
         # Whatever may raise comes last, so that no row is left half answered.
         self.runner.rewind(sequence)
@@ -345,17 +391,11 @@ def _launches_whole(rows: list[Row]) -> bool:
     return len(rows) > _FEW_ROWS and all(0 < row.given < row.granted - 1 for row in rows)
 
 
-def _slot_order(work: Work) -> tuple[int, int, int]:
-    """In this order, attention slices unpaged rows' slots rather than gathering them."""
-    table = work.row.sequence.block_tables[0]
-    return work.known, table.pool.width, table.blocks[0].index
-
-
-def _span_of(work: Work) -> tuple[Span, list[int]]:
+def _span_of(work: Work, drafts: list[int] | None) -> tuple[Span, list[int]]:
     row, sequence = work.row, work.row.sequence
     tokens = sequence.tokens[sequence.length : sequence.length + work.known].tolist()
     if tokens and min(tokens) < 0:  # an image's, which have no embedding
         tokens = [max(token, 0) for token in tokens]
-    tokens += row.uncommitted if work.completes else ()
+    tokens += drafts or row.uncommitted if work.completes else ()
     masked_span = row.masked_span if work.completes else None
     return Span(sequence, len(tokens), work.wanted, masked_span), tokens

@@ -12,6 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.backends.portable.linear import Projection, input_size
 from stepfuse.runtime.models.lora import Lora, site_name
 from stepfuse.runtime.models.projections import Projector
@@ -40,6 +41,11 @@ class LoraWeights:
         self._stacks: dict[Site, _Stack] = {}
         self._tokens: mx.array | None = None
         self._masks: dict[tuple[int, ...], mx.array] = {}
+
+    @staticmethod
+    def none(dtype: mx.Dtype, backend: Backend) -> "LoraWeights":
+        """For a network that no adapter is ever mounted on."""
+        return LoraWeights(nn.Module(), Projector(dtype, backend))
 
     def site(self, *modules: str) -> Site:
         self._sites.append(tuple(map(site_name, modules)))

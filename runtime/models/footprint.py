@@ -7,6 +7,7 @@ import mlx.core as mx
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.models.fused import can_fuse
+from stepfuse.runtime.models.heads.stored import StoredHead
 from stepfuse.runtime.models.stored import StoredModel
 
 WORKING_BYTES = 2**28
@@ -28,7 +29,9 @@ class Footprint(NamedTuple):
         return max(self.stored, self.loaded)
 
 
-def footprint(name: str, model: StoredModel, backend: Backend, stock: bool = False) -> Footprint:
+def footprint(
+    name: str, model: StoredModel | StoredHead, backend: Backend, stock: bool = False
+) -> Footprint:
     """With `stock`, it is to run as mlx-lm's own model even if our decoder could take it."""
     fused = not stock and can_fuse(model.module)
     modules = model.module.named_modules()

@@ -1,6 +1,7 @@
 """What goes into a forward, and what comes out."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -9,6 +10,7 @@ import numpy as np
 from stepfuse.runtime.backends.attention import PoolRows
 from stepfuse.runtime.cache.sequence import Sequence
 from stepfuse.runtime.models.images import ImageInput
+from stepfuse.runtime.sampling.arrays import Verification
 
 
 class ImageTokens(NamedTuple):
@@ -41,17 +43,33 @@ class ForwardBatch(NamedTuple):
     images: list[ImageTokens]
     rope_positions: np.ndarray | None
     """`[3, tokens]`, if images make them differ from the positions in the KV."""
-    chosen_layers: tuple[int, ...] = ()
-    """The layers whose outputs are returned too."""
     token_types: np.ndarray = np.zeros(0, int)
     """For an encoder: 1 for each token of a pair's second text, and 0 for the others."""
+    causal_windows: bool = False
+    """Layers with a window ignore `reach`."""
+    reads: list[PoolRows] | None = None
+    """For a draft head: where the hidden state lies that goes with each token."""
+    writes: list[PoolRows] | None = None
+    """Where to keep what the `Recorder` makes of some tokens."""
+    fills: bool = False
+    """A draft head only writes these tokens' KV."""
+    follows: Verification | None = None
+    """It has the same rows. Only a replayed forward can have one."""
+
+
+class Recorder(NamedTuple):
+    """Makes the hidden state that a draft head reads, from the outputs of a network."""
+
+    layers: tuple[int, ...]
+    state: Callable[[list[mx.array]], mx.array]
+    """Takes those layers' outputs, and then the final states."""
 
 
 class ForwardOutput(NamedTuple):
     """A forward that has been built and not started."""
 
     states: list[mx.array]
-    """`[wanted, hidden]` for each chosen layer and then for the last. Empty if none is wanted."""
+    """The final ones as `[wanted, hidden]`, or nothing if none is wanted."""
     early: mx.array
     """Evaluating this starts the first part of the forward."""
     effects: list[Any]

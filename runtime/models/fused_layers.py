@@ -24,6 +24,8 @@ class ForwardState(NamedTuple):
     mixers: Iterator[MixerLayer]
     rotations: dict[bool, Rotation]
     """By `has_local_rope`."""
+    only_stores: bool = False
+    """An attention layer writes its KV, and gives nothing of use."""
 
 
 Mixing = Callable[[mx.array, ForwardState], mx.array]
@@ -73,6 +75,9 @@ class LayerBuilder(NamedTuple):
         def attend(x: mx.array, state: ForwardState) -> mx.array:
             layer, qkv = next(state.attention), inputs(x).reshape(len(x), -1, size)
             rotation = state.rotations[is_local]
+            if state.only_stores:
+                layer.output = layer.attention.store(layer.index, qkv, rotation, heads)
+                return x
             layer.output = layer.attention.fused(layer.index, qkv, rotation, heads, scale)
             return output(layer.output.flatten(1))
 

@@ -10,6 +10,7 @@ from stepfuse.config.log import log
 from stepfuse.config.progress import cancellation_check
 
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
+_FILES += ["mtp*.safetensors"]
 _CODE = ["*.py", "tokenizer*.jsonl"]
 # sentence-transformers keeps each module in a numbered folder, such as 1_Pooling.
 _MODULE_WEIGHTS = "[0-9]*/model.safetensors"

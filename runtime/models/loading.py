@@ -1,5 +1,7 @@
 """Reads a model's weights, and turns it into a network that takes packed tokens."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -16,12 +18,14 @@ from stepfuse.runtime.models.denoisers import CONTEXTS
 from stepfuse.runtime.models.fused import FusedNetwork, can_fuse
 from stepfuse.runtime.models.projections import Projector
 from stepfuse.runtime.models.stock import StockNetwork
-from stepfuse.runtime.models.stored import StoredModel
+from stepfuse.runtime.models.stored import StoredModel, running_type
 from stepfuse.runtime.models.survey import Survey, survey
 from stepfuse.runtime.models.vision import rope_axes
 
 PROBE_TOKENS = (11, 23, 5, 42, 17, 8)
 _PREPARING = "preparing weights"
+
+TypeFor = Callable[[str, mx.array], mx.Dtype]
 
 
 def distance(logits: mx.array, want: mx.array) -> float:
@@ -70,7 +74,7 @@ class Model:
             raise ModelError(f"mlx-lm can't run this {self.kind} model here: {error}") from error
         self.vocabulary = self.probe_logits.shape[1]
 
-    def network(self, backend: Backend) -> tuple[seam.Network, LoraWeights]:
+    def network(self, backend: Backend) -> tuple[seam.LanguageModel, LoraWeights]:
         """Readies the weights for packed tokens. This or `stock` can be done once."""
         if not can_fuse(self._model):
             return self.stock(backend)
@@ -81,17 +85,8 @@ class Model:
 
     def stock(self, backend: Backend) -> tuple[StockNetwork, LoraWeights]:
         """Readies the weights in mlx-lm's own model."""
-        with stage(_PREPARING, len(self._model.modules())) as advance:
-            Projector(self.dtype, backend).replace_experts(self._model)
-            unused = {id(layer) for layer in backend.speed_up(self._model, self.dtype)}
-            self._cast()
-            model = vars(self).pop("_model")
-            for module in model.modules():
-                skipped = ("weight", "scales", "biases") if id(module) in unused else ()
-                mx.eval(
-                    [v for k, v in module.items() if isinstance(v, mx.array) and k not in skipped]
-                )
-                advance(1)
+        model = vars(self).pop("_model")
+        ready_stock(model, Projector(self.dtype, backend), self._type_for)
         loras = LoraWeights(model, Projector(self.dtype, backend))
         loras.wrap(model)
         return StockNetwork(model), loras
@@ -112,7 +107,23 @@ class Model:
         return weight * mx.array(1 + step).astype(self.dtype)
 
     def _cast(self) -> None:
-        def cast(path: str, weight: mx.array) -> mx.array:
-            return weight.astype(self._type_for(path, weight))
+        _cast(self._model, self._type_for)
 
-        self._model.update(tree_map_with_path(cast, self._model.parameters()))
+
+def ready_stock(model: Any, projector: Projector, type_for: TypeFor | None = None) -> None:
+    """Gives mlx-lm's modules the device's products, and computes the weights that they need."""
+    with stage(_PREPARING, len(model.modules())) as advance:
+        projector.replace_experts(model)
+        unused = {id(layer) for layer in projector.backend.speed_up(model, projector.dtype)}
+        _cast(model, type_for or partial(running_type, dtype=projector.dtype))
+        for module in model.modules():
+            skipped = ("weight", "scales", "biases") if id(module) in unused else ()
+            mx.eval([v for k, v in module.items() if isinstance(v, mx.array) and k not in skipped])
+            advance(1)
+
+
+def _cast(model: Any, type_for: TypeFor) -> None:
+    def cast(path: str, weight: mx.array) -> mx.array:
+        return weight.astype(type_for(path, weight))
+
+    model.update(tree_map_with_path(cast, model.parameters()))

@@ -12,6 +12,7 @@ from stepfuse.runtime.backends.attention import (
     AttentionBackend,
     Inputs,
     Ints,
+    PoolRows,
     Selection,
     select,
 )
@@ -19,7 +20,7 @@ from stepfuse.runtime.backends.mixers import MixerBackend
 from stepfuse.runtime.cache.block_pool import round_up
 from stepfuse.runtime.cache.spec import AttentionSpec, CacheSpec, OwnSpec
 from stepfuse.runtime.models.adapters import LoraWeights
-from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
+from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput, Recorder
 from stepfuse.runtime.models.own_cache import OwnCacheRows
 from stepfuse.runtime.models.seam import AttentionLayer, Layers, MixerLayer, Network, NetworkInputs
 from stepfuse.runtime.models.vision import VisionEncoder
@@ -42,7 +43,8 @@ class ForwardShape(NamedTuple):
     adapters: tuple[int, Ints] | None
     """The LoRA weights' version, and each token's slot."""
     image_tokens: Ints | None
-    chosen_layers: tuple[int, ...]
+    records: bool
+    fills: bool
 
 
 class PackedForward:
@@ -54,7 +56,9 @@ class PackedForward:
         compile: bool,
         loras: LoraWeights,
         encoder: VisionEncoder | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
+        self._recorder = recorder
         self._loras, self._loras_version, self._encoder = loras, loras.version, encoder
         self.groups = Counter(layers)
         """The number of layers in each group. A sequence's block tables are in this order."""
@@ -80,26 +84,27 @@ class PackedForward:
         padded = pads and (decoding or size <= PADDED_TOKENS) and not batch.images
         inputs = Inputs(round_up(size) if padded else None)
         shape = self.plan(batch, inputs)
-        if padded and round_up(size) > size:
-            tokens = mx.pad(tokens, (0, round_up(size) - size))
+        given = [tokens, _read_hidden(batch.reads)] if batch.reads else [tokens]
+        if padded and (spare := round_up(size) - size):
+            given = [mx.pad(x, [(0, spare), (0, 0)][: x.ndim]) for x in given]
         pools = [pool.arrays for pool in inputs.pools]
         compiled = None
         if self._compile and (decoding or padded) and not batch.images:
             compiled = self._compiled_for(shape, tuple(pool[0].shape for pool in pools))
         own = self.own and OwnCacheRows(self.own, batch, self._loras)
         run = compiled or partial(self.run, shape, self._features(batch), own)
-        states, early, last, written = run(tokens, inputs.array(), pools)
+        states, early, last, written = run(given, inputs.array(), pools)
         for pool, arrays in zip(inputs.pools, written, strict=False):
             pool.arrays = arrays
+        recorded = _write_hidden(batch.writes, states.pop(0)) if batch.writes else []
         if not len(wanted):
             states = []
         elif len(states[0]) > len(wanted):
             first, end = int(wanted[0]), int(wanted[-1]) + 1
             kept = slice(first, end) if end - first == len(wanted) else mx.array(wanted)
             states = [state[kept] for state in states]
-        return ForwardOutput(
-            states, early, [last, written, own and own.written], compiled is not None
-        )
+        effects = [last, written, own and own.written, recorded]
+        return ForwardOutput(states, early, effects, compiled is not None)
 
     def _features(self, batch: ForwardBatch) -> mx.array | None:
         if not (batch.images and self._encoder):
@@ -109,13 +114,9 @@ class PackedForward:
         )
 
     def plan(self, batch: ForwardBatch, inputs: Inputs) -> ForwardShape:
-        def padded(values: np.ndarray, filler: int = 0) -> Ints:
-            spare = (inputs.padded_size or len(values)) - len(values)
-            return inputs.ints(np.append(values, [filler] * spare) if spare else values)
-
         def reach(spec: Any) -> np.ndarray | None:
             in_windows = any(own.image.attention.endswith("windows") for own in batch.images)
-            return None if in_windows and not spec.window else batch.reach
+            return None if (batch.causal_windows if spec.window else in_windows) else batch.reach
 
         plans = tuple(
             self._mixers.plan(pools[0], batch.progress[group], inputs)
@@ -128,16 +129,16 @@ class PackedForward:
             keep = inputs.selection(batch.wanted)
         rope = adapters = image_tokens = None
         if (axes := batch.rope_positions) is not None:
-            rope = inputs.ints(axes) if batch.images else padded(axes[0])
+            rope = inputs.ints(axes) if batch.images else inputs.positions(axes[0])
         if batch.adapters is not None:
             slots = np.repeat(list(map(self._loras.slot, batch.adapters)), batch.sizes)
-            adapters = self._loras.version, padded(slots, -1)
+            adapters = self._loras.version, inputs.padded(slots, -1)
         if batch.images:
             runs = [first + np.arange(own.stop - own.start) for _, own, first in batch.images]
             image_tokens = inputs.ints(np.concatenate(runs))
-        positions = padded(batch.positions)
+        positions, records = inputs.positions(batch.positions), batch.writes is not None
         return ForwardShape(
-            plans, positions, keep, rope, adapters, image_tokens, batch.chosen_layers
+            plans, positions, keep, rope, adapters, image_tokens, records, batch.fills
         )
 
     def run(
@@ -145,12 +146,17 @@ class PackedForward:
         shape: ForwardShape,
         features: mx.array | None,
         own: OwnCacheRows | None,
-        tokens: mx.array,
+        given: list[mx.array],
         ints: mx.array,
         pools: list[list[mx.array]],
         rope_tables: dict[bool, mx.array] | None = None,
     ) -> tuple[list[mx.array], mx.array, list[mx.array], list[list[mx.array]]]:
-        """Returns the states, and then what `ForwardOutput` calls `early` and `effects`."""
+        """`given` has the tokens, and then any hidden states that go with them.
+
+        Returns the states, and then what `ForwardOutput` calls `early` and `effects`. If it
+        records, every token's record comes before the states.
+        """
+        tokens, hidden = given[0], given[1] if given[1:] else None
         positions, images = shape.positions.of(ints), None
         attention, mixers = self._layers(shape, ints, positions, pools)
         if features is not None and shape.image_tokens:
@@ -158,13 +164,20 @@ class PackedForward:
         rope = shape.rope.of(ints) if shape.rope else positions
         keep = partial(select, selection=shape.keep, ints=ints)
         with self._loras.applying(shape.adapters[1].of(ints) if shape.adapters else None):
-            inputs = NetworkInputs(tokens, rope, images, keep, shape.chosen_layers, rope_tables)
-            states = self._network(inputs, Layers(positions, attention, iter(mixers), own))
+            inputs = NetworkInputs(tokens, rope, images, keep, (), rope_tables, hidden, shape.fills)
+            layers = Layers(positions, attention, iter(mixers), own)
+            if shape.records and (recorder := self._recorder):
+                inputs = inputs._replace(keep=lambda every: every, chosen_layers=recorder.layers)
+                outputs = self._network(inputs, layers)
+                states = [recorder.state(outputs), keep(outputs[-1])]
+            else:
+                states = self._network(inputs, layers)
         first: list[Any] = mixers or attention
         early = first[len(first) // 4].output if first else tokens
         # Kernels that write in place run only if their outputs are needed. A model's last mixers
         # may lie side by side, so it takes the final states to reach them all.
-        last: list[Any] = [states[-1]] if mixers else [layer.output for layer in attention[-1:]]
+        ends = attention if shape.fills else attention[-1:]
+        last: list[Any] = [states[-1]] if mixers else [layer.output for layer in ends]
         return states, early, last, [] if self._attention.in_place else pools
 
     def _layers(
@@ -202,3 +215,20 @@ class PackedForward:
             self._compiled.popitem(last=False)
         self._compiled[key] = mx.compile(partial(self.run, shape, None, None))
         return self._compiled[key]
+
+
+def _read_hidden(pools: list[PoolRows]) -> mx.array:
+    places = [pool.places() for pool in pools]
+    parts = [pool.tensors.read_tokens(*own[1:]) for pool, own in zip(pools, places, strict=True)]
+    if not parts[1:]:
+        return parts[0]
+    return mx.concatenate(parts)[mx.array(np.concatenate([own[0] for own in places]).argsort())]
+
+
+def _write_hidden(pools: list[PoolRows], states: mx.array) -> list[Any]:
+    effects = []
+    for pool in pools:
+        tokens, blocks, offsets = pool.places()
+        own = states if len(tokens) == len(states) else states[mx.array(tokens)]
+        effects.append(pool.tensors.write_tokens(blocks, offsets, own))
+    return effects

@@ -1,20 +1,29 @@
-"""Replays a fused decoder's packed forward and its output head as captured graphs."""
+"""Replays the forwards and the logits of a fused decoder or a draft head as captured graphs."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
 
 from stepfuse.config.progress import stage
-from stepfuse.runtime.backends.attention import Inputs, Ints, PoolRows
-from stepfuse.runtime.backends.replay import Call, DeviceArray, Graphs, padded_size, padded_sizes
+from stepfuse.runtime.backends.attention import Inputs, Ints, PoolRows, spread
+from stepfuse.runtime.backends.replay import (
+    Call,
+    Choices,
+    DeviceArray,
+    Graphs,
+    padded_size,
+    padded_sizes,
+)
+from stepfuse.runtime.cache.segments import SegmentedTensors
 from stepfuse.runtime.cache.spec import AttentionSpec
 from stepfuse.runtime.cache.tensors import PoolTensors
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
 from stepfuse.runtime.models.fused import FusedNetwork
+from stepfuse.runtime.models.heads.base import HeadNetwork
 from stepfuse.runtime.models.packed import ForwardShape, PackedForward
 from stepfuse.runtime.sampling.arrays import NextTokens
 
@@ -31,24 +40,49 @@ class ReplayedStates(NamedTuple):
     wanted: np.ndarray
 
 
+class ForwardKind(NamedTuple):
+    """What a forward does beside running its tokens, as in `ForwardBatch`. Each has its graphs."""
+
+    reads: bool = False
+    writes: bool = False
+    fills: bool = False
+    reach: bool = False
+    causal_windows: bool = False
+
+    @staticmethod
+    def of(batch: ForwardBatch) -> "ForwardKind":
+        reads, writes, reach = (x is not None for x in (batch.reads, batch.writes, batch.reach))
+        return ForwardKind(reads, writes, batch.fills, reach, batch.causal_windows)
+
+
+class _Places(NamedTuple):
+    """Where a graph's integers have its tokens, and the addresses of their hidden states."""
+
+    codes: Ints
+    reads: Ints | None
+    writes: Ints | None
+
+
 class ReplayedForward:
-    """Each forward is padded to one of a few sizes, and its graph depends on nothing else but
-    whether any row has an adapter."""
+    """Each forward is padded to one of a few sizes, and its graph depends on nothing else but its
+    kind and whether any row has an adapter."""
 
     def __init__(
         self,
         graphs: Graphs,
         packed: PackedForward,
-        network: FusedNetwork,
+        network: FusedNetwork | HeadNetwork,
         loras: LoraWeights,
         formats: list[list[PoolTensors]],
         limits: tuple[int, int],
+        kinds: Sequence[ForwardKind] = (ForwardKind(),),
     ) -> None:
         """`formats` has, for each group of layers, an empty pool of each kind that its rows may be
         in. `limits` are the most tokens in a forward, and the most positions."""
+        assert network.stack
         self.graphs, self._packed, self._network, self._loras = graphs, packed, network, loras
-        self._most_tokens, self._positions = padded_size(min(limits[0], MOST_TOKENS)), limits[1]
-        self._tables = network.rotation_tables(self._positions)
+        self.most_tokens, self.positions = padded_size(min(limits[0], MOST_TOKENS)), limits[1]
+        self._tables, self._kinds = network.stack.rotation_tables(self.positions), kinds
         none = np.zeros(0, int)
         self._blanks = [
             [PoolRows(tensors, 1, none, none, none, none[:, None], none) for tensors in own]
@@ -62,10 +96,10 @@ class ReplayedForward:
 
     def build(self, batch: ForwardBatch, tokens: NextTokens) -> ForwardOutput | None:
         """Starts the forward. Returns None for one that only MLX can run."""
-        if batch.images or batch.reach is not None or len(tokens.codes) > self._most_tokens:
+        if batch.images or len(tokens.codes) > self.most_tokens:
             return None
         positions = batch.positions if batch.rope_positions is None else batch.rope_positions
-        if positions.max() >= self._positions:
+        if positions.max() >= self.positions or ForwardKind.of(batch) not in self._kinds:
             return None
         call = self._call(batch, tokens, padded_size(len(tokens.codes)))
         if len(call.ints[0]) > self.graphs.most_ints:
@@ -81,11 +115,16 @@ class ReplayedForward:
         starts = range(0, len(addresses), _HEAD_ROWS)
         return self.graphs.replay([self._head(addresses[at : at + _HEAD_ROWS]) for at in starts])[0]
 
+    def try_capturing(self) -> None:
+        """Raises if its forwards use an operation that a graph can't have."""
+        calls = [self._blank_call(1, kind) for kind in self._kinds]
+        self.graphs.capture([*calls, self._head(np.zeros(1, int))])
+
     def prepare(self) -> None:
         """Captures every graph that serving without adapters can need."""
         self._is_prepared = True
-        sizes = padded_sizes(self._most_tokens)
-        calls = [self._blank_call(size, adapted=False) for size in sizes]
+        sizes = padded_sizes(self.most_tokens)
+        calls = [self._blank_call(size, kind) for size in sizes for kind in self._kinds]
         calls += [self._head(np.zeros(size, int)) for size in padded_sizes(_HEAD_ROWS)]
         with stage("capturing graphs", len(calls)) as advance:
             for call in calls:
@@ -96,18 +135,25 @@ class ReplayedForward:
         """Drops the graphs that have the adapters' weights, once those have changed."""
         self.graphs.forget(list(self._adapted))
         self._adapted.clear()
-        self.due = padded_sizes(self._most_tokens) * (self._is_prepared and self._loras.mounted)
+        self.due = padded_sizes(self.most_tokens) * (self._is_prepared and self._loras.mounted)
 
     def capture_next(self) -> None:
         if self.due:
-            self.graphs.capture([self._blank_call(self.due.pop(0), adapted=True)])
+            self.graphs.capture([self._blank_call(self.due.pop(0), self._kinds[0], adapted=True)])
 
-    def _blank_call(self, size: int, adapted: bool) -> Call:
+    def _blank_call(self, size: int, kind: ForwardKind, adapted: bool = False) -> Call:
         """A forward that is all padding."""
         none, adapters = np.zeros(0, int), list[str]() if adapted else None
         states = [at for at, own in enumerate(self._blanks) if not _is_attention(own[0])]
         progress, groups = dict.fromkeys(states, np.zeros((0, 3))), self._blanks
-        batch = ForwardBatch([], none, none, none, groups, progress, None, adapters, [], None)
+        reach = none if kind.reach else None
+        batch = ForwardBatch([], none, none, none, groups, progress, reach, adapters, [], None)
+        batch = batch._replace(
+            reads=[] if kind.reads else None,
+            writes=[] if kind.writes else None,
+            fills=kind.fills,
+            causal_windows=kind.causal_windows,
+        )
         return self._call(batch, NextTokens([]), size)
 
     def _call(self, batch: ForwardBatch, tokens: NextTokens, size: int) -> Call:
@@ -117,18 +163,29 @@ class ReplayedForward:
         ]
         rope = batch.positions[None] if batch.rope_positions is None else batch.rope_positions
         inputs = Inputs(size)
-        codes = inputs.ints(self.graphs.token_codes(tokens, size))
+        places = _Places(
+            inputs.ints(self.graphs.token_codes(tokens, size)),
+            None if batch.reads is None else inputs.ints(_addresses(batch.reads, size, True)),
+            None if batch.writes is None else inputs.ints(_addresses(batch.writes, size, False)),
+        )
         shape = self._packed.plan(batch._replace(groups=groups, rope_positions=rope), inputs)
+        key, ints = (self, shape, places), inputs.joined()
         if shape.adapters:
-            self._adapted.add(shape)
-        forward = partial(self._forward, shape, codes)
-        return Call(shape, forward, [inputs.joined()], len(tokens.codes))
+            self._adapted.add(key)
+        choices = batch.follows and _choices(batch, tokens, places, inputs, ints)
+        return Call(key, partial(self._forward, shape, places), [ints], len(tokens.codes), choices)
 
-    def _forward(self, shape: ForwardShape, codes: Ints, ints: mx.array) -> list[mx.array]:
+    def _forward(self, shape: ForwardShape, places: _Places, ints: mx.array) -> list[mx.array]:
         assert shape.rope
-        tokens, positions = self.graphs.tokens_of(codes.of(ints)), shape.rope.of(ints)
-        tables = {kind: self.graphs.look_up(own, positions) for kind, own in self._tables.items()}
-        return self._packed.run(shape, None, None, tokens, ints, [], tables)[0]
+        graphs, positions = self.graphs, shape.rope.of(ints)
+        given = [graphs.tokens_of(places.codes.of(ints))]
+        if places.reads:
+            given.append(graphs.rows_at(places.reads.of(ints), *self._network.state_format))
+        tables = {kind: graphs.look_up(own, positions) for kind, own in self._tables.items()}
+        states = self._packed.run(shape, None, None, given, ints, [], tables)[0]
+        if places.writes:
+            graphs.write_rows(places.writes.of(ints), states.pop(0))
+        return states
 
     def _head(self, addresses: np.ndarray) -> Call:
         size, network = padded_size(len(addresses)), self._network
@@ -138,8 +195,38 @@ class ReplayedForward:
 
         padded = np.full(size, addresses[0])
         padded[: len(addresses)] = addresses
-        return Call(("head", size), head, [padded.view(np.int32)], len(addresses))
+        return Call((self, size), head, [padded.view(np.int32)], len(addresses))
 
 
 def _is_attention(rows: PoolRows) -> bool:
     return isinstance(rows.tensors.spec, AttentionSpec)
+
+
+def _addresses(pools: list[PoolRows], size: int, for_reading: bool, shift: int = 0) -> np.ndarray:
+    """Returns the two halves of the address of each token's hidden state. Padding must read
+    something, and writes nowhere."""
+    addresses = np.zeros(size, np.uint64)
+    for pool in pools:
+        tokens, blocks, offsets = pool._replace(starts=pool.starts + shift).places()
+        addresses[tokens] = cast(SegmentedTensors, pool.tensors).token_addresses(blocks, offsets)
+    if for_reading:
+        addresses[addresses == 0] = addresses[0]
+    return addresses.view(np.int32)
+
+
+def _choices(
+    batch: ForwardBatch, tokens: NextTokens, places: _Places, inputs: Inputs, ints: np.ndarray
+) -> Choices:
+    """Finds the integers that depend on how many of each row's proposals were accepted."""
+    assert batch.follows
+    owners, shifts, size = spread(batch.sizes)[0], batch.follows.shifts, len(tokens.codes)
+    found = [(at, owners, ints[at, None] + shifts) for at in inputs.position_places(ints, size)]
+    if tokens.sampled is batch.follows.sampled:  # a row goes on from the sample that ends its run
+        own = np.flatnonzero(np.array(tokens.codes) < 0)
+        at = places.codes.offset + places.codes.shape[0] - (inputs.padded_size or 0) + own
+        found.append((at, owners[own], ints[at, None] - shifts))
+    for place, pools in ((places.reads, batch.reads), (places.writes, batch.writes)):
+        if place and pools:
+            values = np.stack([_addresses(pools, size, False, shift) for shift in shifts], axis=1)
+            found.append((place.offset + np.arange(2 * size), owners.repeat(2), values))
+    return Choices(batch.follows, *map(np.concatenate, zip(*found, strict=True)))

@@ -171,6 +171,10 @@ class NetworkInputs(NamedTuple):
     chosen_layers: tuple[int, ...]
     rope_tables: dict[bool, mx.array] | None = None
     """For a fused network: the tokens' rows of its `rotation_tables`, if they were looked up."""
+    hidden: mx.array | None = None
+    """For a draft head: the state that goes with each token."""
+    fills: bool = False
+    """A draft head is only to write KV, and return nothing."""
 
 
 class Network(Protocol):
@@ -179,3 +183,8 @@ class Network(Protocol):
 
     def head(self, hidden: mx.array) -> mx.array:
         """Turns final hidden states into logits."""
+
+
+class LanguageModel(Network, Protocol):
+    def embed(self, tokens: mx.array) -> mx.array:
+        """Looks tokens up, without any factor that the model then applies."""

@@ -25,11 +25,13 @@ class StockNetwork:
         self._seen: dict[int | None, Any] = {}
         """The output of each watched layer by its index, and the trunk's under None."""
         self._watched: set[int] = set()
-        holders = (m for m in model.modules() if any(v is model.layers for v in m.values()))
-        self._splits = False
+        holders = (
+            m for m in model.modules() if any(_are_same(v, model.layers) for v in m.values())
+        )
+        self.splits = False
         if (trunk := next((m for m in holders if m is not model), None)) is not None:
             _intercept(trunk, self._run_trunk)
-            self._splits = self._can_split()
+            self.splits = self._can_split()
 
     def __call__(self, inputs: NetworkInputs, layers: Layers) -> list[mx.array]:
         run = partial(self.states, chosen=inputs.chosen_layers)
@@ -62,10 +64,14 @@ class StockNetwork:
         given = {} if embeddings is None else {"input_embeddings": embeddings}
         logits = self._model(tokens, cache=caches, **given)
         seen, self._seen = self._seen, {}
-        return [*(seen[index] for index in chosen), seen[None] if self._splits else logits]
+        return [*(seen[index] for index in chosen), seen[None] if self.splits else logits]
 
     def head(self, hidden: mx.array) -> mx.array:
-        return self._run_head(hidden) if self._splits else hidden
+        return self._run_head(hidden) if self.splits else hidden
+
+    def embed(self, tokens: mx.array) -> mx.array:
+        embeddings: mx.array = embedding_of(self._model)(tokens)
+        return embeddings
 
     def _embeddings(self, tokens: mx.array, where: mx.array, features: mx.array) -> mx.array:
         """For Gemma 4, which scales whatever it is given. An image's features aren't to be."""
@@ -99,6 +105,16 @@ class StockNetwork:
         output = stock()
         self._seen[index] = output[0] if isinstance(output, tuple) else output
         return output
+
+
+def _are_same(member: Any, layers: list[Any]) -> bool:
+    """A model that can be pipelined gives a copy of its list of layers."""
+    return isinstance(member, list) and list(map(id, member)) == list(map(id, layers))
+
+
+def embedding_of(model: Any) -> Any:
+    """Returns None for a model that keeps it under another name than the usual."""
+    return model.get("language_model", model).get("model", {}).get("embed_tokens")
 
 
 def _intercept(module: Any, instead: Callable[[Callable[[], Any]], Any]) -> None:

@@ -1,5 +1,6 @@
 """A model as its files have it: mlx-lm's modules, with no weight read yet."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,10 @@ class StoredModel:
             given = dict if self.generates or is_encoder else partial(_trunk_alone, prefix)
             if given is not dict:
                 self.corrections["tie_word_embeddings"] = True
-            with reading.watching_files(self._unread.update, given):
+            own = partial(_without, _mtp_prefixes(names))
+            with reading.watching_files(
+                lambda opened: self._unread.update(own(opened)), lambda opened: given(own(opened))
+            ):
                 self.module, self.config = load_model(
                     folder,
                     lazy=True,
@@ -101,11 +105,8 @@ class StoredModel:
 
     def type_for(self, path: str, weight: mx.array) -> mx.Dtype:
         """The type that a weight is to have when the model runs."""
-        if not mx.issubdtype(weight.dtype, mx.floating):
-            return weight.dtype
-        if weight.dtype == mx.float32 and path.rpartition(".")[2] in _FLOAT32_TENSORS:
-            return weight.dtype
-        return self.dtype if all(allows(path) for allows in self._cast_predicates) else weight.dtype
+        may_cast = all(allows(path) for allows in self._cast_predicates)
+        return running_type(path, weight, self.dtype) if may_cast else weight.dtype
 
     def encoder_bytes(self) -> int:
         """What a vision encoder would add, with each tensor in the wider of its two types."""
@@ -143,6 +144,12 @@ class StoredModel:
         return self.backend.default_dtype(mx.float16 in types)
 
 
+def running_type(path: str, weight: mx.array, dtype: mx.Dtype) -> mx.Dtype:
+    """The type that a weight is to have in a network that computes in `dtype`."""
+    stays_wide = weight.dtype == mx.float32 and path.rpartition(".")[2] in _FLOAT32_TENSORS
+    return weight.dtype if stays_wide or not mx.issubdtype(weight.dtype, mx.floating) else dtype
+
+
 def rounds_activations(chosen: ModelSettings, source: StoredModel, backend: Backend) -> bool:
     obstacle = backend.int8_obstacle(source.module, source.dtype)
     if chosen.activations == "int8" and obstacle:
@@ -164,6 +171,17 @@ def _encoder_classes(config: dict[str, Any]) -> tuple[type, type]:
 def _trunk_alone(prefix: str, tensors: reading.Tensors) -> reading.Tensors:
     heads = ("score.", "lm_head.")
     return {prefix + name: each for name, each in tensors.items() if not name.startswith(heads)}
+
+
+def _mtp_prefixes(names: set[str]) -> tuple[str, ...]:
+    """What the names of a checkpoint's MTP heads begin with. mlx-lm drops only some of them."""
+    ends = ("pre_fc_norm_hidden.weight", "hnorm.weight")
+    found = (name.removesuffix(end) for name in names for end in ends if name.endswith(f".{end}"))
+    return tuple(each for each in found if re.search(r"mtp\.$|^model\.layers\.[1-9]\d*\.$", each))
+
+
+def _without(prefixes: tuple[str, ...], tensors: reading.Tensors) -> reading.Tensors:
+    return {name: each for name, each in tensors.items() if not name.startswith(prefixes)}
 
 
 def _tensor_names(folder: Path) -> set[str]:

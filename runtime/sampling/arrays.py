@@ -38,6 +38,10 @@ class OnDevice:
             tokens = tokens[self.ints(indices)]
         return tokens if isinstance(tokens, mx.array) else mx.array(tokens)
 
+    def joined(self, samples: list[Any]) -> Any:
+        """Puts the tokens of several calls of a sampler one after the other."""
+        return self.xp.concatenate(samples) if samples[1:] else samples[0]
+
     def copy_row(self, batch: Any, at: int) -> Any:
         """Starts on one row of a forward's logits, so that the rest can be freed."""
         mx.async_eval(row := batch[mx.array([at])])
@@ -69,6 +73,28 @@ class NextTokens(NamedTuple):
 
     def array(self) -> mx.array:
         return self.arrays.tokens(self.codes, self.sampled)
+
+
+class Verification(NamedTuple):
+    """Some rows' proposals, and their samples, which the host hasn't read yet.
+
+    Work that follows it is described as if no proposal were accepted. The device then moves each
+    row on by the number that were.
+    """
+
+    sampled: Any
+    firsts: np.ndarray
+    """Where each row's first sample lies in `sampled`."""
+    proposed: np.ndarray
+    """`[rows, most]`, padded with -1."""
+
+    @property
+    def shifts(self) -> np.ndarray:
+        """Each number that a row may be moved on by."""
+        return np.arange(self.proposed.shape[1] + 1)
+
+    def of(self, rows: Any) -> "Verification":
+        return Verification(self.sampled, self.firsts[rows], self.proposed[rows])
 
 
 class OnHost(OnDevice):

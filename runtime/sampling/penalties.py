@@ -17,9 +17,14 @@ class Adjustments(NamedTuple):
     """`[ids, 2]`: each one's factor and shift."""
 
 
-def has_penalties(sampling: Sampling) -> bool:
+def counts_tokens(sampling: Sampling) -> bool:
+    """Whether a token's logits are adjusted by the tokens before it."""
     counted = sampling.presence_penalty or sampling.frequency_penalty
-    return bool(sampling.logit_bias or counted or sampling.repetition_penalty != 1)
+    return bool(counted or sampling.repetition_penalty != 1)
+
+
+def has_penalties(sampling: Sampling) -> bool:
+    return bool(sampling.logit_bias) or counts_tokens(sampling)
 
 
 class Penalties:

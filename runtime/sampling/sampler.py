@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from stepfuse.runtime.sampling.arrays import OnDevice
+from stepfuse.runtime.sampling.arrays import OnDevice, Verification
 from stepfuse.runtime.sampling.penalties import Adjustments
 from stepfuse.runtime.sampling.types import Logprob, Sampling
 
@@ -26,6 +26,8 @@ class SamplingBatch(NamedTuple):
     masks: Sequence[bytes | None]
     adjustments: dict[int, Adjustments]
     """For the positions that have any, by their index."""
+    follows: Verification | None = None
+    """It has a row for each position. `keys` is then `[positions, shifts, 2]`."""
 
 
 class SamplingJob(NamedTuple):

@@ -158,7 +158,7 @@ async def test_each_proposer_works_beside_rows_in_bursts(tiny, sent, proposer):
             sent.clear()
         got = await check(runtime, requests + seeded(2, prompt="The", ignore_eos=True), sent)
     assert sum(result.usage.proposed_tokens for result in got[:3])
-    assert bool(sent["bursts"]) == (proposer != "draft")
+    assert sent["bursts"]
     assert bool(sent["revoked"]) == (proposer == "echo")
 
 

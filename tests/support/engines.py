@@ -57,6 +57,9 @@ def config_for(folder, settings=None):
     return Config.from_dict({"model": {"id": folder, "dtype": "float32"}}, settings)
 
 
+_OF_OPEN = ("caller", "priority", "adapter")
+
+
 class Driver:
     def __init__(self, engine, info):
         self.engine, self.info = engine, info
@@ -64,7 +67,7 @@ class Driver:
 
     def open(self, prompt_length, *, seed=0, choice=0, request=None, scope="", **sampling):
         row = next(self._ids)
-        owner = {name: sampling.pop(name) for name in ("caller", "priority") if name in sampling}
+        owner = {name: sampling.pop(name) for name in _OF_OPEN if name in sampling}
         opening = Open(
             sampling=Sampling(**{"temperature": 0} | sampling),
             seed=seed,
@@ -133,6 +136,6 @@ def driving(folder, settings=None, timed=False):
         portable_attention(attention),
         open_engine(folder, config_for(folder, settings), drafter) as opened,
     ):
-        for worker in () if timed else opened[0]._workers:
-            worker.scheduler.chunks.size = lambda most, beside_decode: most
+        if not timed:
+            opened[0].target.scheduler.chunks.size = lambda most, beside_decode: most
         yield Driver(*opened)

@@ -15,6 +15,7 @@ from stepfuse.runtime.cache.tensors import PoolTensors
 
 _LARGEST_HEAD = 1024  # the kernels keep a chunk of keys on their stack
 _NO_LIMIT = 2**30
+_ONLY_WRITES = 2  # as in kernels/attention.c
 # The words of a Plan and of a KvRow in kernels/attention.c.
 _PLAN_WORDS, _ROW_WORDS = 8, 20
 
@@ -100,11 +101,14 @@ class CpuAttention:
     ) -> mx.array:
         return self._attend(layer, qkv.flatten(1), True, rotary, heads, scale)
 
+    def store(self, layer: int, qkv: mx.array, rotary: Rotary, heads: HeadWeights) -> mx.array:
+        return self._attend(layer, qkv.flatten(1), _ONLY_WRITES, rotary, heads, 1)
+
     def _attend(
         self,
         layer: int,
         x: mx.array,
-        writes: bool,
+        writes: int,
         rotary: Rotary | None,
         heads: HeadWeights,
         scale: float,

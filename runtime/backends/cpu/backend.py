@@ -25,6 +25,7 @@ from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights
 from stepfuse.runtime.backends.portable.layers import LayerCall, LayerParts
 from stepfuse.runtime.backends.portable.linear import Product, Projection
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
+from stepfuse.runtime.cache.tensors import PoolTensors
 from stepfuse.runtime.sampling.arrays import OnHost
 
 
@@ -82,6 +83,9 @@ class CpuBackend(Backend):
 
     def attention(self) -> AttentionBackend:
         return PortableAttentionBackend(self.device, self.softmax, LazyPoolTensors)
+
+    def hidden_tensors(self) -> type[PoolTensors]:
+        return LazyPoolTensors
 
     def mixers(self, dtype: mx.Dtype) -> MixerBackend:
         return CpuMixerBackend() if rows.has_kernels(dtype) else super().mixers(dtype)

@@ -44,14 +44,15 @@ class DirectAttentionBackend:
         self, pools: list[PoolRows], reach: np.ndarray | None, inputs: Inputs
     ) -> tuple[AttentionMetadata, ...]:
         size = inputs.padded_size or sum(int(rows.sizes.sum()) for rows in pools)
-        last_seen = None if reach is None else inputs.ints(reach)
+        last_seen = None if reach is None else inputs.positions(reach)
         by_spec: dict[AttentionSpec, list[PoolRows]] = {}
         for rows in pools:
             by_spec.setdefault(cast(AttentionSpec, rows.tensors.spec), []).append(rows)
         plans = []
         for spec, own in by_spec.items():
             divisions = attention_plan.divisions(spec, size)
-            place = inputs.ragged(attention_plan.plan(spec, own, size, divisions))
+            plan = attention_plan.plan(spec, own, size, divisions)
+            place = inputs.ragged(plan, attention_plan.start_places(plan, size))
             plans.append(AttentionMetadata(spec, divisions, place, last_seen))
         return tuple(plans)
 
@@ -84,6 +85,10 @@ class DirectAttention:
             return pages.store(layer, [qkv] * 3, rotary, heads)
 
         return self._attend(layer, store, scale, heads.sinks, qkv if heads.gated else None)
+
+    def store(self, layer: int, qkv: mx.array, rotary: Rotary, heads: HeadWeights) -> mx.array:
+        (pages,) = self._formats  # only draft heads call it, and their KV is plain
+        return pages.store(layer, [qkv] * 3, rotary, heads)
 
     def _attend(
         self,

@@ -87,3 +87,12 @@ def plan(
         parts.append(places[own].repeat(items))
         head[at], head[2 + at], end = len(parts[-1]), end, end + len(parts[-1])
     return np.concatenate(parts, dtype=np.int32)
+
+
+def start_places(plan: np.ndarray, tokens: int) -> np.ndarray:
+    """Returns for each token where the plan has its row's first position.
+
+    The kernels work the keys out from that, so a plan still holds if it is raised a little.
+    """
+    places: np.ndarray = plan[_HEADER : _HEADER + tokens] + 1
+    return places

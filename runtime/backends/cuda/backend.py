@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import mlx.core as mx
@@ -140,9 +141,18 @@ class DirectBackend(CudaBackend):
             return super().activated(both, activation)
         return kernels.gate(both, activation)
 
-    def replay(self, dtype: mx.Dtype, sizes: tuple[int, int]) -> tuple[Graphs, Sampler]:
-        graphs = CudaGraphs()
-        return graphs, ReplayedSampler(graphs, dtype, sizes)
+    def joined(self, parts: list[mx.array]) -> mx.array:
+        return reduce(kernels.join, parts)
+
+    def take_columns(self, x: mx.array, columns: mx.array, filler: float) -> mx.array:
+        return kernels.take_columns(x, columns, filler)
+
+    def graphs(self) -> Graphs:
+        return CudaGraphs()
+
+    def replayed_sampler(self, graphs: Graphs, dtype: mx.Dtype, sizes: tuple[int, int]) -> Sampler:
+        assert isinstance(graphs, CudaGraphs)
+        return ReplayedSampler(graphs, dtype, sizes)
 
     def attention(self) -> AttentionBackend:
         return DirectAttentionBackend()

@@ -19,14 +19,15 @@ from stepfuse.runtime.backends.cuda.compiler import Kernel
 from stepfuse.runtime.backends.cuda.cublas import Cublas
 from stepfuse.runtime.backends.cuda.kernels import addresses_of, launch
 from stepfuse.runtime.backends.cuda.linear import widened
-from stepfuse.runtime.backends.cuda.segments import read_at
+from stepfuse.runtime.backends.cuda.segments import read_at, write_at
 from stepfuse.runtime.backends.cuda.stream import Stream
 from stepfuse.runtime.backends.cuda.tracing import Launch, Trace, Traced
-from stepfuse.runtime.backends.replay import Call, DeviceArray
+from stepfuse.runtime.backends.replay import Call, Choices, DeviceArray
 from stepfuse.runtime.sampling.arrays import NextTokens
 
 RECORD = 44
 """The integers that sample.cu writes for a row of logits."""
+_CHOOSE = Kernel("choose", (mx.int32,), 256, (("RECORD", RECORD),))
 
 
 @dataclass(eq=False)
@@ -53,6 +54,7 @@ class CudaGraphs:
 
     def __init__(self) -> None:
         mx.eval(mx.zeros(64) + 1)
+        _compile_all({_CHOOSE})
         self.captures = 0
         self._graphs: dict[Hashable, _Graph] = {}
         self._weights: dict[int, _Weight] = {}
@@ -79,10 +81,8 @@ class CudaGraphs:
         like = self._graphs[calls[0].key].outputs
         results = [stream.empty((rows, *each.shape[1:]), each.dtype) for each in like]
         for call in calls:
-            if sum(map(len, call.ints)) > self.most_ints:
-                raise ValueError(f"a replay takes {self.most_ints} integers at most")
             graph = self._graphs[call.key]
-            stream.upload(self._ints.address, call.ints)
+            self._upload(call.ints, call.choices)
             with stream.in_order_with_mlx() if touches_kv else nullcontext():
                 driver("cuGraphLaunch", graph.executable, stream.handle)
             for result, output in zip(results, graph.outputs, strict=True):
@@ -114,6 +114,9 @@ class CudaGraphs:
     def rows_at(self, addresses: mx.array, width: int, dtype: mx.Dtype) -> mx.array:
         return read_at(addresses, width, dtype)
 
+    def write_rows(self, addresses: mx.array, rows: mx.array) -> None:
+        write_at(addresses, rows)
+
     def look_up(self, table: mx.array, ids: mx.array) -> mx.array:
         return widened([table], {}, table.dtype, ids, ids)
 
@@ -127,6 +130,17 @@ class CudaGraphs:
         with suppress(RuntimeError), self._resources:  # a GPU that has faulted fails every call
             self.forget()
         self._graphs, self._weights = {}, {}
+
+    def _upload(self, ints: list[np.ndarray], choices: Choices | None) -> None:
+        size, parts = sum(map(len, ints)), ints + (_table(choices) if choices else [])
+        if sum(map(len, parts)) > self.most_ints:
+            raise ValueError(f"a replay takes {self.most_ints} integers at most")
+        self.stream.upload(self._ints.address, parts)
+        if choices:
+            # It is outside the graph, whose kernels read their integers before they await others.
+            count, sizes = len(choices.places), choices.follows.proposed.shape
+            call = Launch(_CHOOSE, (-(-count // 256), 1), (size, *sizes, count))
+            _launch(call, [self._ints.address], self.stream.handle, early=False)
 
     def _captured(self, call: Call) -> _Graph:
         trace = Trace()
@@ -161,7 +175,7 @@ class CudaGraphs:
             driver("cuGraphDestroy", graph)
         driver("cuGraphUpload", executable, stream)
         arrays = [DeviceArray(self._scratch, address(x), x.shape, x.dtype) for x in outputs]
-        return _Graph(executable, arrays, weights, call._replace(ints=[]))
+        return _Graph(executable, arrays, weights, call._replace(ints=[], choices=None))
 
     def _hold(self, tensors: list[Any]) -> set[int]:
         """Finds the addresses of those that are MLX's. Returns their keys in `_weights`."""
@@ -190,6 +204,14 @@ class CudaGraphs:
         self._mlx_memory = self.stream.mlx_memory()
 
 
+def _table(choices: Choices) -> list[np.ndarray]:
+    """As the choose kernel reads it."""
+    sampled, firsts, proposed = choices.follows
+    tables = (firsts, proposed), (choices.places, choices.rows, choices.values)
+    address = np.array([sampled.address], np.uint64).view(np.int32)
+    return [address, *(np.column_stack(each).astype(np.int32).ravel() for each in tables)]
+
+
 _loaded: set[Kernel] = set()
 
 
@@ -211,7 +233,7 @@ def _function(kernel: Kernel) -> Any:
     return driver("cuModuleGetFunction", module, compiler.symbol(kernel).encode())
 
 
-def _launch(call: Launch, addresses: list[int], stream: Any) -> None:
+def _launch(call: Launch, addresses: list[int], stream: Any, early: bool = True) -> None:
     cuda, function = api(), _function(call.kernel)
     config = cuda.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = *call.blocks, 1
@@ -220,7 +242,7 @@ def _launch(call: Launch, addresses: list[int], stream: Any) -> None:
     if call.shared_bytes:
         most = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver("cuFuncSetAttribute", function, most, call.shared_bytes)
-    if attributes := _early_start():
+    if early and (attributes := _early_start()):
         config.attrs, config.numAttrs = attributes, len(attributes)
     types: list[Any] = [ctypes.c_void_p] * len(addresses)
     types += [ctypes.c_float if isinstance(x, float) else ctypes.c_int for x in call.scalars]

@@ -89,6 +89,18 @@ def gate(both: mx.array, activation: Activation) -> mx.array:
     return launch("gate", [both], outputs, blocks, 128, T=both.dtype, N=size, ACTIVATION=kind)[0]
 
 
+def join(a: mx.array, b: mx.array) -> mx.array:
+    width = a.shape[1] + b.shape[1]
+    outputs, blocks = [((len(a), width), a.dtype)], (len(a), -(-width // 256))
+    return launch("join", [a, b], outputs, blocks, 256, A=a.shape[1], B=b.shape[1])[0]
+
+
+def take_columns(x: mx.array, columns: mx.array, filler: float) -> mx.array:
+    outputs, blocks = [((len(x), len(columns)), x.dtype)], (len(x), -(-len(columns) // 256))
+    constants = {"T": x.dtype, "M": x.shape[1], "N": len(columns), "FILLER": float(filler)}
+    return launch("take_columns", [x, columns], outputs, blocks, 256, (), 0, **constants)[0]
+
+
 def _through_mlx(call: Launch, inputs: list[mx.array], outputs: Sequence[Output]) -> list[mx.array]:
     kernel = call.kernel
     results: list[mx.array] = mx.fast.precompiled_cuda_kernel(

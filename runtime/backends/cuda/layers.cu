@@ -70,3 +70,15 @@ if (at >= columns) return;
 float x = float(a[row * a_row + at * a_column]), y = NUMBER ? float(T(number)) : float(b[row * b_row + at * b_column]);
 float results[] = {x + y, x * y, x / y, float(x == y), sigmoid(x), x};
 out[row * columns + at] = T(results[OPERATION]);
+
+// == join
+// Puts each row of `b`, with B elements, after that of `a`, with A.
+
+size_t at = size_t(blockIdx.y) * 256 + threadIdx.x, row = blockIdx.x;
+if (at < A + B) out[row * (A + B) + at] = at < A ? a[row * A + at] : b[row * B + at - A];
+
+// == take_columns
+// Each of a row's N results is the element that `columns` names among its M, or FILLER for one past those.
+
+size_t at = size_t(blockIdx.y) * 256 + threadIdx.x, row = blockIdx.x;
+if (at < N) out[row * N + at] = columns[at] < M ? x[row * M + columns[at]] : T(FILLER);

@@ -9,14 +9,14 @@ import numpy as np
 
 from stepfuse.runtime.backends.cuda.graphs import RECORD, CudaGraphs
 from stepfuse.runtime.backends.cuda.kernels import addresses_of, launch
-from stepfuse.runtime.backends.replay import Call, DeviceArray
+from stepfuse.runtime.backends.replay import Call, Choices, DeviceArray
 from stepfuse.runtime.cache.block_pool import round_up
 from stepfuse.runtime.sampling.arrays import OnDevice
 from stepfuse.runtime.sampling.sampler import Drawn, Sampler, SamplingJob, Started, joined_logits
 from stepfuse.runtime.sampling.types import Logprob
 
 # The integers of sample.cu's Request, and where some of its fields lie.
-_REQUEST, _MASK, _ADJUSTMENTS, _TOKEN, _TOPS = 13, 8, 9, 11, 12
+_REQUEST, _KEYS, _MASK, _ADJUSTMENTS, _TOKEN, _TOPS = 13, 6, 8, 9, 11, 12
 _SAMPLE, _PADDING = -1, -2
 _MOST_ROWS = 256
 
@@ -41,6 +41,17 @@ class OnGraphs(OnDevice):
 
     def tokens(self, codes: list[int], sampled: Any) -> mx.array:
         return super().tokens(codes, sampled and self._graphs.to_mlx(sampled)[:, 0])
+
+    def joined(self, samples: list[Any]) -> Any:
+        if not samples[1:]:
+            return samples[0]
+        stream = self._graphs.stream
+        joined = stream.empty((sum(map(len, samples)), RECORD), mx.int32)
+        address = joined.address
+        for records in samples:
+            stream.copy(address, records.address, records.nbytes)
+            address += records.nbytes
+        return joined
 
     def copy_row(self, batch: Any, at: int) -> Any:
         if not isinstance(batch, DeviceArray):
@@ -81,7 +92,8 @@ class ReplayedSampler(Sampler):
         while first < len(requests):
             end = self._end_of_call(first, len(requests), extras)
             own = {at - first: extras[at] for at in extras if first <= at < end}
-            calls.append(self._call(requests[first:end], own))
+            call = self._call(requests[first:end], own)
+            calls.append(call._replace(choices=_key_choices(job, first, end)))
             first = end
         (records,) = self._graphs.replay(calls)
         finish = self._graphs.stream.download(records)
@@ -94,7 +106,7 @@ class ReplayedSampler(Sampler):
         return mx.contiguous(mx.pad(logits[:, : self._width], missing).astype(self._dtype))
 
     def _end_of_call(self, first: int, count: int, extras: "_Extras") -> int:
-        room, end = self._graphs.most_ints - _MOST_ROWS * _REQUEST, min(first + _MOST_ROWS, count)
+        room, end = self._graphs.most_ints // 2, min(first + _MOST_ROWS, count)
         for at, own in extras.items():
             if first <= at < end and (room := room - sum(map(len, own))) < 0:
                 return max(at, first + 1)
@@ -104,7 +116,17 @@ class ReplayedSampler(Sampler):
         count = round_up(len(requests))
         sample = partial(_sample, None, self._dtype, self._width, self._size, count)
         ints = _ints(requests, extras, count)
-        return Call(("sample", count), lambda ints: [sample(ints)], ints, len(requests))
+        return Call((self, count), lambda ints: [sample(ints)], ints, len(requests))
+
+
+def _key_choices(job: SamplingJob, first: int, end: int) -> Choices | None:
+    """For the requests from `first` to `end`, if their positions aren't known yet."""
+    if not (job.batch and job.batch.follows and job.batch.dials[:, 0].any()):
+        return None
+    rows, keys = np.arange(end - first).repeat(2), job.batch.keys[first:end].view(np.int32)
+    places = rows * _REQUEST + _KEYS + np.arange(len(rows)) % 2
+    values = keys.swapaxes(1, 2).reshape(len(rows), -1)
+    return Choices(job.batch.follows.of(slice(first, end)), places, rows, values)
 
 
 _Extras = dict[int, tuple[np.ndarray, np.ndarray]]
@@ -123,7 +145,9 @@ def _requests(job: SamplingJob, places: np.ndarray, size: int) -> tuple[np.ndarr
         return requests, extras
     dials, own = batch.dials.astype(np.float32), job.sampled if job.scored else slice(None)
     dials[dials[:, 1] >= size, 1] = 0
-    requests[own, 2:6], requests[own, 6:8] = dials.view(np.int32), batch.keys.view(np.int32)
+    requests[own, 2:_KEYS] = dials.view(np.int32)
+    if not batch.follows:
+        requests[own, _KEYS:_MASK] = batch.keys.view(np.int32)
     mask_bytes, nothing = -(-size // 32) * 4, np.zeros(0, np.int32)
     for nth, mask in enumerate(batch.masks if batch.adjustments or any(batch.masks) else ()):
         bits = (

@@ -14,11 +14,11 @@ uint4* to = reinterpret_cast<uint4*>(out) + size_t(blockIdx.x) * size;
 for (int i = blockIdx.y * 256 + threadIdx.x; i < size; i += gridDim.y * 256) to[i] = from[i];
 
 // == copy_in
-// With a `step` of 0, every block gets the same content.
+// With a `step` of 0, every block gets the same content. An address of 0 is padding.
 
 const uint4* from = reinterpret_cast<const uint4*>(content) + size_t(blockIdx.x) * step;
 uint4* to = reinterpret_cast<uint4*>(address_at(addresses + 2 * blockIdx.x));
-for (int i = blockIdx.y * 256 + threadIdx.x; i < size; i += gridDim.y * 256) to[i] = from[i];
+for (int i = blockIdx.y * 256 + threadIdx.x; to && i < size; i += gridDim.y * 256) to[i] = from[i];
 done[0] = 1;
 
 // == next_tokens
@@ -29,3 +29,17 @@ int at = blockIdx.x * 256 + threadIdx.x;
 if (at >= count) return;
 int code = codes[2 + at];
 out[at] = code < 0 ? reinterpret_cast<const int*>(address_at(codes))[~code * RECORD] : code;
+
+// == choose
+// Sets some of `ints` by how many proposals the last samples accept. From `table` on, `ints` has the
+// address of those samples, then `rows` rows, then `count` entries. A row has the index of its first
+// sample, and `most` proposals. An entry has a place, a row, and a value for each number from 0 to `most`.
+
+int at = blockIdx.x * 256 + threadIdx.x;
+if (at >= count) return;
+const int* entry = ints + table + 2 + rows * (1 + most) + at * (3 + most);
+const int* row = ints + table + 2 + entry[1] * (1 + most);
+const int* samples = reinterpret_cast<const int*>(address_at(ints + table)) + row[0] * RECORD;
+int accepted = 0;
+while (accepted < most && samples[accepted * RECORD] == row[1 + accepted]) accepted++;
+ints[entry[0]] = entry[2 + accepted];

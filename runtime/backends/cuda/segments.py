@@ -48,6 +48,14 @@ class DeviceSegments(SegmentedTensors):
     def zero(self, indices: Sequence[int]) -> None:
         self.copy_in(self.addresses[list(indices)], mx.zeros((1, self._block_bytes), mx.uint8))
 
+    def read_tokens(self, blocks: np.ndarray, offsets: np.ndarray) -> mx.array:
+        content = self.copy_out(self.token_addresses(blocks, offsets), self._bytes_of(1))
+        return content.view(self.spec.dtype)
+
+    def write_tokens(self, blocks: np.ndarray, offsets: np.ndarray, states: mx.array) -> Parts:
+        self.copy_in(self.token_addresses(blocks, offsets), states.view(mx.uint8))
+        return []
+
     @staticmethod
     def copy_out(addresses: np.ndarray, size: int) -> mx.array:
         """Returns `[blocks, size]` bytes. It starts at once, since only order makes that safe."""
@@ -60,9 +68,7 @@ class DeviceSegments(SegmentedTensors):
     def copy_in(addresses: np.ndarray, content: mx.array) -> None:
         """`content` has each block's bytes, or one block's for all of them."""
         handover.return_to_mlx()
-        vectors, blocks = content.shape[1] // 16, _blocks(len(addresses), content.shape[1])
-        inputs, sizes = [content, _halves(addresses)], (vectors, vectors * (len(content) > 1))
-        mx.async_eval(launch("copy_in", inputs, [((1,), mx.int32)], blocks, 256, sizes))
+        mx.async_eval(write_at(_halves(addresses), content))
 
 
 def read_at(addresses: mx.array, width: int, dtype: mx.Dtype) -> mx.array:
@@ -70,6 +76,16 @@ def read_at(addresses: mx.array, width: int, dtype: mx.Dtype) -> mx.array:
     count, size = len(addresses) // 2, width * dtype.size
     outputs = [((count, width), dtype)]
     return launch("copy_out", [addresses], outputs, _blocks(count, size), 256, (size // 16,))[0]
+
+
+def write_at(addresses: mx.array, content: mx.array) -> mx.array:
+    """Writes each row of `content` to its address, which is given as for `read_at`."""
+    size = content.shape[1] * content.dtype.size
+    blocks, sizes = (
+        _blocks(len(addresses) // 2, size),
+        (size // 16, size // 16 * (len(content) > 1)),
+    )
+    return launch("copy_in", [content, addresses], [((1,), mx.int32)], blocks, 256, sizes)[0]
 
 
 def _halves(addresses: np.ndarray) -> mx.array:

@@ -17,8 +17,8 @@ from stepfuse.runtime.backends.cuda.bindings import api, driver
 from stepfuse.runtime.backends.replay import DeviceArray
 from stepfuse.runtime.cache import handover
 
-# A step takes four, so the host can be a few steps ahead of the GPU.
-_STAGES, _LEAST_STAGE_BYTES = 12, 2**20
+# A forward with its samples takes four, so the host can be a round of drafts ahead of the GPU.
+_STAGES, _LEAST_STAGE_BYTES = 48, 2**20
 
 
 class _Allocation:

@@ -211,10 +211,8 @@ class PortableAttention:
         self, layer: int, q: mx.array, kv: KV | None, scale: float, sinks: mx.array | None = None
     ) -> mx.array:
         plan, ints = self._plan, self._ints
-        for write, place in zip(plan.writes, self._places, strict=True):
-            encoded = write.spec.encode(*(select(x, write.tokens, ints) for x in kv)) if kv else []
-            for at, part in enumerate(encoded, layer * len(encoded)):
-                self._pools[write.pool][at][place] = part
+        if kv:
+            self._write(layer, kv)
         parts = [
             self._read(read, mask, layer, select(q, read.queries, ints), scale, sinks)
             for read, mask in zip(plan.reads, self._masks, strict=True)
@@ -224,13 +222,27 @@ class PortableAttention:
     def fused(
         self, layer: int, qkv: mx.array, rotary: Rotary, heads: HeadWeights, scale: float
     ) -> mx.array:
+        q, kv = self._split(qkv, rotary, heads)
+        out = self(layer, q, kv, scale, heads.sinks)
+        return out * mx.sigmoid(qkv[:, 1 : 2 * q.shape[1] : 2]) if heads.gated else out
+
+    def store(self, layer: int, qkv: mx.array, rotary: Rotary, heads: HeadWeights) -> mx.array:
+        self._write(layer, self._split(qkv, rotary, heads)[1])
+        return qkv
+
+    def _split(self, qkv: mx.array, rotary: Rotary, heads: HeadWeights) -> tuple[mx.array, KV]:
         count, kv_heads, *_ = self._plan.writes[0].spec
         turning, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
         if heads.gated:
             turning = mx.concatenate([qkv[:, : 2 * count : 2], turning[:, 2 * count :]], axis=1)
         turned = rotary(turning, heads.norm)
-        out = self(layer, turned[:, :count], (turned[:, count:], values), scale, heads.sinks)
-        return out * mx.sigmoid(qkv[:, 1 : 2 * count : 2]) if heads.gated else out
+        return turned[:, :count], (turned[:, count:], values)
+
+    def _write(self, layer: int, kv: KV) -> None:
+        for write, place in zip(self._plan.writes, self._places, strict=True):
+            encoded = write.spec.encode(*(select(x, write.tokens, self._ints) for x in kv))
+            for at, part in enumerate(encoded, layer * len(encoded)):
+                self._pools[write.pool][at][place] = part
 
     def _read(
         self, read: Read, mask: Any, layer: int, q: mx.array, scale: float, sinks: Any

@@ -22,6 +22,7 @@ from stepfuse.runtime.backends.portable.linear import Product, Projection
 from stepfuse.runtime.backends.portable.mixers import PortableMixerBackend
 from stepfuse.runtime.backends.replay import Graphs
 from stepfuse.runtime.cache.spec import PooledSpec
+from stepfuse.runtime.cache.tensors import PoolTensors
 from stepfuse.runtime.sampling.arrays import OnDevice
 from stepfuse.runtime.sampling.sampler import Sampler
 
@@ -121,6 +122,14 @@ class Backend:
         """Takes the gate and the up projection side by side."""
         return activated(both, activation)
 
+    def joined(self, parts: list[mx.array]) -> mx.array:
+        """Puts matrices of one type side by side."""
+        return mx.concatenate(parts, axis=1)
+
+    def take_columns(self, x: mx.array, columns: mx.array, filler: float) -> mx.array:
+        """The index just past the last column stands for `filler`."""
+        return mx.pad(x, [(0, 0), (0, 1)], constant_values=filler)[:, columns]
+
     def delta_steps(self, weights: DeltaWeights) -> DeltaSteps:
         return DeltaSteps(weights)
 
@@ -129,6 +138,10 @@ class Backend:
 
     def attention(self) -> AttentionBackend:
         return PortableAttentionBackend(self.device, self.softmax)
+
+    def hidden_tensors(self) -> type[PoolTensors]:
+        """Returns the kind of pool for the hidden states that a draft head reads."""
+        return self.attention().tensors
 
     def mixers(self, dtype: mx.Dtype) -> MixerBackend:
         return PortableMixerBackend()
@@ -147,9 +160,11 @@ class Backend:
     def sampler(self, vector_greedy: bool) -> Sampler:
         return Sampler(self.arrays, vector_greedy)
 
-    def replay(self, dtype: mx.Dtype, sizes: tuple[int, int]) -> tuple[Graphs, Sampler]:
-        """Returns new graphs for a model, and the sampler of their logits. `sizes` are that of a
-        row of those, and the vocabulary's."""
+    def graphs(self) -> Graphs:
+        raise NotImplementedError("it doesn't set `replays`")
+
+    def replayed_sampler(self, graphs: Graphs, dtype: mx.Dtype, sizes: tuple[int, int]) -> Sampler:
+        """`sizes` are that of a row of replayed logits, and the vocabulary's."""
         raise NotImplementedError("it doesn't set `replays`")
 
     def free_memory(self) -> FreeMemory:

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from stepfuse import ConfigError, GenerationError, Request
-from stepfuse.actors.proposers.acceptance import best_count
+from stepfuse.actors.proposers.acceptance import best_offer
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.messages import Costs
 from support.engines import PAGED
@@ -187,20 +187,20 @@ async def test_echo_backs_off_where_repeats_dont_last(tiny, costs):
 
 def test_the_best_count_falls_with_the_odds_and_the_load():
     def count(chance, rows):
-        return best_count(repeat(chance, 64), Costs(rows=rows, fixed=1.0, per_token=0.1))
+        return best_offer(repeat(chance, 64), Costs(rows=rows, fixed=1.0, per_token=0.1)).tokens
 
     assert count(0.99, 1) > count(0.8, 1) > count(0.8, 8) > count(0.8, 64) == count(0.1, 1) == 0
 
 
 def test_a_row_proposes_less_where_that_makes_a_whole_batch_wait():
-    def count(chance, rows, stall=0.1, sporadic=True):
+    def count(chance, rows, stall=0.1, source="sporadic"):
         costs = Costs(rows=rows, fixed=1.0, per_token=0.001, stall=stall)
-        return best_count(repeat(chance, 64), costs, sporadic=sporadic)
+        return best_offer(repeat(chance, 64), costs, source).tokens
 
     assert count(0.4, 1)
     assert not count(0.4, 32)
     assert count(0.4, 32, stall=0)
-    assert count(0.4, 32, sporadic=False), "rows that all propose share the wait"
+    assert count(0.4, 32, source="steady"), "rows that all propose share the wait"
     assert count(0.97, 32), "a long repeat makes up for it"
 
 

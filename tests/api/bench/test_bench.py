@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 import stepfuse
-from stepfuse.api.bench import llama_cpp
-from stepfuse.api.bench.floor import StepBytes, timings
+from stepfuse.api.bench import llama_cpp, random_head
+from stepfuse.api.bench.floor import round_bytes, step_bytes, timings
 from stepfuse.api.bench.launch import Site, settings_file
 from stepfuse.api.bench.loads import jobs_for, parse_load
-from support.engines import needs_cpu
+from support.engines import driving, needs_cpu
+from support.heads import CASES
 from support.processes import FLOAT32, run_command
 
 
@@ -185,15 +186,47 @@ def test_requests_that_come_at_a_rate_wait_for_their_time(tiny, tmp_path):
 
 def test_the_floor_counts_the_bytes_that_a_step_must_read(tiny):
     attention, norms, head = 64 * 64 * (4 + 2 + 2 + 4), 2 * 64, 500 * 64 + 64
-    dense = StepBytes(tiny())
+    dense = step_bytes(tiny())
     assert dense([]) == 4 * (2 * (attention + norms + 3 * 64 * 128) + head)
     assert dense([10, 20]) - dense([]) == 4 * 30 * 2 * (2 * 2 * 64)
-    windows = StepBytes(tiny("gemma3"))
+    windows = step_bytes(tiny("gemma3"))
     assert windows([100]) - windows([]) == 4 * (100 + 12 + 12) * (2 * 2 * 64)
-    experts, all_experts = StepBytes(tiny("experts")), 4 * 2 * 8 * 3 * 64 * 32
+    experts, all_experts = step_bytes(tiny("experts")), 4 * 2 * 8 * 3 * 64 * 32
     assert experts([0]) - experts([]) == all_experts / 4
     assert experts([0] * 200) - experts([]) == pytest.approx(all_experts)
     jobs = [{"prompt": " a b", "max_tokens": 2}] * 3
     ends = [each["ended"] for each in timings(dense, 1, 2, jobs)]
     pair = dense([2, 2]) + dense([3, 3])
     assert ends == [pair, pair, pair + dense([2]) + dense([3])]
+
+
+def test_the_floor_of_a_round_counts_the_drafters_forwards(tiny, headed):
+    def added(name, drafts):
+        pair, method = headed(name), CASES[name].method
+        return round_bytes(pair.model, pair.head, method, drafts)([0]) - step_bytes(pair.model)([0])
+
+    layer, output_head = 2 * 128 * 64 + 2 * 64 * 64 + 3 * 96 * 64 + 2 * 64, 500 * 64
+    eagle = layer + 256 * 64 + 2 * 64 + 300 * 64 + 2 * 300
+    assert added("eagle3", 0) == 4 * (3 * 64 * 64 + 3 * eagle)
+    assert added("dflash", 0) == 4 * (2 * 64 * 64 + 2 * (layer + 128) + 2 * 64 + output_head)
+    assert added("qwen3.5", 2) == 2 * added("qwen3.5", 1) > 8 * output_head
+    assert round_bytes(tiny(), tiny(), "auto", 2)([9]) == 3 * step_bytes(tiny())([9])
+
+
+@pytest.mark.parametrize("head", ["mtp", "eagle3", "dflash"])
+def test_a_random_head_fits_its_model(tiny, tmp_path, head):
+    model = tiny("hybrid", num_hidden_layers=8)
+    random_head.write(tmp_path, model, head)
+    with driving(model, {"composition.draft.model": tmp_path}) as driver:
+        assert driver.info.composition.draft.method == head
+
+
+def test_bench_reports_the_accepted_length(tiny, tmp_path):
+    options = ["--head", "mtp", "--load", "prompt=4,out=9", "--rounds", 1]
+    drafter = f"embedded:composition.draft.model={tiny('hybrid')}"
+    targets = ["--target", "embedded", "--target", drafter, "--json", tmp_path / "figures.json"]
+    done = run_command("bench", tiny("hybrid"), *options, *targets)
+    assert "accepted length" in done.stdout, done.stderr
+    useless, itself = json.loads((tmp_path / "figures.json").read_text())
+    assert (useless["accepted_length"], useless["acceptance"]) == (1, 0)
+    assert (itself["accepted_length"], itself["acceptance"]) == (3, 1)

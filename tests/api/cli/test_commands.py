@@ -113,7 +113,12 @@ def test_the_kv_flag_replaces_a_files_scheme(tmp_path, flag, table):
         "composition"
     ]
     assert printed["kv"] == {"override": "off", "quantized_kv_start": 9, "fused_sdpa": True} | table
-    assert printed["draft"] == {"model": "x/y", "num_draft_tokens": 3, "adaptive": False}
+    assert printed["draft"] == {
+        "method": "auto",
+        "model": "x/y",
+        "num_draft_tokens": 3,
+        "adaptive": False,
+    }
 
 
 def test_the_example_runs(tiny):

@@ -27,7 +27,7 @@ def test_a_rejection_at_any_position_takes_no_second_pass(tiny, kind):
             assert (outcome.rejected_at, outcome.target_length) == (accepted, 39 + len(got))
         assert got == want[: len(got)]
         assert driver.stats.forward_tokens - before == 14 * 4
-        assert driver.engine._drafter.totals["forward_tokens"] <= len(PROMPT) + 14 * 4
+        assert driver.engine.drafter.totals["forward_tokens"] <= len(PROMPT) + 14 * 4
         assert driver.engine.memory.budget.copied == copied, "no state was saved"
         assert "more than 16 proposals" in driver.ask(row, got[-1:], proposed=(7,) * 17).reason
 

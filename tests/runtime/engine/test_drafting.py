@@ -107,7 +107,7 @@ def test_a_failing_drafter_costs_only_its_drafts(tiny, monkeypatch):
         want = driver.generate(PROMPT, 2)
         row = driver.start(PROMPT, ahead=True)
         driver.settle()
-        monkeypatch.setattr(driver.engine._drafter.runner.forward, "build", lambda *_: 1 / 0)
+        monkeypatch.setattr(driver.engine.drafter.runner.forward, "build", lambda *_: 1 / 0)
         driver.draft(row, want[:1], 2)
         assert driver.settle()[row] == Drafted(())
         monkeypatch.undo()

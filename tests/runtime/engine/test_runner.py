@@ -14,24 +14,22 @@ from support.models import tokens_for
 
 
 def stock_states(folder, tokens):
-    """The first layer's output, the final hidden states, and the logits."""
+    """The final hidden states, and the logits."""
     model, seen = load_model(folder)[0], []
     trunk = getattr(model, "language_model", model).model
-    for module in (model.layers[0], trunk):
-        stock = type(module)
+    stock = type(trunk)
 
-        def noting(*given, call=stock.__call__, **named):
-            output = call(*given, **named)
-            seen.append(output[0] if isinstance(output, tuple) else output)
-            return output
+    def noting(*given, **named):
+        seen.append(stock.__call__(*given, **named))
+        return seen[-1]
 
-        module.__class__ = type("Noting", (stock,), {"__call__": noting})
+    trunk.__class__ = type("Noting", (stock,), {"__call__": noting})
     logits = model(mx.array([tokens]))
     return [np.array(each[0]) for each in (*seen, logits)]
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "gemma2", "own caches"], ids=["fused", "stock", "own"])
-def test_chosen_layers_states_equal_the_stock_models(tiny, kind):
+def test_hidden_states_equal_the_stock_models(tiny, kind):
     prompts = [tokens_for(0, 7), tokens_for(1, 12)]
     with driving(tiny(kind)) as driver:
         runner, spans = driver.engine.target.runner, []
@@ -40,7 +38,7 @@ def test_chosen_layers_states_equal_the_stock_models(tiny, kind):
             runner.batch.add(sequence, NO_SETTINGS)
             assert driver.engine.memory.reserve(sequence, len(prompt))
             spans.append(Span(sequence, len(prompt), 3))
-        states = runner.run(spans, mx.array(prompts[0] + prompts[1]), chosen_layers=(0,)).states
+        states = runner.run(spans, mx.array(prompts[0] + prompts[1])).states
         got = [np.array(each) for each in (*states, runner.logits(states[-1]))]
     wants = zip(*(stock_states(tiny(kind), prompt) for prompt in prompts), strict=True)
     for own, want in zip(got, wants, strict=True):

@@ -21,7 +21,7 @@ typedef struct UNALIGNED { char *address; } Block;
 typedef struct {
   const Plan *plan;
   int32_t layer;
-  int32_t writes;  // a token has its key and value heads after its query heads
+  int32_t writes;  // a token has its key and value heads after its query heads. See ONLY_WRITES
   int32_t gated;   // each query head is followed by a gate for its output
   int32_t turned;  // RoPE turns this many of a head's dimensions
   float scale, eps;
@@ -34,6 +34,7 @@ typedef struct {
 } Attention;
 
 enum { CHUNK = 64, MOST_QUERIES = 48 };
+enum { ONLY_WRITES = 2 };  // nothing is attended to, and `out` stays unset
 
 INLINE const KvRow *rows_of(const Plan *plan) { return (const KvRow *)(plan + 1); }
 
@@ -237,7 +238,7 @@ static void attend(Attention a) {
   // A smaller tile reads the same keys again, so it is only for threads that would be idle.
   for (a.tile = MOST_QUERIES; a.tile > 1 && tiles_of_head(&a) * plan->kv_heads < pool.threads;) a.tile /= 2;
   long items = tiles_of_head(&a) * plan->kv_heads;
-  parallel(attend_tiles, &a, items, 1, 2 * pairs * width / items);
+  if (a.writes != ONLY_WRITES) parallel(attend_tiles, &a, items, 1, 2 * pairs * width / items);
   free(a.queries);
 }
 

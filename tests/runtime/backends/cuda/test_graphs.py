@@ -20,6 +20,7 @@ from stepfuse.runtime.models.packed import PackedForward
 from stepfuse.runtime.sampling.types import Sampling
 from support.adapters import write_adapter
 from support.engines import DIRECT, config_for, driving, needs_cuda
+from support.heads import TOPICS
 from support.models import stock_greedy, stock_logprobs, tokens_for
 
 pytestmark = needs_cuda
@@ -318,3 +319,27 @@ def test_closing_an_engine_frees_its_graphs_memory(tiny):
         stream = graphs_of(driver).stream
         assert stream._held
     assert not stream._held
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["qwen3.5", "eagle3", "dflash"])
+def test_a_head_drafts_in_graphs_before_the_last_samples_are_read(
+    headed, name, dtype, no_mlx_forward, monkeypatch
+):
+    pair = headed(name, right=True)
+    with driving(pair.model, DIRECT | pair.settings | {"model.dtype": dtype}) as driver:
+        no_mlx_forward()
+        drafter, ahead = driver.engine.drafter, []
+        start = drafter.start
+        monkeypatch.setattr(
+            drafter, "start", lambda *given: ahead.append(given[1:]) or start(*given)
+        )
+        most = driver.info.composition.draft.num_draft_tokens
+        for topic in TOPICS:
+            row = driver.open(9, temperature=1.0, logit_bias=dict.fromkeys(TOPICS, -100))
+            driver.send(row, [topic, *tokens_for(0, 8)], steps=7, draft=most)
+        outcomes = [each for _ in range(7) for each in driver.tick().values()]
+    assert [each.drafted for each in outcomes] == [0] * 2 + [most] * 12
+    accepted = sum(each.rejected_at for each in outcomes) / (12 * most)
+    assert accepted >= (1 if dtype == "float32" else 0.5)
+    assert list(map(bool, ahead)) == [False] + [True] * 5

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stepfuse.config.presets import Composition
 from stepfuse.runtime.backends.attention import PoolRows
 from stepfuse.runtime.backends.cuda import attention_plan
 from stepfuse.runtime.backends.cuda.backend import DirectBackend
@@ -20,12 +21,15 @@ from stepfuse.runtime.backends.devices import DEVICES
 from stepfuse.runtime.backends.replay import padded_size, padded_sizes
 from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.cache.spec import AttentionSpec
+from stepfuse.runtime.engine import placement, probe, replaying
+from stepfuse.runtime.models.heads.stored import StoredHead
 from stepfuse.runtime.models.loading import Model
 from stepfuse.runtime.models.lora import read_lora
 from stepfuse.runtime.models.packed import PackedForward
 from stepfuse.runtime.models.replayed import ReplayedForward
 from stepfuse.runtime.models.stored import StoredModel
 from support.adapters import write_adapter
+from support.heads import CASES
 
 
 @given(st.lists(st.tuples(st.integers(1, 600), st.lists(st.integers(0, 40), max_size=3))))
@@ -101,6 +105,30 @@ def test_a_fused_decoder_needs_no_operation_of_mlxs(tiny, tmp_path, kind, bits):
     largest, *_ = plain.values()
     kernels = Counter(each.launch.kernel.name for each in largest.operations if each.launch)
     assert kernels["store"] == kernels["attend_long"] == len(model.survey.attention)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 experts", "eagle3", "dflash with a window"])
+def test_nor_does_a_draft_head_or_the_forward_that_feeds_it(headed, monkeypatch, name):
+    source = StoredModel(headed(name).model, "float32", current_backend())
+    head = StoredHead(headed(name).head, CASES[name].method, source)
+    model, graphs = Model(source), Tracing()
+    model.dtype = head.dtype = mx.bfloat16
+    layers = [spec._replace(dtype=mx.bfloat16) for spec in model.survey.layers]
+    model.survey = SimpleNamespace(layers=layers)
+    monkeypatch.setattr(probe, "fault", lambda *_: None)
+    target = placement.packed(
+        model, layers, Composition(), DirectBackend(DEVICES["cuda"]), None, head
+    )
+    kernels = []
+    for loaded in (target, target.head):
+        graphs.traces.clear()
+        replaying._forward(graphs, loaded, Composition(), (72, 100)).try_capturing()
+        for trace in graphs.traces.values():
+            kernels.append({each.launch.kernel.name for each in trace.operations if each.launch})
+    records, _, drafts, fills, _ = kernels
+    assert "copy_in" in records
+    assert "attend" in drafts
+    assert {"copy_out", "store", "attend"} & fills == {"copy_out", "store"}
 
 
 def test_every_size_has_a_graph_that_wastes_little():

@@ -1,0 +1,1 @@
+"""Runs a draft model or a draft head for the rows that want drafts."""
