@@ -39,7 +39,7 @@ def test_the_cases_have_every_pair_and_every_setting():
         *KVSettings.__struct_fields__,
         *DraftSettings.__struct_fields__,
     }
-    inside = {"preset", "override", "adaptive", "num_draft_tokens", "mixed_token_budget"}
+    inside = {"preset", "override", "method", "adaptive", "num_draft_tokens", "mixed_token_budget"}
     assert names - inside <= {*FACTORS, *FEATURES}
 
 

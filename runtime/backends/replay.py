@@ -13,6 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from stepfuse.runtime.sampling.arrays import NextTokens, Verification
+from stepfuse.runtime.sampling.sampler import SamplingBatch, Started
 
 # Up to each size, padded sizes are multiples of its step. Each is captured once.
 _STEPS = ((8, 1), (64, 8), (128, 16), (512, 32), (2**31, 128))
@@ -57,7 +58,17 @@ class Choices(NamedTuple):
     rows: np.ndarray
     """The row of `follows` that decides each."""
     values: np.ndarray
-    """`[places, shifts]`."""
+    """`[places, shifts]`. A call's later turns each shift by one more."""
+    tokens: np.ndarray | None = None
+    """For each row, the place of a token that is the sample which ends its run."""
+
+    def joined(self, other: "Choices | None", offset: int) -> "Choices":
+        """Adds the choices of the same rows in some integers that begin at `offset`."""
+        if not other:
+            return self
+        pairs = zip(self[1:4], (other.places + offset, other.rows, other.values), strict=True)
+        places, rows, values = map(np.concatenate, pairs)
+        return Choices(self.follows, places, rows, values, self.tokens)
 
 
 class Call(NamedTuple):
@@ -70,6 +81,20 @@ class Call(NamedTuple):
     rows: int
     """How much of each output isn't padding."""
     choices: Choices | None = None
+    turns: int = 1
+    """One that has `choices` and gives samples may be run again, with those for its tokens."""
+
+
+class GraphSampler(Protocol):
+    """A sampler whose work can be part of another function's graph."""
+
+    def requests(self, batch: SamplingBatch | None, size: int) -> tuple[np.ndarray, Choices | None]:
+        """Returns the integers for `size` rows of logits. Those past the batch's are padding."""
+
+    def sample(self, logits: mx.array, ints: mx.array, place: int) -> mx.array:
+        """For a captured function. The integer at `place` says where the requests begin."""
+
+    def started(self, samples: DeviceArray) -> Started: ...
 
 
 class Graphs(Protocol):

@@ -132,7 +132,7 @@ class InputBatch:
         return self._pool_rows(self._indices(sequences), -1, firsts, starts, sizes)
 
     def sampling_batch(
-        self, draws: list[Draw], follows: Verification | None = None
+        self, draws: list[Draw], follows: Verification | None = None, turns: int = 1
     ) -> SamplingBatch:
         slots = [self._slots[draw.sequence] for draw in draws]
         dials = self._dials[[slot.index for slot in slots]]
@@ -140,7 +140,7 @@ class InputBatch:
         if dials[:, 0].any():
             names = [slot.noise_name for slot in slots]
             positions = [len(d.sequence.tokens) + len(d.uncommitted) + d.unread for d in draws]
-            shifts = len(follows.shifts) if follows else 0
+            shifts = len(follows.shifts(turns)) if follows else 0
             keys = _later_keys(names, positions, shifts) if shifts else noise_keys(names, positions)
         masks = [draw.mask for draw in draws]
         return SamplingBatch(dials, keys, masks, _adjustments(draws, slots), follows)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, cast
 
 from stepfuse.config.presets import Composition
-from stepfuse.runtime.backends.replay import Graphs
+from stepfuse.runtime.backends.replay import Graphs, GraphSampler
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.codecs import PLAIN
 from stepfuse.runtime.cache.spec import AttentionSpec, CacheSpec, OwnSpec, PooledSpec
@@ -83,7 +83,9 @@ def replay_head(
         raise Unreplayable("its layers aren't of the usual kind")
     graphs = target.forward.graphs
     with _capturing():
-        forward = _forward(graphs, head, composition, _limits(head, composition, context))
+        chains = head.spec and not head.spec.block
+        sampler = cast(GraphSampler, target.sampler) if chains else None
+        forward = _forward(graphs, head, composition, _limits(head, composition, context), sampler)
         forward.try_capturing()
     graphs.forget()
     return Replay(forward, target.sampler)
@@ -103,7 +105,7 @@ def _limits(loaded: Loaded, composition: Composition, context: int) -> tuple[int
     return most, min(context, _MOST_POSITIONS)
 
 
-def kinds_of(loaded: Loaded) -> list[ForwardKind]:
+def _kinds(loaded: Loaded) -> list[ForwardKind]:
     if not (spec := loaded.spec):
         return [ForwardKind(writes=loaded.head is not None)]
     drafts = ForwardKind(reads=True, writes=True)
@@ -113,7 +115,11 @@ def kinds_of(loaded: Loaded) -> list[ForwardKind]:
 
 
 def _forward(
-    graphs: Graphs, loaded: Loaded, composition: Composition, limits: tuple[int, int]
+    graphs: Graphs,
+    loaded: Loaded,
+    composition: Composition,
+    limits: tuple[int, int],
+    sampler: GraphSampler | None = None,
 ) -> ReplayedForward:
     def formats(spec: CacheSpec) -> list[PoolTensors]:
         assert not isinstance(spec, OwnSpec)
@@ -124,7 +130,7 @@ def _forward(
 
     network, pools = cast(HeadNetwork, loaded.network), list(map(formats, loaded.forward.groups))
     parts = loaded.forward, network, loaded.loras, pools
-    return ReplayedForward(graphs, *parts, limits, kinds_of(loaded))
+    return ReplayedForward(graphs, *parts, limits, _kinds(loaded), sampler)
 
 
 def _first_line(error: Exception) -> str:

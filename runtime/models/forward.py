@@ -54,7 +54,8 @@ class ForwardBatch(NamedTuple):
     fills: bool = False
     """A draft head only writes these tokens' KV."""
     follows: Verification | None = None
-    """It has the same rows. Only a replayed forward can have one."""
+    """It has the same rows, and each one's first token is the sample that ends its run. Only a
+    replayed forward can have one."""
 
 
 class Recorder(NamedTuple):

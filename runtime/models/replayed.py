@@ -2,22 +2,22 @@
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from stepfuse.config.progress import stage
-from stepfuse.runtime.backends.attention import Inputs, Ints, PoolRows, spread
+from stepfuse.runtime.backends.attention import Inputs, PoolRows
 from stepfuse.runtime.backends.replay import (
     Call,
     Choices,
     DeviceArray,
     Graphs,
+    GraphSampler,
     padded_size,
     padded_sizes,
 )
-from stepfuse.runtime.cache.segments import SegmentedTensors
 from stepfuse.runtime.cache.spec import AttentionSpec
 from stepfuse.runtime.cache.tensors import PoolTensors
 from stepfuse.runtime.models.adapters import LoraWeights
@@ -25,12 +25,14 @@ from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
 from stepfuse.runtime.models.fused import FusedNetwork
 from stepfuse.runtime.models.heads.base import HeadNetwork
 from stepfuse.runtime.models.packed import ForwardShape, PackedForward
+from stepfuse.runtime.models.replayed_inputs import Places, add_inputs, choices_of
 from stepfuse.runtime.sampling.arrays import NextTokens
+from stepfuse.runtime.sampling.sampler import SamplingBatch, Started
 
 MOST_TOKENS = 4608
 """A larger forward takes the GPU long enough to hide MLX's host time."""
 # The head takes this many rows at a time, which bounds the scratch memory for their logits.
-_HEAD_ROWS = 256
+HEAD_ROWS = 256
 
 
 class ReplayedStates(NamedTuple):
@@ -55,14 +57,6 @@ class ForwardKind(NamedTuple):
         return ForwardKind(reads, writes, batch.fills, reach, batch.causal_windows)
 
 
-class _Places(NamedTuple):
-    """Where a graph's integers have its tokens, and the addresses of their hidden states."""
-
-    codes: Ints
-    reads: Ints | None
-    writes: Ints | None
-
-
 class ReplayedForward:
     """Each forward is padded to one of a few sizes, and its graph depends on nothing else but its
     kind and whether any row has an adapter."""
@@ -76,14 +70,16 @@ class ReplayedForward:
         formats: list[list[PoolTensors]],
         limits: tuple[int, int],
         kinds: Sequence[ForwardKind] = (ForwardKind(),),
+        sampler: GraphSampler | None = None,
     ) -> None:
         """`formats` has, for each group of layers, an empty pool of each kind that its rows may be
-        in. `limits` are the most tokens in a forward, and the most positions."""
+        in. `limits` are the most tokens in a forward, and the most positions. `sampler` is for
+        `chain`, whose forwards are of the first kind."""
         assert network.stack
         self.graphs, self._packed, self._network, self._loras = graphs, packed, network, loras
         self.most_tokens, self.positions = padded_size(min(limits[0], MOST_TOKENS)), limits[1]
         self._tables, self._kinds = network.stack.rotation_tables(self.positions), kinds
-        none = np.zeros(0, int)
+        self._sampler, none = sampler, np.zeros(0, int)
         self._blanks = [
             [PoolRows(tensors, 1, none, none, none, none[:, None], none) for tensors in own]
             for own in formats
@@ -112,8 +108,19 @@ class ReplayedForward:
     def logits(self, states: ReplayedStates) -> DeviceArray:
         array = states.array
         addresses = array.address + states.wanted * array.row_bytes
-        starts = range(0, len(addresses), _HEAD_ROWS)
-        return self.graphs.replay([self._head(addresses[at : at + _HEAD_ROWS]) for at in starts])[0]
+        starts = range(0, len(addresses), HEAD_ROWS)
+        return self.graphs.replay([self._head(addresses[at : at + HEAD_ROWS]) for at in starts])[0]
+
+    def chain(self, batch: ForwardBatch, sampling: SamplingBatch, count: int) -> Started:
+        """Starts `count` forwards of one token a row, each with its samples in the same graph.
+
+        The batch `follows` unread samples, and describes the first forward. The device makes the
+        others from that, so they cost the host next to nothing.
+        """
+        assert self._sampler
+        tokens, size = NextTokens([0] * len(batch.sizes)), padded_size(len(batch.sizes))
+        call = self._call(batch, tokens, size, self._sampler.requests(sampling, size), count)
+        return self._sampler.started(self.graphs.replay([call], touches_kv=True)[0])
 
     def try_capturing(self) -> None:
         """Raises if its forwards use an operation that a graph can't have."""
@@ -125,7 +132,9 @@ class ReplayedForward:
         self._is_prepared = True
         sizes = padded_sizes(self.most_tokens)
         calls = [self._blank_call(size, kind) for size in sizes for kind in self._kinds]
-        calls += [self._head(np.zeros(size, int)) for size in padded_sizes(_HEAD_ROWS)]
+        calls += [self._head(np.zeros(size, int)) for size in padded_sizes(HEAD_ROWS)]
+        for size in padded_sizes(HEAD_ROWS) if self._sampler else ():
+            calls.append(self._blank_call(size, self._kinds[0], samples=True))
         with stage("capturing graphs", len(calls)) as advance:
             for call in calls:
                 self.graphs.capture([call])
@@ -141,7 +150,9 @@ class ReplayedForward:
         if self.due:
             self.graphs.capture([self._blank_call(self.due.pop(0), self._kinds[0], adapted=True)])
 
-    def _blank_call(self, size: int, kind: ForwardKind, adapted: bool = False) -> Call:
+    def _blank_call(
+        self, size: int, kind: ForwardKind, adapted: bool = False, samples: bool = False
+    ) -> Call:
         """A forward that is all padding."""
         none, adapters = np.zeros(0, int), list[str]() if adapted else None
         states = [at for at, own in enumerate(self._blanks) if not _is_attention(own[0])]
@@ -154,28 +165,39 @@ class ReplayedForward:
             fills=kind.fills,
             causal_windows=kind.causal_windows,
         )
-        return self._call(batch, NextTokens([]), size)
+        requests = self._sampler.requests(None, size) if samples and self._sampler else None
+        return self._call(batch, NextTokens([]), size, requests)
 
-    def _call(self, batch: ForwardBatch, tokens: NextTokens, size: int) -> Call:
+    def _call(
+        self,
+        batch: ForwardBatch,
+        tokens: NextTokens,
+        size: int,
+        requests: tuple[np.ndarray, Choices | None] | None = None,
+        turns: int = 1,
+    ) -> Call:
+        """With the sampler's `requests`, it gives samples and not states."""
         groups = [
             blanks + pools if _is_attention(blanks[0]) else pools
             for blanks, pools in zip(self._blanks, batch.groups, strict=True)
         ]
         rope = batch.positions[None] if batch.rope_positions is None else batch.rope_positions
         inputs = Inputs(size)
-        places = _Places(
-            inputs.ints(self.graphs.token_codes(tokens, size)),
-            None if batch.reads is None else inputs.ints(_addresses(batch.reads, size, True)),
-            None if batch.writes is None else inputs.ints(_addresses(batch.writes, size, False)),
+        places = add_inputs(
+            inputs, batch, self.graphs.token_codes(tokens, size), requests and requests[0]
         )
         shape = self._packed.plan(batch._replace(groups=groups, rope_positions=rope), inputs)
-        key, ints = (self, shape, places), inputs.joined()
+        key, ints, choices = (self, shape, places), inputs.joined(), None
         if shape.adapters:
             self._adapted.add(key)
-        choices = batch.follows and _choices(batch, tokens, places, inputs, ints)
-        return Call(key, partial(self._forward, shape, places), [ints], len(tokens.codes), choices)
+        if batch.follows:
+            choices = choices_of(batch, places, inputs, ints, turns)
+            if requests:
+                choices = choices.joined(requests[1], int(ints[places.requests]))
+        forward = partial(self._forward, shape, places)
+        return Call(key, forward, [ints], len(tokens.codes), choices, turns)
 
-    def _forward(self, shape: ForwardShape, places: _Places, ints: mx.array) -> list[mx.array]:
+    def _forward(self, shape: ForwardShape, places: Places, ints: mx.array) -> list[mx.array]:
         assert shape.rope
         graphs, positions = self.graphs, shape.rope.of(ints)
         given = [graphs.tokens_of(places.codes.of(ints))]
@@ -185,6 +207,8 @@ class ReplayedForward:
         states = self._packed.run(shape, None, None, given, ints, [], tables)[0]
         if places.writes:
             graphs.write_rows(places.writes.of(ints), states.pop(0))
+        if self._sampler and places.requests is not None:
+            return [self._sampler.sample(self._network.head(states[0]), ints, places.requests)]
         return states
 
     def _head(self, addresses: np.ndarray) -> Call:
@@ -200,33 +224,3 @@ class ReplayedForward:
 
 def _is_attention(rows: PoolRows) -> bool:
     return isinstance(rows.tensors.spec, AttentionSpec)
-
-
-def _addresses(pools: list[PoolRows], size: int, for_reading: bool, shift: int = 0) -> np.ndarray:
-    """Returns the two halves of the address of each token's hidden state. Padding must read
-    something, and writes nowhere."""
-    addresses = np.zeros(size, np.uint64)
-    for pool in pools:
-        tokens, blocks, offsets = pool._replace(starts=pool.starts + shift).places()
-        addresses[tokens] = cast(SegmentedTensors, pool.tensors).token_addresses(blocks, offsets)
-    if for_reading:
-        addresses[addresses == 0] = addresses[0]
-    return addresses.view(np.int32)
-
-
-def _choices(
-    batch: ForwardBatch, tokens: NextTokens, places: _Places, inputs: Inputs, ints: np.ndarray
-) -> Choices:
-    """Finds the integers that depend on how many of each row's proposals were accepted."""
-    assert batch.follows
-    owners, shifts, size = spread(batch.sizes)[0], batch.follows.shifts, len(tokens.codes)
-    found = [(at, owners, ints[at, None] + shifts) for at in inputs.position_places(ints, size)]
-    if tokens.sampled is batch.follows.sampled:  # a row goes on from the sample that ends its run
-        own = np.flatnonzero(np.array(tokens.codes) < 0)
-        at = places.codes.offset + places.codes.shape[0] - (inputs.padded_size or 0) + own
-        found.append((at, owners[own], ints[at, None] - shifts))
-    for place, pools in ((places.reads, batch.reads), (places.writes, batch.writes)):
-        if place and pools:
-            values = np.stack([_addresses(pools, size, False, shift) for shift in shifts], axis=1)
-            found.append((place.offset + np.arange(2 * size), owners.repeat(2), values))
-    return Choices(batch.follows, *map(np.concatenate, zip(*found, strict=True)))

@@ -88,10 +88,9 @@ class Verification(NamedTuple):
     proposed: np.ndarray
     """`[rows, most]`, padded with -1."""
 
-    @property
-    def shifts(self) -> np.ndarray:
-        """Each number that a row may be moved on by."""
-        return np.arange(self.proposed.shape[1] + 1)
+    def shifts(self, turns: int = 1) -> np.ndarray:
+        """Each number that a row may be moved on by, if each later turn moves it by one more."""
+        return np.arange(self.proposed.shape[1] + turns)
 
     def of(self, rows: Any) -> "Verification":
         return Verification(self.sampled, self.firsts[rows], self.proposed[rows])

@@ -34,7 +34,7 @@ _KERNELS = {
     "copy_out": ("segments", "addresses", "out", "size"),
     "copy_in": ("segments", "content addresses", "done", "size step"),
     "next_tokens": ("segments", "codes", "out", "count"),
-    "choose": ("segments", "", "ints", "table rows most count"),
+    "choose": ("segments", "previous", "ints", "table rows most count width turn"),
     "join": ("layers", "a b", "out", ""),
     "take_columns": ("layers", "x columns", "out", ""),
     "add_norm": ("layers", "x delta weight delta_weight", "sum normed", ""),
@@ -53,7 +53,7 @@ _KERNELS = {
         "stride",
     ),
     "gated_norm": ("mixers", "mixed projected weight", "out", "stride"),
-    "sample": ("sample", "logits ints", "records", ""),
+    "sample": ("sample", "logits all_ints", "records", "place"),
 }
 _TYPES = {
     mx.bool_: "bool",

@@ -27,7 +27,7 @@ from stepfuse.runtime.sampling.arrays import NextTokens
 
 RECORD = 44
 """The integers that sample.cu writes for a row of logits."""
-_CHOOSE = Kernel("choose", (mx.int32,), 256, (("RECORD", RECORD),))
+_CHOOSE = Kernel("choose", (mx.int32,) * 2, 256, (("RECORD", RECORD),))
 
 
 @dataclass(eq=False)
@@ -77,18 +77,24 @@ class CudaGraphs:
     def replay(self, calls: Sequence[Call], touches_kv: bool = False) -> list[DeviceArray]:
         self.capture(calls)
         self._follow_moved_weights()
-        stream, rows, done = self.stream, sum(call.rows for call in calls), 0
+        stream, rows, done = self.stream, sum(call.rows * call.turns for call in calls), 0
         like = self._graphs[calls[0].key].outputs
         results = [stream.empty((rows, *each.shape[1:]), each.dtype) for each in like]
         for call in calls:
-            graph = self._graphs[call.key]
-            self._upload(call.ints, call.choices)
+            graph, parts = self._graphs[call.key], call.ints + _table(call.choices)
+            if sum(map(len, parts)) > self.most_ints:
+                raise ValueError(f"a replay takes {self.most_ints} integers at most")
+            stream.upload(self._ints.address, parts)
             with stream.in_order_with_mlx() if touches_kv else nullcontext():
-                driver("cuGraphLaunch", graph.executable, stream.handle)
-            for result, output in zip(results, graph.outputs, strict=True):
-                size = result.row_bytes
-                stream.copy(result.address + done * size, output.address, call.rows * size)
-            done += call.rows
+                for turn in range(call.turns):
+                    if call.choices:
+                        last = turn and results[0].address + (done - call.rows) * 4 * RECORD
+                        self._choose(call.choices, sum(map(len, call.ints)), turn, last)
+                    driver("cuGraphLaunch", graph.executable, stream.handle)
+                    for result, output in zip(results, graph.outputs, strict=True):
+                        size = result.row_bytes
+                        stream.copy(result.address + done * size, output.address, call.rows * size)
+                    done += call.rows
         return results
 
     def forget(self, keys: Sequence[Hashable] | None = None) -> None:
@@ -131,16 +137,12 @@ class CudaGraphs:
             self.forget()
         self._graphs, self._weights = {}, {}
 
-    def _upload(self, ints: list[np.ndarray], choices: Choices | None) -> None:
-        size, parts = sum(map(len, ints)), ints + (_table(choices) if choices else [])
-        if sum(map(len, parts)) > self.most_ints:
-            raise ValueError(f"a replay takes {self.most_ints} integers at most")
-        self.stream.upload(self._ints.address, parts)
-        if choices:
-            # It is outside the graph, whose kernels read their integers before they await others.
-            count, sizes = len(choices.places), choices.follows.proposed.shape
-            call = Launch(_CHOOSE, (-(-count // 256), 1), (size, *sizes, count))
-            _launch(call, [self._ints.address], self.stream.handle, early=False)
+    def _choose(self, choices: Choices, table: int, turn: int, previous: int) -> None:
+        """It is outside the graph, whose kernels read their integers before they await others."""
+        (rows, most), (count, width) = choices.follows.proposed.shape, choices.values.shape
+        sizes = table, rows, most, count, width, turn
+        call = Launch(_CHOOSE, (-(-(count + rows) // 256), 1), sizes)
+        _launch(call, [previous, self._ints.address], self.stream.handle, early=False)
 
     def _captured(self, call: Call) -> _Graph:
         trace = Trace()
@@ -204,10 +206,13 @@ class CudaGraphs:
         self._mlx_memory = self.stream.mlx_memory()
 
 
-def _table(choices: Choices) -> list[np.ndarray]:
+def _table(choices: Choices | None) -> list[np.ndarray]:
     """As the choose kernel reads it."""
+    if not choices:
+        return []
     sampled, firsts, proposed = choices.follows
-    tables = (firsts, proposed), (choices.places, choices.rows, choices.values)
+    tokens = np.full(len(firsts), -1) if choices.tokens is None else choices.tokens
+    tables = (firsts, tokens, proposed), (choices.places, choices.rows, choices.values)
     address = np.array([sampled.address], np.uint64).view(np.int32)
     return [address, *(np.column_stack(each).astype(np.int32).ravel() for each in tables)]
 

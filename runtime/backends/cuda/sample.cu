@@ -36,8 +36,10 @@ __device__ inline unsigned long long rank_with_id(float score, int id) {
 // == sample
 // A block takes one request, and its V logits RUN at a time. They are counted from `logits` if
 // RELATIVE. Its record has RECORD integers: the token, whether the logits are NaN, and then pairs of an
-// id and the bits of its logprob, beginning with the token's.
+// id and the bits of its logprob, beginning with the token's. Unless `place` is -1, the integer there says
+// where the requests begin.
 
+const int* ints = all_ints + (place < 0 ? 0 : all_ints[place]);
 const Request request = reinterpret_cast<const Request*>(ints)[blockIdx.x];
 if (request.token < -1) return;
 const T* own = reinterpret_cast<const T*>((RELATIVE ? reinterpret_cast<size_t>(logits) : 0) + address_at(request.logits));

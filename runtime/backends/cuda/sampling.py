@@ -12,7 +12,14 @@ from stepfuse.runtime.backends.cuda.kernels import addresses_of, launch
 from stepfuse.runtime.backends.replay import Call, Choices, DeviceArray
 from stepfuse.runtime.cache.block_pool import round_up
 from stepfuse.runtime.sampling.arrays import OnDevice
-from stepfuse.runtime.sampling.sampler import Drawn, Sampler, SamplingJob, Started, joined_logits
+from stepfuse.runtime.sampling.sampler import (
+    Drawn,
+    Sampler,
+    SamplingBatch,
+    SamplingJob,
+    Started,
+    joined_logits,
+)
 from stepfuse.runtime.sampling.types import Logprob
 
 # The integers of sample.cu's Request, and where some of its fields lie.
@@ -101,6 +108,22 @@ class ReplayedSampler(Sampler):
             finish()
         return Started(records, partial(_downloaded, finish, job))
 
+    def requests(self, batch: SamplingBatch | None, size: int) -> tuple[np.ndarray, Choices | None]:
+        count = len(batch.dials) if batch else 0
+        job, step = (
+            SamplingJob([], list(range(count)), batch, {}, {}),
+            self._width * self._dtype.size,
+        )
+        ints = _ints(*_requests(job, np.arange(count) * step, self._size), size)
+        return np.concatenate(ints), _key_choices(job, 0, count)
+
+    def sample(self, logits: mx.array, ints: mx.array, place: int) -> mx.array:
+        return _sample(logits, self._dtype, self._width, self._size, len(logits), ints, place)
+
+    def started(self, samples: DeviceArray) -> Started:
+        finish = self._graphs.stream.download(samples)
+        return Started(samples, partial(_downloaded, finish, SamplingJob([], [], None, {}, {})))
+
     def _as_replayed(self, logits: mx.array) -> mx.array:
         missing = [(0, 0), (0, max(self._width - logits.shape[1], 0))]
         return mx.contiguous(mx.pad(logits[:, : self._width], missing).astype(self._dtype))
@@ -174,7 +197,13 @@ def _ints(requests: np.ndarray, extras: _Extras, count: int) -> list[np.ndarray]
 
 
 def _sample(
-    logits: mx.array | None, dtype: mx.Dtype, width: int, size: int, count: int, ints: mx.array
+    logits: mx.array | None,
+    dtype: mx.Dtype,
+    width: int,
+    size: int,
+    count: int,
+    ints: mx.array,
+    place: int = -1,
 ) -> mx.array:
     """Rows of logits are `width` apart. Without `logits`, the requests have their addresses."""
     return launch(
@@ -183,6 +212,7 @@ def _sample(
         [((count, RECORD), mx.int32)],
         blocks=(count, 1),
         threads=1024,
+        scalars=(place,),
         shared_bytes=-(-size // 32) * 4,
         T=dtype,
         V=size,

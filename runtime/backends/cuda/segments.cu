@@ -31,15 +31,19 @@ int code = codes[2 + at];
 out[at] = code < 0 ? reinterpret_cast<const int*>(address_at(codes))[~code * RECORD] : code;
 
 // == choose
-// Sets some of `ints` by how many proposals the last samples accept. From `table` on, `ints` has the
-// address of those samples, then `rows` rows, then `count` entries. A row has the index of its first
-// sample, and `most` proposals. An entry has a place, a row, and a value for each number from 0 to `most`.
+// Sets some of `ints` by how many proposals the last samples accept, plus the `turn`. From `table` on,
+// `ints` has the address of those samples, then `rows` rows, then `count` entries.
+//
+// A row has the index of its first sample, the place of its next token or -1, and `most` proposals. That
+// token is the sample that ends its run, or after the first turn, its own among the `previous` turn's.
+// An entry has a place, a row, and `width` values to choose from.
 
 int at = blockIdx.x * 256 + threadIdx.x;
-if (at >= count) return;
-const int* entry = ints + table + 2 + rows * (1 + most) + at * (3 + most);
-const int* row = ints + table + 2 + entry[1] * (1 + most);
+if (at >= count + rows) return;
+const int* entry = ints + table + 2 + rows * (2 + most) + at * (2 + width);
+const int* row = ints + table + 2 + (at < count ? entry[1] : at - count) * (2 + most);
 const int* samples = reinterpret_cast<const int*>(address_at(ints + table)) + row[0] * RECORD;
 int accepted = 0;
-while (accepted < most && samples[accepted * RECORD] == row[1 + accepted]) accepted++;
-ints[entry[0]] = entry[2 + accepted];
+while (accepted < most && samples[accepted * RECORD] == row[2 + accepted]) accepted++;
+if (at < count) ints[entry[0]] = entry[2 + accepted + turn];
+else if (row[1] >= 0) ints[row[1]] = turn ? previous[(at - count) * RECORD] : samples[accepted * RECORD];

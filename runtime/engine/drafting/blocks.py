@@ -38,18 +38,16 @@ class BlockDrafter(HeadDrafter):
         assert block
         spans: list[Span] = []
         codes: list[int] = []
-        for at, job in enumerate(jobs):
+        for job in jobs:
             newest, *passed = job.codes(job.state.guesses)
             count = len(passed) + job.count
-            tokens = (~int(follows.firsts[at]) if follows else newest, *[block.mask_token] * count)
+            tokens = (newest, *[block.mask_token] * count)
             masked = tuple(range(1, 1 + count))
             span = MaskedSpan(tokens=tokens, masked=masked, least=0, threshold=0, in_order=True)
             spans.append(Span(job.state.sequence, 1 + count, count, None if block.causal else span))
             codes += tokens
-        sampled, causal_windows = follows and follows.sampled, block.causal_windows
-        logits = self._forward(
-            spans, codes, sampled, causal_windows=causal_windows, follows=follows
-        )
+        windows = block.causal_windows
+        logits = self._forward(spans, codes, None, causal_windows=windows, follows=follows)
         first = 0
         for job, own in zip(jobs, spans, strict=True):
             job.state.block = Logits(logits, first, own.wanted, True)

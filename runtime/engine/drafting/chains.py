@@ -17,12 +17,7 @@ class ChainDrafter(Drafter):
     """Each forward takes the tokens that the last one gave."""
 
     def _step(
-        self,
-        jobs: list[Job],
-        codes: list[list[int]],
-        wanted: list[bool],
-        sampled: Any,
-        follows: Verification | None,
+        self, jobs: list[Job], codes: list[list[int]], wanted: list[bool], sampled: Any
     ) -> Any:
         """Starts a forward, and returns the logits after the rows that want them."""
         raise NotImplementedError
@@ -34,24 +29,19 @@ class ChainDrafter(Drafter):
     def _draft(self, jobs: list[Job], drafts: Drafts, follows: Verification | None) -> None:
         feeds = {job: job.codes(_unseen(job.state)) for job in jobs}
         sampled = None
-        if follows:
-            feeds = {job: [~int(at)] for job, at in zip(jobs, follows.firsts, strict=True)}
-            sampled = follows.sampled
-        indices = {job: at for at, job in enumerate(jobs)}
         while jobs:
             if self.runner.slices_slots:
                 jobs.sort(key=lambda job: self._attended(job).slot_order)
             codes = [feeds[job][: self._most_fed(job, len(feeds[job]))] for job in jobs]
             wanted = [own == feeds[job] for job, own in zip(jobs, codes, strict=True)]
-            own_follows = follows and follows.of([indices[job] for job in jobs])
-            logits = self._step(jobs, codes, wanted, sampled, own_follows)
+            logits = self._step(jobs, codes, wanted, sampled)
             drafts.forwards += 1
             for job, own in zip(jobs, codes, strict=True):
                 job.state.sequence.length += len(own)
                 del feeds[job][: len(own)]
             if drawing := [job for job in jobs if not feeds[job]]:
                 draws = [(job, len(job.places)) for job in drawing]
-                started = self._sample(draws, [(logits, 0, len(draws))], drafts, own_follows)
+                started = self._sample(draws, [(logits, 0, len(draws))], drafts, None)
                 feeds |= {job: [~at] for at, job in enumerate(drawing)}
                 sampled = started.tokens
                 # Penalties are worked out on the host, and the next draft's count this one.
@@ -89,17 +79,12 @@ class ModelDrafter(ChainDrafter):
         state.agreed = len(row.sequence.tokens)
 
     def _fill(self, jobs: list[Job], codes: list[list[int]], sampled: Any = None) -> None:
-        self._step(jobs, codes, [False] * len(jobs), sampled, None)
+        self._step(jobs, codes, [False] * len(jobs), sampled)
         for job, own in zip(jobs, codes, strict=True):
             job.state.sequence.length += len(own)
 
     def _step(
-        self,
-        jobs: list[Job],
-        codes: list[list[int]],
-        wanted: list[bool],
-        sampled: Any,
-        follows: Verification | None,
+        self, jobs: list[Job], codes: list[list[int]], wanted: list[bool], sampled: Any
     ) -> Any:
         spans = list(map(Span, map(self._attended, jobs), map(len, codes), wanted))
         return self._forward(spans, [code for own in codes for code in own], sampled)
@@ -118,17 +103,24 @@ class ChainHeadDrafter(ChainDrafter, HeadDrafter):
         return max(job.state.sequence.behind, 1)
 
     def _draft(self, jobs: list[Job], drafts: Drafts, follows: Verification | None) -> None:
-        if follows:
-            self._fill_ahead(jobs, follows)
-        super()._draft(jobs, drafts, follows)
+        if not follows:
+            super()._draft(jobs, drafts, None)
+            return
+        self._fill_ahead(jobs, follows)
+        ones, count = [1] * len(jobs), jobs[0].count
+        batch = self.runner.batch.forward_batch([Span(job.state.sequence, 1, 1) for job in jobs])
+        reads, writes = self._hidden(jobs, ones), self._hidden(jobs, ones, following=True)
+        batch = batch._replace(reads=reads, writes=writes, follows=follows)
+        sampling = self._sampling([job.draw(0) for job in jobs], follows, count)
+        assert self.runner.replayed
+        drafts.samples.append(self.runner.replayed.chain(batch, sampling, count))
+        drafts.size, drafts.forwards = count * len(jobs), count
+        self.totals.update(forwards=count, forward_tokens=drafts.size)
+        for at, job in enumerate(jobs):
+            job.places = list(range(at, drafts.size, len(jobs)))
 
     def _step(
-        self,
-        jobs: list[Job],
-        codes: list[list[int]],
-        wanted: list[bool],
-        sampled: Any,
-        follows: Verification | None,
+        self, jobs: list[Job], codes: list[list[int]], wanted: list[bool], sampled: Any
     ) -> Any:
         sizes = list(map(len, codes))
         return self._forward(
@@ -137,7 +129,6 @@ class ChainHeadDrafter(ChainDrafter, HeadDrafter):
             sampled,
             reads=self._hidden(jobs, sizes),
             writes=self._hidden(jobs, sizes, following=True),
-            follows=follows,
         )
 
 

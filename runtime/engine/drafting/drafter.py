@@ -11,13 +11,13 @@ from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.cache.sequence import Sequence
 from stepfuse.runtime.engine.costs import CostModel
 from stepfuse.runtime.engine.drafting.jobs import DraftRequest, Drafts, DraftState, Job
-from stepfuse.runtime.engine.input_batch import NO_SETTINGS, Span
+from stepfuse.runtime.engine.input_batch import NO_SETTINGS, Draw, Span
 from stepfuse.runtime.engine.messages import Outcome
 from stepfuse.runtime.engine.rows import DECODE_SPAN, Row
 from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.models.heads.base import Block
 from stepfuse.runtime.sampling.arrays import NextTokens, Verification
-from stepfuse.runtime.sampling.sampler import Sampler, SamplingJob, Started
+from stepfuse.runtime.sampling.sampler import Sampler, SamplingBatch, SamplingJob, Started
 
 SCOPE = "drafter "
 """Begins the scope of all a drafter's KV."""
@@ -59,7 +59,8 @@ class Drafter:
         self._states: dict[Row, DraftState] = {}
 
     def start(self, requests: list[DraftRequest], follows: Verification | None = None) -> Drafts:
-        """`follows` has a row for each request, if they are ones that `can_run_ahead`."""
+        """`follows` has a row for each request, if they are ones that `can_run_ahead`. They must
+        then all ask for the same number."""
         drafts = Drafts()
         try:
             jobs = {job: at for at, each in enumerate(requests) if (job := self._job(each))}
@@ -216,6 +217,14 @@ class Drafter:
         self.totals.update(forwards=1, forward_tokens=len(codes))
         return logits
 
+    def _sampling(
+        self, draws: list[Draw], follows: Verification | None, turns: int = 1
+    ) -> SamplingBatch:
+        batch = self._target.batch.sampling_batch(draws, follows, turns)
+        if self._options.greedy:
+            batch.dials[:, 0] = 0
+        return batch
+
     def _sample(
         self,
         wanted: list[tuple[Job, int]],
@@ -224,9 +233,7 @@ class Drafter:
         follows: Verification | None,
     ) -> Started:
         """Starts on one draft for each row of logits. `wanted` has its job, and which it is."""
-        batch = self._target.batch.sampling_batch([job.draw(nth) for job, nth in wanted], follows)
-        if self._options.greedy:
-            batch.dials[:, 0] = 0
+        batch = self._sampling([job.draw(nth) for job, nth in wanted], follows)
         for job, _ in wanted:
             job.places.append(drafts.size)
             drafts.size += 1

@@ -12,6 +12,7 @@ from stepfuse.runtime.engine.drafting.drafter import Drafter
 from stepfuse.runtime.engine.drafting.jobs import UNREAD, DraftRequest, DraftState, Job
 from stepfuse.runtime.engine.input_batch import Span
 from stepfuse.runtime.engine.rows import Row
+from stepfuse.runtime.models.replayed import HEAD_ROWS
 from stepfuse.runtime.sampling.arrays import Verification
 
 
@@ -23,11 +24,11 @@ class HeadDrafter(Drafter):
 
     def can_run_ahead(self, rows: list[Row]) -> bool:
         """Only a replayed forward can learn its positions on the device."""
-        if not (replayed := self.runner.replayed):
+        if not (replayed := self.runner.replayed) or len(rows) > HEAD_ROWS:
             return False
-        spans = [len(row.proposed) + row.draft + 2 for row in rows]
-        longest = max(len(row.sequence.tokens) for row in rows) + max(spans)
-        return longest < replayed.positions and sum(spans) <= replayed.most_tokens
+        more = 1 + max(row.draft for row in rows) + max(len(row.proposed) for row in rows)
+        longest = max(len(row.sequence.tokens) for row in rows) + more
+        return longest < replayed.positions and len(rows) * more <= replayed.most_tokens
 
     def _first(self, row: Row) -> int:
         return cast(HiddenStates, row.sequence.entries[-1]).first

@@ -46,7 +46,8 @@ class DraftRounds:
             and not counts_tokens(row.open.sampling)
         ]
         if rows and self._shares_tokens and self._drafter.can_run_ahead(rows):
-            requests = [_request(row, row.draft)._replace(known=(UNREAD,)) for row in rows]
+            most = max(row.draft for row in rows)
+            requests = [_request(row, most)._replace(known=(UNREAD,)) for row in rows]
             self._unread = [self._drafter.start(requests, samples.verification(rows))]
 
     def note_samples_read(self) -> None:

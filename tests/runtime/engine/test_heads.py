@@ -32,7 +32,8 @@ _scopes = map(str, count())
 class Round(NamedTuple):
     text: list[int]
     drafts: list[int]
-    logits: np.ndarray
+    logits: np.ndarray | None
+    """None if they never left a replayed graph."""
 
 
 def watch(driver):
@@ -55,7 +56,8 @@ def watch(driver):
         found = read(drafts)
         for row, job in drafts.jobs.items():
             text = [*row.sequence.tokens, *(token for token in job.request.known if token >= 0)]
-            rounds.append(Round(text, job.read, np.stack([on_host(*own) for own in logits[job]])))
+            own = [on_host(*each) for each in logits[job]]
+            rounds.append(Round(text, job.read, np.stack(own) if own else None))
         return found
 
     drafter._sample, drafter.read = sampling, reading
@@ -99,7 +101,8 @@ def assert_as_in_a_new_row(driver, rounds, **options):
         driver.settle()
         driver.draft(row, text[-1:], len(drafts))
         assert list(driver.settle()[row].tokens) == drafts
-        np.testing.assert_allclose(logits, rounds[-1].logits, atol=2e-3)
+        if logits is not None:
+            np.testing.assert_allclose(logits, rounds[-1].logits, atol=2e-3)
         driver.close(row)
     rounds.clear()
 
@@ -134,7 +137,8 @@ def test_rows_draft_together_inside_their_bursts(headed, name, layout):
         verified = [each for own in outcomes.values() for each in own if each.drafted]
         assert len({each.rejected_at for each in verified}) > 1
         assert len(verified) == len(rounds)
-        del rounds[4:-3]
+        if not ON_CUDA:  # where most rounds show only their tokens
+            del rounds[4:-3]
         assert_as_in_a_new_row(driver, rounds)
 
 
@@ -198,7 +202,9 @@ def test_the_head_reads_the_states_of_its_rows_adapter(headed, tmp_path):
             rounds = watch(driver)
             burst(driver, PROMPT, 8, adapter=lora.hash * (folder == pair.model))
             outcomes_of(driver)
-            found.append(np.concatenate([each.logits for each in rounds]))
+            found.append(
+                np.concatenate([each.logits for each in rounds if each.logits is not None])
+            )
     np.testing.assert_allclose(*found, atol=5e-3)
 
 

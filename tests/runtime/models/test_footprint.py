@@ -14,7 +14,7 @@ from stepfuse import ModelError
 from stepfuse.runtime.backends.cpu import blas
 from stepfuse.runtime.backends.memory import FreeMemory
 from stepfuse.runtime.backends.selection import current_backend
-from stepfuse.runtime.models import footprint, fused, reading
+from stepfuse.runtime.models import footprint, fused_stack, reading
 from stepfuse.runtime.models.loading import Model
 from stepfuse.runtime.models.stored import StoredModel
 from support.engines import ON_CPU, ON_CUDA, PORTABLE, driving
@@ -93,10 +93,12 @@ def test_the_draft_model_counts_and_neither_is_read(tiny, leave_free, reads):
 
 
 def test_loading_keeps_no_freed_weights_for_later(tiny, monkeypatch):
-    kept, build = [], fused._decoder_layer
+    kept, build = [], fused_stack._decoder_layer
     monkeypatch.setattr(type(current_backend()), "spare_bytes", 0)
     monkeypatch.setattr(
-        fused, "_decoder_layer", lambda *given: kept.append(mx.get_cache_memory()) or build(*given)
+        fused_stack,
+        "_decoder_layer",
+        lambda *given: kept.append(mx.get_cache_memory()) or build(*given),
     )
     folder = tiny(**WIDE)
     mx.clear_cache()
@@ -113,7 +115,7 @@ def test_the_vision_encoder_counts(tmp_path, leave_free):
 
 def test_a_model_that_fails_the_probe_is_freed_and_weighed_again(tiny, leave_free, monkeypatch):
     folder, held = tiny(**WIDE), []
-    monkeypatch.setattr(fused.Rotation, "__call__", lambda self, heads, norm: heads)
+    monkeypatch.setattr(fused_stack.Rotation, "__call__", lambda self, heads, norm: heads)
     room = iter((2**40, 0))
 
     def free_memory(_):

@@ -130,7 +130,7 @@ def test_a_quantised_head(headed, tmp_path, name):
 def test_the_preset_logs_and_skips_a_head_that_is_missing_or_unusable(
     headed, tmp_path, caplog, monkeypatch
 ):
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.INFO, "stepfuse")
     pair = headed("qwen3.5")
 
     def reason(model, settings=AUTO):

@@ -15,19 +15,24 @@ from stepfuse.runtime.backends.attention import PoolRows
 from stepfuse.runtime.backends.cuda import attention_plan
 from stepfuse.runtime.backends.cuda.backend import DirectBackend
 from stepfuse.runtime.backends.cuda.graphs import CudaGraphs
+from stepfuse.runtime.backends.cuda.sampling import ReplayedSampler
 from stepfuse.runtime.backends.cuda.segments import DeviceSegments
 from stepfuse.runtime.backends.cuda.tracing import Trace, Traced
 from stepfuse.runtime.backends.devices import DEVICES
 from stepfuse.runtime.backends.replay import padded_size, padded_sizes
 from stepfuse.runtime.backends.selection import current_backend
+from stepfuse.runtime.cache.hidden import hidden_spec
 from stepfuse.runtime.cache.spec import AttentionSpec
 from stepfuse.runtime.engine import placement, probe, replaying
+from stepfuse.runtime.models.forward import ForwardBatch
 from stepfuse.runtime.models.heads.stored import StoredHead
 from stepfuse.runtime.models.loading import Model
 from stepfuse.runtime.models.lora import read_lora
 from stepfuse.runtime.models.packed import PackedForward
 from stepfuse.runtime.models.replayed import ReplayedForward
 from stepfuse.runtime.models.stored import StoredModel
+from stepfuse.runtime.sampling.arrays import NextTokens, Verification
+from stepfuse.runtime.sampling.sampler import SamplingBatch
 from support.adapters import write_adapter
 from support.heads import CASES
 
@@ -107,19 +112,25 @@ def test_a_fused_decoder_needs_no_operation_of_mlxs(tiny, tmp_path, kind, bits):
     assert kernels["store"] == kernels["attend_long"] == len(model.survey.attention)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5 experts", "eagle3", "dflash with a window"])
-def test_nor_does_a_draft_head_or_the_forward_that_feeds_it(headed, monkeypatch, name):
-    source = StoredModel(headed(name).model, "float32", current_backend())
-    head = StoredHead(headed(name).head, CASES[name].method, source)
-    model, graphs = Model(source), Tracing()
-    model.dtype = head.dtype = mx.bfloat16
-    layers = [spec._replace(dtype=mx.bfloat16) for spec in model.survey.layers]
-    model.survey = SimpleNamespace(layers=layers)
+@pytest.fixture
+def on_cuda(headed, monkeypatch):
+    """Returns a model and its head as they are loaded for CUDA's kernels."""
     monkeypatch.setattr(probe, "fault", lambda *_: None)
-    target = placement.packed(
-        model, layers, Composition(), DirectBackend(DEVICES["cuda"]), None, head
-    )
-    kernels = []
+
+    def load(name):
+        source = StoredModel(headed(name).model, "float32", current_backend())
+        head, model = StoredHead(headed(name).head, CASES[name].method, source), Model(source)
+        model.dtype = head.dtype = mx.bfloat16
+        layers = [spec._replace(dtype=mx.bfloat16) for spec in model.survey.layers]
+        model.survey, backend = SimpleNamespace(layers=layers), DirectBackend(DEVICES["cuda"])
+        return placement.packed(model, layers, Composition(), backend, None, head)
+
+    return load
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 experts", "eagle3", "dflash with a window"])
+def test_nor_does_a_draft_head_or_the_forward_that_feeds_it(on_cuda, name):
+    target, graphs, kernels = on_cuda(name), Tracing(), []
     for loaded in (target, target.head):
         graphs.traces.clear()
         replaying._forward(graphs, loaded, Composition(), (72, 100)).try_capturing()
@@ -129,6 +140,44 @@ def test_nor_does_a_draft_head_or_the_forward_that_feeds_it(headed, monkeypatch,
     assert "copy_in" in records
     assert "attend" in drafts
     assert {"copy_out", "store", "attend"} & fills == {"copy_out", "store"}
+
+
+def test_the_devices_choices_give_the_integers_of_rows_that_have_moved_on(on_cuda):
+    head, graphs, turns = on_cuda("eagle3").head, Tracing(), 3
+    sampler = ReplayedSampler(graphs, mx.bfloat16, (500, 500))
+    forward = replaying._forward(graphs, head, Composition(), (72, 100), sampler)
+    forward.prepare()
+    kv, hidden = (
+        DeviceSegments(spec, 1, True)
+        for spec in (*head.forward.groups, hidden_spec(64, mx.bfloat16))
+    )
+    kv.addresses = hidden.addresses = (np.arange(20, dtype=np.uint64) + 1) * 3 * 2**30
+    ones, tables = np.ones(8, int), np.arange(16).reshape(8, 2)
+    keys = np.arange(8 * 99 * 2, dtype=np.uint32).reshape(8, 99, 2)
+
+    def call(starts, follows):
+        def rows(tensors, positions):
+            return [PoolRows(tensors, 16, np.arange(8), positions, ones, tables, 2 * ones)]
+
+        batch = ForwardBatch([], ones, starts, ones, [rows(kv, starts)], {}, None, None, [], None)
+        batch = batch._replace(reads=rows(hidden, starts), writes=rows(hidden, starts + 1))
+        own = keys[np.arange(8)[:, None], starts[:, None] + np.arange(2 + turns)]
+        sampling = SamplingBatch(np.ones((8, 4)), own if follows else own[:, 0], [None] * 8, {})
+        requests = sampler.requests(sampling._replace(follows=follows), 8)
+        return forward._call(
+            batch._replace(follows=follows), NextTokens([7] * 8), 8, requests, turns
+        )
+
+    starts, accepted = np.arange(8) + 10, np.arange(8) % 3
+    first = call(starts, Verification(None, 3 * np.arange(8), np.ones((8, 2), int)))
+    ints, choices = first.ints[0].copy(), first.choices
+    assert first.key in graphs.traces
+    assert ints[choices.tokens].tolist() == [7] * 8
+    for turn in range(turns):
+        ints[choices.places] = choices.values[
+            range(len(choices.rows)), accepted[choices.rows] + turn
+        ]
+        assert (ints == call(starts + accepted + turn, None).ints[0]).all()
 
 
 def test_every_size_has_a_graph_that_wastes_little():
