@@ -72,9 +72,11 @@ def select(x: mx.array, selection: Selection, ints: mx.array) -> mx.array:
 class Inputs:
     """Collects what a forward takes: its integers, which travel as one array, and its pools."""
 
-    def __init__(self, padded_size: int | None = None) -> None:
+    def __init__(self, padded_size: int | None = None, short_rows: bool = False) -> None:
         self.padded_size = padded_size
         """If set, the tokens are padded to this many, and the metadata depends on it alone."""
+        self.short_rows = short_rows
+        """Each row has only a few tokens. The metadata may depend on this too."""
         self.pools: list[PoolTensors] = []
         self._parts: list[np.ndarray] = []
         self._ragged: dict[int, np.ndarray] = {}

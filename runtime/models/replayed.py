@@ -31,6 +31,9 @@ from stepfuse.runtime.sampling.sampler import SamplingBatch, Started
 
 MOST_TOKENS = 4608
 """A larger forward takes the GPU long enough to hide MLX's host time."""
+# A forward of up to this size has a second graph for when it only decodes and verifies. That one
+# leaves out the attention kernel for long rows, which takes time even if there are none.
+_MOST_DECODED, _LONGEST_STEP = 512, 16
 # The head takes this many rows at a time, which bounds the scratch memory for their logits.
 HEAD_ROWS = 256
 
@@ -57,9 +60,19 @@ class ForwardKind(NamedTuple):
         return ForwardKind(reads, writes, batch.fills, reach, batch.causal_windows)
 
 
+class _Size(NamedTuple):
+    tokens: int
+    short_rows: bool = True
+
+    @staticmethod
+    def of(batch: ForwardBatch) -> "_Size":
+        tokens = padded_size(len(batch.positions))
+        return _Size(tokens, tokens <= _MOST_DECODED and bool(batch.sizes.max() <= _LONGEST_STEP))
+
+
 class ReplayedForward:
     """Each forward is padded to one of a few sizes, and its graph depends on nothing else but its
-    kind and whether any row has an adapter."""
+    kind, and whether any row is long or has an adapter."""
 
     def __init__(
         self,
@@ -86,7 +99,7 @@ class ReplayedForward:
         ]
         self._adapted: set[Hashable] = set()
         self._is_prepared = False
-        self.due: list[int] = []
+        self.due: list[_Size] = []
         """The sizes whose graphs with adapters have yet to be captured. All at once would hold up
         every stream for seconds."""
 
@@ -97,7 +110,7 @@ class ReplayedForward:
         positions = batch.positions if batch.rope_positions is None else batch.rope_positions
         if positions.max() >= self.positions or ForwardKind.of(batch) not in self._kinds:
             return None
-        call = self._call(batch, tokens, padded_size(len(tokens.codes)))
+        call = self._call(batch, tokens, _Size.of(batch))
         if len(call.ints[0]) > self.graphs.most_ints:
             return None
         arrays = self.graphs.replay([call], touches_kv=True)
@@ -118,23 +131,22 @@ class ReplayedForward:
         others from that, so they cost the host next to nothing.
         """
         assert self._sampler
-        tokens, size = NextTokens([0] * len(batch.sizes)), padded_size(len(batch.sizes))
-        call = self._call(batch, tokens, size, self._sampler.requests(sampling, size), count)
+        tokens, size = NextTokens([0] * len(batch.sizes)), _Size.of(batch)
+        call = self._call(batch, tokens, size, self._sampler.requests(sampling, size.tokens), count)
         return self._sampler.started(self.graphs.replay([call], touches_kv=True)[0])
 
     def try_capturing(self) -> None:
         """Raises if its forwards use an operation that a graph can't have."""
-        calls = [self._blank_call(1, kind) for kind in self._kinds]
+        calls = [self._blank_call(_Size(1), kind) for kind in self._kinds]
         self.graphs.capture([*calls, self._head(np.zeros(1, int))])
 
     def prepare(self) -> None:
         """Captures every graph that serving without adapters can need."""
         self._is_prepared = True
-        sizes = padded_sizes(self.most_tokens)
-        calls = [self._blank_call(size, kind) for size in sizes for kind in self._kinds]
+        calls = [self._blank_call(size, kind) for size in self._sizes() for kind in self._kinds]
         calls += [self._head(np.zeros(size, int)) for size in padded_sizes(HEAD_ROWS)]
         for size in padded_sizes(HEAD_ROWS) if self._sampler else ():
-            calls.append(self._blank_call(size, self._kinds[0], samples=True))
+            calls.append(self._blank_call(_Size(size), self._kinds[0], samples=True))
         with stage("capturing graphs", len(calls)) as advance:
             for call in calls:
                 self.graphs.capture([call])
@@ -144,14 +156,19 @@ class ReplayedForward:
         """Drops the graphs that have the adapters' weights, once those have changed."""
         self.graphs.forget(list(self._adapted))
         self._adapted.clear()
-        self.due = padded_sizes(self.most_tokens) * (self._is_prepared and self._loras.mounted)
+        self.due = self._sizes() * (self._is_prepared and self._loras.mounted)
 
     def capture_next(self) -> None:
         if self.due:
             self.graphs.capture([self._blank_call(self.due.pop(0), self._kinds[0], adapted=True)])
 
+    def _sizes(self) -> list[_Size]:
+        sizes = padded_sizes(self.most_tokens)
+        decoded = [_Size(size) for size in sizes if size <= _MOST_DECODED]
+        return [_Size(size, short_rows=False) for size in sizes if size > _LONGEST_STEP] + decoded
+
     def _blank_call(
-        self, size: int, kind: ForwardKind, adapted: bool = False, samples: bool = False
+        self, size: _Size, kind: ForwardKind, adapted: bool = False, samples: bool = False
     ) -> Call:
         """A forward that is all padding."""
         none, adapters = np.zeros(0, int), list[str]() if adapted else None
@@ -165,14 +182,14 @@ class ReplayedForward:
             fills=kind.fills,
             causal_windows=kind.causal_windows,
         )
-        requests = self._sampler.requests(None, size) if samples and self._sampler else None
+        requests = self._sampler.requests(None, size.tokens) if samples and self._sampler else None
         return self._call(batch, NextTokens([]), size, requests)
 
     def _call(
         self,
         batch: ForwardBatch,
         tokens: NextTokens,
-        size: int,
+        size: _Size,
         requests: tuple[np.ndarray, Choices | None] | None = None,
         turns: int = 1,
     ) -> Call:
@@ -182,9 +199,9 @@ class ReplayedForward:
             for blanks, pools in zip(self._blanks, batch.groups, strict=True)
         ]
         rope = batch.positions[None] if batch.rope_positions is None else batch.rope_positions
-        inputs = Inputs(size)
+        inputs = Inputs(*size)
         places = add_inputs(
-            inputs, batch, self.graphs.token_codes(tokens, size), requests and requests[0]
+            inputs, batch, self.graphs.token_codes(tokens, size.tokens), requests and requests[0]
         )
         shape = self._packed.plan(batch._replace(groups=groups, rope_positions=rope), inputs)
         key, ints, choices = (self, shape, places), inputs.joined(), None

@@ -50,7 +50,7 @@ class DirectAttentionBackend:
             by_spec.setdefault(cast(AttentionSpec, rows.tensors.spec), []).append(rows)
         plans = []
         for spec, own in by_spec.items():
-            divisions = attention_plan.divisions(spec, size)
+            divisions = attention_plan.divisions(spec, size, inputs.short_rows)
             plan = attention_plan.plan(spec, own, size, divisions)
             place = inputs.ragged(plan, attention_plan.start_places(plan, size))
             plans.append(AttentionMetadata(spec, divisions, place, last_seen))

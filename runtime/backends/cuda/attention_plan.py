@@ -35,7 +35,7 @@ class Division(NamedTuple):
         return tokens + -(-self.items * self.tile // group)
 
 
-def divisions(spec: AttentionSpec, tokens: int) -> tuple[Division, ...]:
+def divisions(spec: AttentionSpec, tokens: int, all_short: bool = False) -> tuple[Division, ...]:
     """Returns the one for short rows, and then that for long rows if a kernel can take them."""
 
     def division(tile: int, piece: int, workers: int, least_keys: int) -> Division:
@@ -44,7 +44,7 @@ def divisions(spec: AttentionSpec, tokens: int) -> tuple[Division, ...]:
 
     short = division(16, 64 if spec.value_dim <= 64 else 128, _WARPS, 32)
     fits = spec.key_dim <= 256 and not (spec.key_dim % 64 or spec.value_dim % 64 or spec.latent)
-    if tokens <= _LONG or not fits or spec.dtype == mx.float32:
+    if all_short or tokens <= _LONG or not fits or spec.dtype == mx.float32:
         return (short,)
     tile = 192 if spec.key_dim <= 128 else 128
     return short, division(tile, 64 if spec.value_dim % 128 else 128, _BLOCKS, 512)

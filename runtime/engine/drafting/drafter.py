@@ -90,6 +90,9 @@ class Drafter:
             job.state.failed |= any(is_nan[at] for at in job.places)
         return {row: tuple(job.read) for row, job in drafts.jobs.items()}
 
+    def has_failed(self, row: Row) -> bool:
+        return row in self._states and self._states[row].failed
+
     def can_run_ahead(self, rows: list[Row]) -> bool:
         """Whether it can draft these rows' next round before their samples are read."""
         return False

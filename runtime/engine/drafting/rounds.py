@@ -28,6 +28,8 @@ class DraftRounds:
     def hold_places(self) -> None:
         """Lets the scheduler see how many tokens each row will bring."""
         for row in self._scheduler.placed():
+            if row.draft and self._drafter.has_failed(row):
+                row.draft = 0
             if not row.logits:
                 row.drafted = (0,) * row.room_for_drafts(self._scheduler.border)
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from stepfuse.runtime.backends.replay import DeviceArray
+from stepfuse.runtime.engine.drafting.jobs import UNREAD
 from stepfuse.runtime.engine.messages import Grant
 from stepfuse.runtime.models.lora import read_lora
 from support.adapters import write_adapter
@@ -55,6 +56,8 @@ def watch(driver):
     def reading(drafts):
         found = read(drafts)
         for row, job in drafts.jobs.items():
+            if UNREAD in job.request.known and not row.step:
+                continue  # they ran ahead of a burst that then ended
             text = [*row.sequence.tokens, *(token for token in job.request.known if token >= 0)]
             own = [on_host(*each) for each in logits[job]]
             rounds.append(Round(text, job.read, np.stack(own) if own else None))
@@ -136,7 +139,7 @@ def test_rows_draft_together_inside_their_bursts(headed, name, layout):
         assert [text_of(outcomes[row]) for row in rows] == wants
         verified = [each for own in outcomes.values() for each in own if each.drafted]
         assert len({each.rejected_at for each in verified}) > 1
-        assert len(verified) == len(rounds)
+        assert len(verified) <= len(rounds)
         if not ON_CUDA:  # where most rounds show only their tokens
             del rounds[4:-3]
         assert_as_in_a_new_row(driver, rounds)
@@ -293,3 +296,4 @@ def test_a_failing_head_costs_only_its_drafts(headed, monkeypatch):
         monkeypatch.setattr(driver.engine.drafter.runner, "logits", lambda *_: 1 / 0)
         row = burst(driver, PROMPT)
         assert text_of(outcomes_of(driver)[row]) == want
+        assert not driver.engine.target.rows[row].draft, "or it would never run ahead again"

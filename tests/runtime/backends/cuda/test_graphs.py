@@ -338,7 +338,7 @@ def test_a_head_drafts_in_graphs_before_the_last_samples_are_read(
         for topic in TOPICS:
             row = driver.open(9, temperature=1.0, logit_bias=dict.fromkeys(TOPICS, -100))
             driver.send(row, [topic, *tokens_for(0, 8)], steps=7, draft=most)
-        outcomes = [each for _ in range(7) for each in driver.tick().values()]
+        outcomes = [each for _ in range(9) for each in driver.tick().values()]
     assert [each.drafted for each in outcomes] == [0] * 2 + [most] * 12
     accepted = sum(each.rejected_at for each in outcomes) / (12 * most)
     assert accepted >= (1 if dtype == "float32" else 0.5)

@@ -29,7 +29,7 @@ from stepfuse.runtime.models.heads.stored import StoredHead
 from stepfuse.runtime.models.loading import Model
 from stepfuse.runtime.models.lora import read_lora
 from stepfuse.runtime.models.packed import PackedForward
-from stepfuse.runtime.models.replayed import ReplayedForward
+from stepfuse.runtime.models.replayed import ReplayedForward, _Size
 from stepfuse.runtime.models.stored import StoredModel
 from stepfuse.runtime.sampling.arrays import NextTokens, Verification
 from stepfuse.runtime.sampling.sampler import SamplingBatch
@@ -106,7 +106,7 @@ def test_a_fused_decoder_needs_no_operation_of_mlxs(tiny, tmp_path, kind, bits):
     forward.follow_adapters()
     while forward.due:
         forward.capture_next()
-    assert len(graphs.traces) - len(plain) == len(padded_sizes(72))
+    assert len(graphs.traces) - len(plain) == len(padded_sizes(72)) + 1, "the largest has two"
     largest, *_ = plain.values()
     kernels = Counter(each.launch.kernel.name for each in largest.operations if each.launch)
     assert kernels["store"] == kernels["attend_long"] == len(model.survey.attention)
@@ -165,7 +165,7 @@ def test_the_devices_choices_give_the_integers_of_rows_that_have_moved_on(on_cud
         sampling = SamplingBatch(np.ones((8, 4)), own if follows else own[:, 0], [None] * 8, {})
         requests = sampler.requests(sampling._replace(follows=follows), 8)
         return forward._call(
-            batch._replace(follows=follows), NextTokens([7] * 8), 8, requests, turns
+            batch._replace(follows=follows), NextTokens([7] * 8), _Size(8), requests, turns
         )
 
     starts, accepted = np.arange(8) + 10, np.arange(8) % 3
