@@ -24,6 +24,8 @@ class DraftHistory:
     """The steps since the last drafts."""
     pause: int = _FIRST_PAUSE
     """After this many, the drafter is tried again."""
+    probes: int = 0
+    """How often it has been. One row's probe serves for all that are waiting."""
 
 
 class DraftProposer:
@@ -36,6 +38,7 @@ class DraftProposer:
         self._adaptive, self._most = settings.adaptive, min(settings.num_draft_tokens, most)
         self._history, self._idle, self._pause = history, history.idle, history.pause
         self._acceptance = AcceptanceRate(history.acceptance.chance, weight=6)
+        self._probes, self._has_turn = history.probes, False
         self.is_probing = False
         """Its last proposals were only to see whether drafts have become worthwhile."""
 
@@ -47,16 +50,16 @@ class DraftProposer:
 
     def may_propose(self, tokens: Sequence[int], costs: Costs, rival: float) -> bool:
         """Drafts go on inside a burst, but a probe takes a step of its own."""
-        return self._is_due(costs, masked=False)
+        return self._takes_turn(costs, masked=False)
 
     async def propose(self, proposal: Proposal) -> None:
         costs, masked = proposal.row.costs, proposal.grammar.burst() is None
         count = self.offer(costs, masked).tokens
-        self.is_probing = not count and bool(proposal.row.sent) and self._is_due(costs, masked)
+        self.is_probing = not count and bool(proposal.row.sent) and self._takes_turn(costs, masked)
+        self._has_turn = False
         if self.is_probing:
             # A probe counts for much, since nothing else has been seen for a while.
             count, self._acceptance.weight = min(self._most, _PROBE_TOKENS), 2
-            self._rest(0, min(2 * self._pause, _LONGEST_PAUSE))
         if not masked:
             proposal.drafts = count
         elif proposal.row.sent:  # the first token doesn't wait for the drafter's prefill
@@ -68,6 +71,8 @@ class DraftProposer:
         self._rest(0, self._pause if self.is_probing or not accepted else _FIRST_PAUSE)
 
     def note_step_without(self) -> None:
+        if self._probes != self._history.probes:
+            self._probes, self._idle, self._pause = self._history.probes, 0, self._history.pause
         self._rest(self._idle + 1, self._pause)
 
     async def _offer_masked(self, proposal: Proposal, left: int) -> None:
@@ -84,13 +89,16 @@ class DraftProposer:
             left -= len(proposed) - before
             await proposal.add_forced()
 
-    def _is_due(self, costs: Costs, masked: bool) -> bool:
-        """Whether to probe. The drafter's own cost may be stale, so it is taken to be low."""
-        if not self._adaptive or self._idle < self._pause:
-            return False
-        low = replace(costs, draft_fixed=min(costs.draft_fixed, costs.fixed / 10))
-        could_gain = best_offer(repeat(0.85, self._most), low, _source(masked)).tokens
-        return bool(could_gain) and not self.offer(costs, masked).tokens
+    def _takes_turn(self, costs: Costs, masked: bool) -> bool:
+        """Whether this row is to probe. The drafter's cost may be stale, so it counts as low."""
+        is_due = self._idle >= self._pause and self._probes == self._history.probes
+        if self._adaptive and is_due and not self.offer(costs, masked).tokens:
+            low = replace(costs, draft_fixed=min(costs.draft_fixed, costs.fixed / 10))
+            if best_offer(repeat(0.85, self._most), low, _source(masked)).tokens:
+                self._has_turn = True
+                self._probes = self._history.probes = self._probes + 1
+                self._rest(0, min(2 * self._pause, _LONGEST_PAUSE))
+        return self._has_turn
 
     def _rest(self, idle: int, pause: int) -> None:
         self._idle, self._pause = self._history.idle, self._history.pause = idle, pause

@@ -99,6 +99,12 @@ def show_config(config: Config, model: Annotated[str | None, _MODEL] = None) -> 
     """Print the settings in force on this device, as TOML."""
     tables = as_tables(config)
     tables["composition"] = {"draft": False, "paged_kv": False} | as_tables(composition_for(config))
+    draft = config.composition.draft
+    if draft is None and config.composition.preset == "auto":
+        del tables["composition"]["draft"]
+        print("# A checkpoint's own MTP head drafts, unless composition.draft is false.")
+    elif draft and getattr(draft, "method", None) != "model":
+        print("# composition.draft is as for a draft model. A head brings defaults of its own.")
     if not config.models:
         del tables["models"]
     elif not config.model.id:  # a table for a default model that isn't there would be refused

@@ -7,7 +7,7 @@ class CostModel:
     """A least-squares line through recent forwards. While they are all of one size, they can't
     show a slope, and it leans on the device's usual one."""
 
-    _FADE, _DOUBT = 0.97, 0.25
+    _FADE, _DOUBT, _FEW = 0.97, 0.25, 4
 
     def __init__(self, usual_slope: float) -> None:
         """`usual_slope` is a token's time as a share of the fixed time."""
@@ -19,7 +19,10 @@ class CostModel:
 
     def observe(self, tokens: int, seconds: float) -> None:
         if line := self.line():
-            seconds = min(seconds, 2 * (line[0] + line[1] * tokens))  # it may have been compiling
+            expected = line[0] + line[1] * tokens
+            seconds = min(seconds, 2 * expected)  # it may have been compiling
+            if self._sums[0] < self._FEW and seconds < expected / 2:  # or the first ones were
+                self.clear()
         terms = (1, tokens, seconds, tokens * tokens, tokens * seconds)
         self._sums = [self._FADE * old + new for old, new in zip(self._sums, terms, strict=True)]
 

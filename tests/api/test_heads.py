@@ -199,6 +199,8 @@ async def test_the_preset_drafts_with_a_checkpoints_own_head_until_that_is_a_los
     costs()
     async with opened(headed("qwen3.5").model, auto | {"composition.echo": False}) as runtime:
         useless = [await runtime.generate(replace(request, temperature=0)) for _ in range(3)]
+        together = await runtime.generate(replace(request, temperature=0, n=8))
+    assert 0 < together.usage.proposed_tokens <= 6, "one row's probe serves for all"
     assert 0 < useless[2].usage.proposed_tokens <= 6, "later requests only probe, and seldom"
 
 

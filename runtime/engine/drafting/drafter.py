@@ -204,6 +204,7 @@ class Drafter:
                 continue
             elif (size := sequence.before_snapshot(left := sequence.behind)) == left <= DECODE_SPAN:
                 ready.append(job)
+                drafts.began = drafts.began if left <= self._options.drafts + 2 else None
             elif size := min(size, left - 1, tokens, self._options.row_chunk):
                 behind.append(job)
                 sizes.append(size)

@@ -123,6 +123,13 @@ def test_a_draft_needs_a_drafter(tiny):
         assert isinstance(driver.settle()[row], Failure)
 
 
+def test_a_slow_first_forward_is_forgotten_at_once():
+    model = CostModel(usual_slope=0)
+    for seconds in (9.0, 1.0, 1.0):
+        model.observe(1, seconds)
+    assert sum(model.line()) == pytest.approx(1.0)
+
+
 def test_costs_are_learnt_from_varied_sizes_and_assumed_from_one():
     model = CostModel(usual_slope=0.1)
     for _ in range(50):
