@@ -18,7 +18,7 @@ from stepfuse.config.settings import ModelSettings, Settings
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.engine.messages import EngineInfo, NoRoomForModel
 from stepfuse.runtime.models.files import locate, locate_configs
-from stepfuse.runtime.models.heads.methods import method_for
+from stepfuse.runtime.models.heads.methods import method_for, refuse_head_as_model
 from stepfuse.runtime.models.pooling_spec import Kind, pooling_spec
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def load(
     # The hub's cache names a folder by its commit.
     commit = {"commit": folder.name} if folder.parent.name == "snapshots" else {}
     log.info("loading", model=chosen.id, **commit)
+    off_thread(partial(refuse_head_as_model, folder, chosen.id))
     spec = off_thread(partial(pooling_spec, folder, chosen.id))
     startup.import_mlx_lm()
     from stepfuse.runtime.engine.assembly import open_engine
@@ -93,6 +94,15 @@ def locate_model(name: str, with_code: bool = False, revision: str | None = None
 def composition_for(settings: Settings) -> Composition:
     """As it resolves on this device, for a model that the device's kernels can serve."""
     return resolve(settings.composition, startup.start().kind)
+
+
+def drafts_with_head(settings: Settings) -> bool:
+    """Whether the drafter is known to be a head, without downloading it."""
+    chosen = settings.composition.draft
+    name, method = getattr(chosen, "model", None), getattr(chosen, "method", None) or "auto"
+    if name and Path(name).expanduser().is_dir():
+        method = method_for(locate(name), method)
+    return not name or method not in ("auto", "model")
 
 
 def _draft_folder(settings: Settings, own: Path, target: Future[LoadedTokenizer]) -> Path | None:

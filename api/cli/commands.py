@@ -10,7 +10,7 @@ import tomli_w
 import typer
 from typer import Argument, Option
 
-from stepfuse.actors.loading import composition_for
+from stepfuse.actors.loading import composition_for, drafts_with_head
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Delta, Request
 from stepfuse.api import server, signals
@@ -103,7 +103,9 @@ def show_config(config: Config, model: Annotated[str | None, _MODEL] = None) -> 
     if draft is None and config.composition.preset == "auto":
         del tables["composition"]["draft"]
         print("# A checkpoint's own MTP head drafts, unless composition.draft is false.")
-    elif draft and getattr(draft, "method", None) != "model":
+    elif draft and drafts_with_head(config):  # whose defaults are known only once it is loaded
+        tables["composition"]["draft"] = as_tables(config.composition)["draft"]
+    elif draft and not getattr(draft, "method", None):
         print("# composition.draft is as for a draft model. A head brings defaults of its own.")
     if not config.models:
         del tables["models"]

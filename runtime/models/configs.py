@@ -14,6 +14,8 @@ from stepfuse.runtime.models.files import read_json
 Config = dict[str, Any]
 
 UNKNOWN_CONTEXT = 4096
+MTP_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "glm4_moe_lite")
+"""The models whose own draft head is supported."""
 _CONTEXT_KEYS = (
     "max_position_embeddings",
     "n_positions",

@@ -45,6 +45,7 @@ def refusal(model_id: str, names: Collection[str], original: str | None = None) 
     if any(name.startswith("pytorch_model") for name in names):
         return (
             f"{problem}, and PyTorch's pickled weights aren't read: load it with transformers, "
-            "and write it again with save_pretrained"
+            "and write it again with save_pretrained. For a draft head, use "
+            'safetensors.torch.save_file(torch.load("pytorch_model.bin"), "model.safetensors")'
         )
     return f"{problem}: use a copy in the layout of transformers or of mlx_lm.convert"

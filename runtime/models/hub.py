@@ -1,6 +1,7 @@
 """Downloads a model's files from the Hugging Face hub, or finds them in its cache."""
 
 import json
+import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,8 @@ from stepfuse.config.progress import cancellation_check
 
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 _FILES += ["mtp*.safetensors"]
+# A draft head has no tokenizer.
+_HEAD = re.compile(rb'"draft_vocab_size"|"dflash_config"|_assistant"|_mtp"')
 _CODE = ["*.py", "tokenizer*.jsonl"]
 # sentence-transformers keeps each module in a numbered folder, such as 1_Pooling.
 _MODULE_WEIGHTS = "[0-9]*/model.safetensors"
@@ -88,7 +91,8 @@ def missing_shards(folder: Path) -> list[str]:
 def _is_whole(folder: Path, with_code: bool) -> bool:
     weights = "model.safetensors", "model.safetensors.index.json"
     return (
-        all((folder / name).exists() for name in ("config.json", "tokenizer_config.json"))
+        (config := folder / "config.json").exists()
+        and ((folder / "tokenizer_config.json").exists() or bool(_HEAD.search(config.read_bytes())))
         and any((folder / name).exists() for name in weights)
         and not missing_shards(folder)
         and (not (folder / "modules.json").exists() or _has_modules(folder))

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from stepfuse.config.log import log
 from stepfuse.config.settings import ModelSettings, RopeScaling
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.models import bert, modernbert, quantizing, reading, rope_scaling
-from stepfuse.runtime.models.configs import corrections
+from stepfuse.runtime.models.configs import MTP_FAMILIES, corrections
 from stepfuse.runtime.models.denoisers import CONTEXTS, denoiser_classes
 from stepfuse.runtime.models.files import load_failure
 from stepfuse.runtime.models.hub import missing_shards
@@ -69,7 +70,7 @@ class StoredModel:
             given = dict if self.generates or is_encoder else partial(_trunk_alone, prefix)
             if given is not dict:
                 self.corrections["tie_word_embeddings"] = True
-            own = partial(_without, _mtp_prefixes(names))
+            own = partial(_without_mtp, config)
             with reading.watching_files(
                 lambda opened: self._unread.update(own(opened)), lambda opened: given(own(opened))
             ):
@@ -173,15 +174,18 @@ def _trunk_alone(prefix: str, tensors: reading.Tensors) -> reading.Tensors:
     return {prefix + name: each for name, each in tensors.items() if not name.startswith(heads)}
 
 
-def _mtp_prefixes(names: set[str]) -> tuple[str, ...]:
-    """What the names of a checkpoint's MTP heads begin with. mlx-lm drops only some of them."""
-    ends = ("pre_fc_norm_hidden.weight", "hnorm.weight")
-    found = (name.removesuffix(end) for name in names for end in ends if name.endswith(f".{end}"))
-    return tuple(each for each in found if re.search(r"mtp\.$|^model\.layers\.[1-9]\d*\.$", each))
+def _without_mtp(config: dict[str, Any], tensors: reading.Tensors) -> reading.Tensors:
+    """Leaves out a checkpoint's draft head. mlx-lm does that only for some sizes and layouts."""
+    if config.get("model_type") not in MTP_FAMILIES:
+        return tensors
 
+    def is_in_head(name: str) -> bool:
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        return "mtp." in name or bool(
+            layer and int(layer[1]) >= config.get("num_hidden_layers", inf)
+        )
 
-def _without(prefixes: tuple[str, ...], tensors: reading.Tensors) -> reading.Tensors:
-    return {name: each for name, each in tensors.items() if not name.startswith(prefixes)}
+    return {name: each for name, each in tensors.items() if not is_in_head(name)}
 
 
 def _tensor_names(folder: Path) -> set[str]:

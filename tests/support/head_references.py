@@ -16,6 +16,7 @@ from stepfuse.runtime.backends import startup
 startup.import_mlx_lm()
 
 import mlx.core as mx  # noqa: E402
+from mlx_lm.models.base import create_causal_mask  # noqa: E402
 from mlx_lm.models.cache import KVCache  # noqa: E402
 from mlx_lm.utils import load_model  # noqa: E402
 
@@ -126,13 +127,13 @@ def _eagle3(pair, stock, _):
     inputs_of = config.get("eagle_aux_hidden_state_layer_ids", (2, count // 2, count - 3))
 
     def step(states, tokens):
-        head._next_position = 0
-        out = head._forward_tokens(mx.array([tokens]), mx.array(states), mx.int32)
+        mask = create_causal_mask(len(tokens), window_size=config.get("sliding_window"))
+        out = head.layers[0](head.embed_tokens(mx.array([tokens])), mx.array(states), mask, None, 0)
         logits = np.full(len(head.embed_tokens.weight), -np.inf)
         logits[np.array(head._draft_to_target(mx.arange(len(head.d2t)), mx.int32))] = head._logits(
             out[0, -1]
         )
-        return out[:, -1:], logits
+        return (head.norm(out) if config.get("norm_output") else out)[:, -1:], logits
 
     def drafts(tokens):
         outputs = stock.run(tokens[:-1])[0]
@@ -147,13 +148,14 @@ def _dflash(pair, stock, _):
     from dflash.model import DFlashDraftModel, extract_context_feature
 
     head = DFlashDraftModel.from_pretrained(pair.head, dtype=torch.float32).eval()
+    scale = getattr(stock.text.model, "embed_scale", 1)  # as dflash's own MLX code has it
 
     def drafts(tokens):
         outputs = [None, *map(_torch, stock.run(tokens[:-1])[0])]
         block = mx.array([[tokens[-1], *[head.mask_token_id] * DRAFTS]])
         out = head(
             position_ids=torch.arange(len(tokens) + DRAFTS)[None],
-            noise_embedding=_torch(stock.text.model.embed_tokens(block)),
+            noise_embedding=_torch(stock.text.model.embed_tokens(block) * scale),
             target_hidden=extract_context_feature(outputs, head.target_layer_ids),
         )
         return np.array(stock.text.lm_head(mx.array(out[0, 1:].numpy())))

@@ -72,6 +72,18 @@ CASES = {
             "norm_before_fc": True,
         },
     ),
+    "eagle3 with a window": Case(
+        "eagle3",
+        "llama",
+        {"num_hidden_layers": 3},
+        {
+            "layer_types": ["sliding_attention"],
+            "sliding_window": 12,
+            "eagle_aux_hidden_state_layer_ids": [1, 2, 3],
+            "norm_output": True,
+        },
+    ),
+    "dflash for gemma": Case("dflash", "shared layers", _GEMMA, {"num_target_layers": 4}),
     "dflash": Case("dflash", "hybrid"),
     "dflash with a window": Case(
         "dflash",
@@ -208,7 +220,9 @@ def _eagle3(case, config):
     shapes |= {"lm_head.weight": (300, width), "d2t": (300,)}
     if "speculators_model_type" not in case.head:
         own = {"architectures": ["LlamaForCausalLMEagle3"], "rope_theta": 500.0}
-        return sizes | own | {"draft_vocab_size": 300}, shapes | _under("midlayer.", layer)
+        return sizes | own | case.head | {"draft_vocab_size": 300}, shapes | _under(
+            "midlayer.", layer
+        )
     sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 500.0}
     shapes |= _norms(3 * width, "input_norm") | {"embed_tokens.weight": (VOCABULARY, width)}
     own = {"architectures": ["Eagle3Speculator"], "transformer_layer_config": sizes}

@@ -39,6 +39,10 @@ class Target(NamedTuple):
     def vocabulary(self) -> int:
         return len(embedding_of(self.module).weight)
 
+    @property
+    def embedding_scale(self) -> float:
+        return float(getattr(self.text.model, "embed_scale", 1))
+
     def require(self, what: str, made_for: Any, has: Any) -> None:
         if made_for not in (None, has):
             raise ModelError(
@@ -98,7 +102,7 @@ class HeadModule(nn.Module):  # type: ignore[misc]
 
     def attention(self, target: list[PooledSpec], dtype: mx.Dtype) -> list[PooledSpec]:
         """Returns the KV that it attends over, given that of the target's layers."""
-        return [attention_spec(layer.self_attn, dtype) for layer in self.layers]
+        return [_attention_spec(layer.self_attn, layer.window, dtype) for layer in self.layers]
 
     def network(self, target: LanguageModel, projector: Projector) -> HeadNetwork:
         """Uses the module up."""
@@ -108,10 +112,19 @@ class HeadModule(nn.Module):  # type: ignore[misc]
         return LayerBuilder(projector, LoraWeights.none(*projector), is_gemma=False)
 
 
-def attention_spec(attention: Any, dtype: mx.Dtype) -> AttentionSpec:
+def layer_windows(config: Config, count: int) -> list[int | None]:
+    """`sliding_window` alone says nothing: many configs have it, and don't use it."""
+    kinds = config.get("layer_types") or ["sliding_attention" * bool(config.get("use_swa"))] * count
+    if "sliding_attention" not in kinds[:count]:
+        return [None] * count
+    window = config.get("sliding_window") or config["swa_window_size"]
+    return [window if kind == "sliding_attention" else None for kind in kinds[:count]]
+
+
+def _attention_spec(attention: Any, window: int | None, dtype: mx.Dtype) -> AttentionSpec:
     size = head_size(attention)
     kv_heads = len(attention.k_proj.weight) // size
-    return AttentionSpec(head_count(attention), kv_heads, size, size, dtype, None)
+    return AttentionSpec(head_count(attention), kv_heads, size, size, dtype, window)
 
 
 def layer_arguments(family: Any, config: Config) -> Any:

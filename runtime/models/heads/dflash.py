@@ -9,7 +9,6 @@ import mlx.nn as nn
 from mlx_lm.models import qwen3
 
 from stepfuse.config.errors import ModelError
-from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.models.configs import Config
 from stepfuse.runtime.models.fused_stack import FusedStack, scaled
 from stepfuse.runtime.models.heads.base import (
@@ -18,14 +17,14 @@ from stepfuse.runtime.models.heads.base import (
     HeadNetwork,
     HeadSpec,
     Target,
-    attention_spec,
     layer_arguments,
+    layer_windows,
 )
 from stepfuse.runtime.models.projections import Projector
 from stepfuse.runtime.models.seam import LanguageModel, Layers, NetworkInputs
 
-_CAUSAL = ("causal", "dflash_query_causal", "is_causal")
-"""Without any of these keys, only the layers with a window are causal."""
+_CAUSAL = ("causal", "causal_head", "dflash_query_causal", "is_causal")
+"""Without any of these keys, only those that `layer_types` gives a window are causal."""
 
 
 class DFlashModule(HeadModule):
@@ -41,21 +40,23 @@ class DFlashModule(HeadModule):
             raise ModelError("its mask_token_id is outside the vocabulary")
         size = int(config.get("block_size", 16))
         causal = next((config[key] for key in _CAUSAL if config.get(key) is not None), None)
-        block = Block(size, config["mask_token_id"], bool(causal), causal is not False)
+        has_kinds = bool(config.get("layer_types") or causal)
+        block = Block(
+            size, config["mask_token_id"], bool(causal), causal is not False and has_kinds
+        )
         super().__init__(HeadSpec(width, layers, block))
-        self.args, self.scale = args, float(config.get("input_embedding_scale", 1))
+        self.args, self.scale = (
+            args,
+            float(config.get("input_embedding_scale", target.embedding_scale)),
+        )
         self.layers = [qwen3.TransformerBlock(args) for _ in range(count)]
-        for layer, kind in zip(self.layers, config.get("layer_types") or [""] * count, strict=True):
-            layer.window = config["sliding_window"] if kind == "sliding_attention" else None
+        for layer, window in zip(self.layers, layer_windows(config, count), strict=True):
+            layer.window = window
             for each in layer.self_attn.values() if config.get("attention_bias") else ():
                 if isinstance(each, nn.Linear):
                     each.bias = mx.zeros(len(each.weight))
         self.fc = nn.Linear(len(layers) * width, width, bias=False)
         self.hidden_norm, self.norm = (nn.RMSNorm(width, args.rms_norm_eps) for _ in range(2))
-
-    def attention(self, target: list[PooledSpec], dtype: mx.Dtype) -> list[PooledSpec]:
-        specs = ((attention_spec(layer.self_attn, dtype), layer.window) for layer in self.layers)
-        return [spec._replace(window=window) for spec, window in specs]
 
     def network(self, target: LanguageModel, projector: Projector) -> HeadNetwork:
         return DFlashNetwork(self, target, projector)

@@ -19,12 +19,15 @@ from stepfuse.runtime.models.heads.base import (
     HeadSpec,
     Target,
     layer_arguments,
+    layer_windows,
 )
 from stepfuse.runtime.models.projections import Projector
 from stepfuse.runtime.models.reading import Tensors
 from stepfuse.runtime.models.seam import LanguageModel, Layers, NetworkInputs
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_MOST_PADDING = 1024
+"""A head's vocabulary may be this much larger than its model's."""
 
 
 def eagle_tensors(stored: Tensors) -> Tensors:
@@ -40,14 +43,22 @@ def eagle_tensors(stored: Tensors) -> Tensors:
 class EagleModule(HeadModule):
     def __init__(self, config: Config, tensors: Tensors, target: Target) -> None:
         family = qwen3 if "layers.0.self_attn.q_norm.weight" in tensors else llama
-        args = layer_arguments(family, config.get("transformer_layer_config") or config)
-        width, eps, layers = args.hidden_size, args.rms_norm_eps, _layers(config, target)
+        layers, config = _layers(config, target), config | (config.get("eagle_config") or {})
+        sizes = config.get("transformer_layer_config") or config
+        args = layer_arguments(family, sizes)
+        width, eps = args.hidden_size, args.rms_norm_eps
         target.require("hidden size", config.get("target_hidden_size") or width, target.width)
-        target.require("vocabulary size", args.vocab_size, target.vocabulary)
+        if not ("d2t" in tensors and 0 <= args.vocab_size - target.vocabulary < _MOST_PADDING):
+            target.require("vocabulary size", args.vocab_size, target.vocabulary)
         super().__init__(HeadSpec(width, layers))
-        self.args, self.norms_output = args, bool(config.get("norm_output"))
+        self.args, self.vocabulary = args, target.vocabulary
+        self.norms_output = bool(config.get("norm_output") or config.get("return_hidden_post_norm"))
         self.norms_residual = bool(config.get("norm_before_residual"))
-        self.layers = [family.TransformerBlock(args) for _ in range(args.num_hidden_layers)]
+        # Some configs state the model's number of layers.
+        count = max(sum(name.endswith("self_attn.o_proj.weight") for name in tensors), 1)
+        self.layers = [family.TransformerBlock(args) for _ in range(count)]
+        for layer, window in zip(self.layers, layer_windows(sizes, count), strict=True):
+            layer.window = window
         first = self.layers[0]
         for name in ("q_proj", "k_proj", "v_proj"):
             narrow = first.self_attn[name]
@@ -86,7 +97,7 @@ class EagleNetwork:
         self._embed = None
         if "embed_tokens" in module:
             self._embed = self._backend.embedding(module.embed_tokens, dtype, None)
-        self._columns = _columns(module.d2t, module.args.vocab_size) if "d2t" in module else None
+        self._columns = _columns(module.d2t, module.vocabulary) if "d2t" in module else None
         self.stack: FusedStack | None = FusedStack(module, module.args, builder)
 
     def __call__(self, inputs: NetworkInputs, layers: Layers) -> list[mx.array]:
@@ -116,15 +127,14 @@ class EagleNetwork:
 
 
 def _layers(config: Config, target: Target) -> tuple[int, ...]:
-    """The top-level key counts layers' inputs, as vLLM reads it. The nested one counts outputs."""
+    """The ids name the layers whose inputs it reads. In `eagle_config`, those that begin with 1
+    name outputs instead. Both ways are published."""
     nested, count = config.get("eagle_config") or {}, len(target.module.layers)
     if nested.get("use_aux_hidden_state") is False:
         raise ModelError("its use_aux_hidden_state is false, and only true is supported")
-    if config.get("norm_before_fc") and config.get("fc_norm"):
-        raise ModelError("its config.json sets both norm_before_fc and fc_norm")
-    if nested.get(_LAYER_IDS) and not config.get(_LAYER_IDS):
-        return target.layers_at(nested[_LAYER_IDS])
-    return target.layers_at([at - 1 for at in config.get(_LAYER_IDS) or (2, count // 2, count - 3)])
+    ids = config.get(_LAYER_IDS) or nested.get(_LAYER_IDS) or (2, count // 2, count - 3)
+    are_outputs = not config.get(_LAYER_IDS) and ids[0] <= 1
+    return target.layers_at([at - (not are_outputs) for at in ids])
 
 
 def _columns(d2t: mx.array, vocabulary: int) -> mx.array:

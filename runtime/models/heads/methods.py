@@ -30,6 +30,14 @@ def method_for(folder: Path, asked: DraftMethod) -> DraftMethod:
     )
 
 
+def refuse_head_as_model(folder: Path, name: str) -> None:
+    if not any(folder.glob("*token*")) and (method := _method_of(folder)) != "model":
+        raise ModelError(
+            f"{name} holds {NAMES[method]}: name the model that it was trained for as the model, "
+            "and this as composition.draft.model"
+        )
+
+
 def is_assistant(config: dict[str, Any]) -> bool:
     return bool(re.fullmatch(r"gemma4\w*_assistant", str(config.get("model_type"))))
 
@@ -45,11 +53,11 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted([*folder.glob("model*.safetensors"), *folder.glob("mtp*.safetensors")])
 
 
-def outline(file: Path) -> tuple[list[str], bool]:
-    """Returns the names of a file's tensors, and whether MLX's tools converted them."""
+def outline(file: Path) -> tuple[list[str], str]:
+    """Returns the names of a file's tensors, and the format that it states: "pt", "mlx" or none."""
     try:
         with safetensors.safe_open(file, "numpy") as stored:
-            return stored.keys(), (stored.metadata() or {}).get("format") == "mlx"
+            return stored.keys(), (stored.metadata() or {}).get("format", "")
     except (OSError, safetensors.SafetensorError) as error:
         raise load_failure(f"{file} is damaged or incomplete; fetch it again", error) from None
 
@@ -58,17 +66,19 @@ def _method_of(folder: Path) -> DraftMethod:
     config = read_json(folder / "config.json")
     names = [name for file in weight_files(folder) for name in outline(file)[0]]
     kind, classes = config.get("speculators_model_type"), str(config.get("architectures"))
-    if kind == "eagle3" or (not kind and any(name.startswith("midlayer.") for name in names)):
-        return "eagle3"
-    if not kind and "Eagle3" in classes:
+    has_eagle_layer = any(
+        re.match(r"(model\.)?(midlayer|layers\.0)\.hidden_norm", n) for n in names
+    )
+    if kind == "eagle3" or (not kind and (has_eagle_layer or "Eagle3" in classes)):
         return "eagle3"
     if not kind and "dflash_config" in config and not re.search("DFlash2|DSpark", classes):
         return "dflash"
-    if kind or _OTHER_HEAD.search(classes):
+    is_split = str(config.get("model_type")).endswith("_mtp") or "NextN" in classes
+    is_older_eagle = "fc.weight" in names and not is_split
+    if kind or is_older_eagle or _OTHER_HEAD.search(classes):
         raise ModelError(
             f"{folder} holds a head of an unknown kind or layout ({kind or classes}): use an MTP "
             "head, an EAGLE-3 head, or a DFlash head that has dflash_config in its config.json"
         )
-    is_split = str(config.get("model_type")).endswith("_mtp") or "NextN" in classes
     is_alone = bool(names) and all("mtp." in name for name in names)
     return "mtp" if is_assistant(config) or is_split or is_alone else "model"

@@ -14,10 +14,12 @@ import mlx.nn as nn
 
 from stepfuse.config.errors import ModelError
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
+from stepfuse.runtime.models.configs import MTP_FAMILIES
 from stepfuse.runtime.models.fused import has_plain_projections
 from stepfuse.runtime.models.fused_stack import FusedStack
 from stepfuse.runtime.models.heads.base import HeadModule, HeadNetwork, HeadSpec, Target
 from stepfuse.runtime.models.heads.methods import outline, weight_files
+from stepfuse.runtime.models.hub import missing_shards
 from stepfuse.runtime.models.loading import ready_stock
 from stepfuse.runtime.models.projections import Projector
 from stepfuse.runtime.models.reading import Tensors
@@ -25,7 +27,6 @@ from stepfuse.runtime.models.redirects import redirect
 from stepfuse.runtime.models.seam import LanguageModel, Layers, NetworkInputs, packing
 
 _QWEN = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
-_FAMILIES = (*_QWEN, "deepseek_v3", "glm4_moe", "glm4_moe_lite")
 # DeepSeek's and GLM's names, in their makers' layout and in mlx-vlm's, and Qwen's for the same.
 _RENAMED = {
     "enorm": "pre_fc_norm_embedding",
@@ -37,16 +38,16 @@ _RENAMED = {
 }
 _UNUSED = re.compile(r"embed_tokens|lm_head|shared_head\.head|rotary_emb|^layers\.[1-9]")
 _EXPERT = re.compile(r"(.*)\.experts\.0\.(\w+\.(?:weight|scales|biases))")
-# Qwen stores a norm's weight less 1. A converted one is far above this on average.
+# The mean of the embedding's norm is negative as Qwen stores it, and well above this with the 1.
 _LEAST_NORM = 0.1
 
 
 class MtpModule(HeadModule):
     def __init__(self, target: Target) -> None:
-        if target.kind not in _FAMILIES:
+        if target.kind not in MTP_FAMILIES:
             raise ModelError(
-                f"MTP heads are supported for {', '.join(_FAMILIES)}, and this is a {target.kind} "
-                "model: name a draft model or another kind of head as composition.draft.model"
+                f"MTP heads are supported for {', '.join(MTP_FAMILIES)}, and this is a "
+                f"{target.kind} model: name another drafter as composition.draft.model"
             )
         super().__init__(HeadSpec(target.width))
         args, width, self.is_qwen = target.text.args, target.width, target.kind in _QWEN
@@ -104,21 +105,26 @@ def mtp_tensors(
     """Finds a head among a folder's tensors, and gives them the names and forms of `MtpModule`."""
     files = {file: outline(file) for file in weight_files(folder)}
     if (prefix := _prefix([name for names, _ in files.values() for name in names])) is None:
+        if missing := missing_shards(folder):
+            raise ModelError(
+                f"{folder} has no MTP head, and lacks {missing[-1]}, which its index lists: "
+                "download it again, or name the original checkpoint as composition.draft.model"
+            )
         raise ModelError(
             f"{folder} has no MTP head. Conversions such as mlx_lm.convert's drop it: name the "
             "original checkpoint, or a folder with the head alone, as composition.draft.model"
         )
     found: Tensors = {}
-    for file, (names, is_converted) in files.items():
+    formats = set()
+    for file, (names, written_by) in files.items():
         wanted = {name: _own_name(name[len(prefix) :]) for name in names if name.startswith(prefix)}
         wanted = {name: own for name, own in wanted.items() if not _UNUSED.search(own)}
         stored = load(file, list(wanted)) if wanted else {}
-        for name, own in wanted.items():
-            found[own] = stored[name]
-            if target.kind in _QWEN and "norm" in own:
-                found[own] = _qwen_norm(name, stored[name], is_converted or "mtp." not in prefix)
+        found |= {own: stored[name] for name, own in wanted.items()}
+        if wanted:
+            formats.add(written_by if "mtp." in prefix else "mlx")
     if target.kind in _QWEN:
-        return _with_stacked_experts(found)
+        return _with_stacked_experts(_with_whole_norms(found, formats))
     sanitised = target.module.sanitize({f"model.{name}": each for name, each in found.items()})
     return {name.removeprefix("model."): each for name, each in sanitised.items()}
 
@@ -138,16 +144,22 @@ def _own_name(name: str) -> str:
     return "layers.0." * is_in_layer + name
 
 
-def _qwen_norm(name: str, weight: mx.array, is_converted: bool) -> mx.array:
-    wide = weight.astype(mx.float32)
-    if not is_converted:
-        return wide + 1
-    if wide.mean().item() < _LEAST_NORM:  # type: ignore[operator]
+def _with_whole_norms(tensors: Tensors, formats: set[str]) -> Tensors:
+    """Qwen stores each norm's weight less 1, and a conversion may or may not have added that.
+
+    `formats` are what the files' metadata say. Only where that is neither do the values decide.
+    """
+    telling = tensors.get("pre_fc_norm_embedding.weight", mx.ones(1))
+    looks_whole = bool(telling.astype(mx.float32).mean() > _LEAST_NORM)
+    if "mlx" in formats and not looks_whole:
         raise ModelError(
-            f"its file was converted for MLX, but {name} still lacks the 1 that Qwen leaves out "
-            "of its norms: name the original checkpoint as composition.draft.model"
+            "its file was converted for MLX, but pre_fc_norm_embedding still lacks the 1 that Qwen "
+            "leaves out of its norms: name the original checkpoint as composition.draft.model"
         )
-    return weight
+    if looks_whole and "pt" not in formats:
+        return tensors
+    norms = {name: each.astype(mx.float32) + 1 for name, each in tensors.items() if "norm" in name}
+    return tensors | norms
 
 
 def _with_stacked_experts(tensors: Tensors) -> Tensors:

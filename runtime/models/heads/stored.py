@@ -107,6 +107,8 @@ def _fill(module: HeadModule, tensors: reading.Tensors) -> None:
     def form(path: str, layer: Any) -> Any:
         return f"{path}.scales" in tensors and infer_quant_config(path, layer, tensors)
 
+    if any(name.endswith("weight_scale_inv") for name in tensors):
+        raise ModelError("its weights are in FP8: use the head of the bfloat16 original")
     nn.quantize(module, class_predicate=form)
     wanted: Any = tree_flatten(module.parameters())
     remedy = "use the head that was trained for this model, as its makers store it"

@@ -24,7 +24,14 @@ from support.models import tokens_for
 pytestmark = pytest.mark.usefixtures("short_hits")
 STORED = Path(__file__).parents[2] / "stored"
 FASTEST = DIRECT if ON_CPU or ON_CUDA else {}
-KINDS = ["qwen3.5", "deepseek", "eagle3", "dflash with a window", "assistant"]
+KINDS = [
+    "qwen3.5",
+    "deepseek",
+    "eagle3",
+    "eagle3 with a window",
+    "dflash with a window",
+    "assistant",
+]
 # With so few tokens to choose from, any head is right about half of the time.
 COIN = {"temperature": 2.0, "logit_bias": dict.fromkeys((71, 72), 100)}
 _scopes = map(str, count())
@@ -237,7 +244,7 @@ def test_a_released_prefix_file_still_hits(tiny, headed, tmp_path):
     model = tiny(num_hidden_layers=1, num_key_value_heads=1)
     head = shutil.copytree(headed("eagle3").head, tmp_path / "head")
     config = json.loads((head / "config.json").read_bytes())
-    config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 0, 0]}
+    config["eagle_aux_hidden_state_layer_ids"] = [1, 1, 1]
     (head / "config.json").write_text(json.dumps(config))
     settings = {"composition.draft.model": head, "memory.prefix_cache_dir": tmp_path}
     with driving(model, settings) as driver:

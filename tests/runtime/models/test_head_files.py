@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import tomllib
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -17,6 +18,7 @@ from stepfuse.runtime.models.stored import StoredModel
 from support.engines import driving
 from support.head_references import DRAFTS, FILE, PROMPT
 from support.heads import CASES
+from support.processes import run_command
 from support.serving import opened
 
 AUTO = {"composition.preset": "auto"}
@@ -105,6 +107,40 @@ def test_other_places_for_an_mtp_head(headed, tmp_path):
     assert first_drafts(deepseek.model, {"composition.draft.model": head}) == referenced("deepseek")
 
 
+def with_whole_norms(tensors):
+    return {name: each + ("norm" in name) for name, each in tensors.items()}
+
+
+IDS, UNSET = "eagle_aux_hidden_state_layer_ids", {"layer_types": None, "sliding_window": None}
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("qwen3.5", {"tensors": with_whole_norms}),
+        ("eagle3", {"eagle_config": {IDS: [1, 3, 4]}}),
+        ("eagle3", {"eagle_config": {IDS: [2, 4, 5]}}),
+        ("eagle3", {"num_hidden_layers": 40, "vocab_size": 501, "sliding_window": 4}),
+        (
+            "eagle3",
+            {"architectures": ["LlamaForCausalLM"], "tensors": renamed("midlayer", "layers.0")},
+        ),
+        (
+            "eagle3 of speculators",
+            {"norm_before_fc": None, "eagle_config": {"norm_before_fc": True}},
+        ),
+        ("eagle3 with a window", UNSET | {"use_swa": True, "swa_window_size": 12}),
+        (
+            "eagle3 with a window",
+            {"norm_output": None, "eagle_config": {"return_hidden_post_norm": 1}},
+        ),
+    ],
+)
+def test_other_published_ways_to_write_the_same_head(headed, tmp_path, name, change):
+    head = changed(headed(name).head, tmp_path / "head", **change)
+    assert first_drafts(headed(name).model, {"composition.draft.model": head}) == referenced(name)
+
+
 @pytest.mark.parametrize("name", ["qwen3.5 experts", "glm", "eagle3", "dflash", "assistant"])
 def test_a_quantised_head(headed, tmp_path, name):
     pair = headed(name)
@@ -157,10 +193,13 @@ def test_the_preset_logs_and_skips_a_head_that_is_missing_or_unusable(
     assert "doesn't fit" in reason(pair.model)
 
 
+OLDER_EAGLE = {"architectures": ["LlamaForCausalLM"], "tensors": renamed("hidden_norm", "other")}
+
+
 @pytest.mark.parametrize(
     ("name", "change", "complaint"),
     [
-        ("eagle3", {"vocab_size": 512}, "vocabulary size is 512, and this one's is 500: use the"),
+        ("eagle3", {"vocab_size": 4096}, "vocabulary size is 4096, and this one's is 500: use the"),
         ("eagle3", {"target_hidden_size": 96}, "hidden size is 96, and this one's is 64"),
         ("eagle3", {"eagle_aux_hidden_state_layer_ids": [2, 9, 3]}, "output of layer 8, and"),
         ("eagle3", {"intermediate_size": 32}, r"is \[96, 64\], where \[32, 64\] would fit: use"),
@@ -171,6 +210,8 @@ def test_the_preset_logs_and_skips_a_head_that_is_missing_or_unusable(
         ("dflash", {"dflash_config": {"target_layer_ids": [0, 1]}}, "lacks 'mask_token_id'"),
         ("dflash", {"architectures": ["DFlash2DraftModel"]}, "unknown kind or layout"),
         ("dflash", {"tensors": lambda t: t | {"x.w": mx.ones(2)}}, "unknown tensor x.w"),
+        ("eagle3", OLDER_EAGLE, "unknown kind or layout"),
+        ("qwen3.5", {"tensors": lambda t: t | {"mtp.fc.weight_scale_inv": mx.ones(1)}}, "in FP8"),
         ("assistant", {"backbone_hidden_size": 96}, "hidden size is 96"),
         ("qwen3.5", {"metadata": {"format": "mlx"}}, "still lacks the 1 that Qwen leaves out"),
     ],
@@ -206,3 +247,12 @@ async def test_settings_that_no_head_can_meet_are_refused(tiny, headed, tmp_path
         with pytest.raises((ConfigError, ModelError), match=complaint):
             async with opened(model, {"composition.draft": draft}):
                 pass
+    with pytest.raises(ModelError, match="holds a DFlash head: name the model that it was"):
+        async with opened(dflash.head):
+            pass
+
+
+def test_the_printed_settings_leave_a_head_its_own_defaults(headed):
+    pair = headed("dflash")
+    done = run_command("config", pair.model, "--preset", "auto", "--draft-model", pair.head)
+    assert tomllib.loads(done.stdout)["composition"]["draft"] == {"model": str(pair.head)}
