@@ -14,7 +14,7 @@ from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve
 from stepfuse.config.progress import off_thread, result_of
-from stepfuse.config.settings import ModelSettings, Settings
+from stepfuse.config.settings import DraftMethod, ModelSettings, Settings
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.engine.messages import EngineInfo, NoRoomForModel
 from stepfuse.runtime.models.files import locate, locate_configs
@@ -99,7 +99,8 @@ def composition_for(settings: Settings) -> Composition:
 def drafts_with_head(settings: Settings) -> bool:
     """Whether the drafter is known to be a head, without downloading it."""
     chosen = settings.composition.draft
-    name, method = getattr(chosen, "model", None), getattr(chosen, "method", None) or "auto"
+    name = getattr(chosen, "model", None)
+    method: DraftMethod = getattr(chosen, "method", None) or "auto"
     if name and Path(name).expanduser().is_dir():
         method = method_for(locate(name), method)
     return not name or method not in ("auto", "model")

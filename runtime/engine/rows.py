@@ -38,6 +38,8 @@ class Row:
     """How many tokens it may have after those."""
     draft: int = 0
     """The most drafts for each of its forwards."""
+    drafter_rests: bool = False
+    """The drafter has failed for it, or has no memory for it now."""
     drafted: tuple[int, ...] = ()
     """Those of its next forward. Until that is built, they only hold places."""
     placeholder: int = 0
@@ -107,13 +109,17 @@ class Row:
         """The token that it samples next will probably be all that its next step brings."""
         if not (step := self.step) or self.retry_alone or self.retry_uncached:
             return False
-        if step.proposed or self.drafted or self.draft:
+        if step.proposed or self.drafted or self.wants_drafts:
             return False
         return self.given + 1 < self.granted or (step.ahead and self.granted > 0)
 
+    @property
+    def wants_drafts(self) -> bool:
+        return bool(self.draft) and not self.drafter_rests
+
     def room_for_drafts(self, border: int) -> int:
         """The first token doesn't wait for the drafter, and no forward may cross `border`."""
-        if not (self.draft and self.answered) or self.retry_alone or self.prefilling:
+        if not (self.wants_drafts and self.answered) or self.retry_alone or self.prefilling:
             return 0
         length = len(self.sequence.tokens)
         room = min(self.draft, self.end - length - 1)

@@ -6,7 +6,7 @@ from itertools import filterfalse, islice
 from typing import NamedTuple, Protocol
 
 from stepfuse.config.presets import Composition
-from stepfuse.runtime.cache.manager import KVCacheManager
+from stepfuse.runtime.cache.manager import KVCacheManager, row_bytes
 from stepfuse.runtime.cache.sequence import Sequence
 from stepfuse.runtime.engine.costs import ChunkSizer
 from stepfuse.runtime.engine.messages import Step
@@ -184,7 +184,8 @@ class Scheduler:
         has_begun = bool(sequence.entries)
         while not self._memory.reserve(sequence, end, 0 if has_begun else row.reusable):
             # Rows without a place go first. Only a row that has begun displaces later running ones.
-            victim = self._victim(placed, placed[at + 1 :] if has_begun else [])
+            later = placed[at + 1 :] if has_begun else []
+            victim = self._victim(placed, later, self._drafter_yields(row, placed))
             if victim is None:
                 return False
             if not may_preempt:
@@ -196,8 +197,19 @@ class Scheduler:
             row.cached = sequence.length if row.cached is None else row.cached
         return True
 
-    def _victim(self, placed: list[Row], later: list[Row]) -> tuple[KVHolder, Row] | None:
-        if self.drafter and self.drafter.started:
+    def _drafter_yields(self, row: Row, placed: list[Row]) -> bool:
+        """It does for a row that has begun, or that would then fit beside those that have."""
+        if row.sequence.entries or not self.drafter:
+            return True
+        sequences = (each.sequence for each in placed if each is row or each.sequence.entries)
+        return (
+            sum(row_bytes(s.stores, len(s.tokens)) for s in sequences) <= self._memory.budget.limit
+        )
+
+    def _victim(
+        self, placed: list[Row], later: list[Row], with_drafter: bool
+    ) -> tuple[KVHolder, Row] | None:
+        if with_drafter and self.drafter and self.drafter.started:
             return self.drafter, next(reversed(self.drafter.started))
         have_places = set(placed)
         rows = [*later, *(row for row in self.started if row not in have_places)]

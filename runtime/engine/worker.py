@@ -233,7 +233,7 @@ class ModelWorker:
         if not self.runner.replayed or self.scheduler.chunks.beside_models or self._with_nan:
             return False
         singles = (row for row in rows if row.granted == 1 and not row.ends_with_sample)
-        return any(row.draft for row in rows) and not any(singles)
+        return any(row.wants_drafts for row in rows) and not any(singles)
 
     def _go_on_drafting(self, sampled: list[Row]) -> None:
         """Builds the next forward before the answers go out, and the event loop takes the GIL."""
@@ -242,6 +242,7 @@ class ModelWorker:
         self._drafting.note_samples_read()
         may_go_on = not self._unlaunched and self._may_go_on_drafting(sampled)
         if may_go_on and (work := self._plan(set())):
+            self.involved = [item.row for item in work]
             self._unlaunched = self._build(work, None)
         self._drafting.drop_unused()
 

@@ -21,6 +21,9 @@ from stepfuse.runtime.sampling.sampler import Sampler, SamplingBatch, SamplingJo
 
 SCOPE = "drafter "
 """Begins the scope of all a drafter's KV."""
+# Short of memory, it builds no more KV until a row ends or this many rounds have passed. Otherwise
+# it would prefill in every round what the next one throws away.
+_REST_ROUNDS = 256
 
 
 class DrafterOptions(NamedTuple):
@@ -57,6 +60,7 @@ class Drafter:
         """The rows that it holds KV for."""
         self._target, self._memory, self._options = target, memory, options
         self._states: dict[Row, DraftState] = {}
+        self._rest_rounds = 0
 
     def start(self, requests: list[DraftRequest], follows: Verification | None = None) -> Drafts:
         """`follows` has a row for each request, if they are ones that `can_run_ahead`. They must
@@ -77,8 +81,13 @@ class Drafter:
         return drafts
 
     def read(self, drafts: Drafts) -> dict[Row, tuple[int, ...]]:
-        """Waits for the device."""
-        drawn = [started.collect() for started in drafts.samples]
+        """Waits for the device. If that raises, these rows get no more drafts."""
+        try:
+            drawn = [started.collect() for started in drafts.samples]
+        except Exception:
+            for job in drafts.jobs.values():
+                job.state.failed = True
+            raise
         tokens = [token for own in drawn for token in own.tokens]
         is_nan = [flag for own in drawn for flag in own.is_nan]
         if drafts.began and drafts.forwards:
@@ -90,8 +99,13 @@ class Drafter:
             job.state.failed |= any(is_nan[at] for at in job.places)
         return {row: tuple(job.read) for row, job in drafts.jobs.items()}
 
-    def has_failed(self, row: Row) -> bool:
-        return row in self._states and self._states[row].failed
+    def rests(self, row: Row) -> bool:
+        """Whether the row can get no drafts for now."""
+        has_failed = row in self._states and self._states[row].failed
+        return has_failed or (self._rest_rounds > 0 and row not in self.started)
+
+    def note_round(self) -> None:
+        self._rest_rounds -= self._rest_rounds > 0
 
     def can_run_ahead(self, rows: list[Row]) -> bool:
         """Whether it can draft these rows' next round before their samples are read."""
@@ -105,11 +119,11 @@ class Drafter:
         return state.sequence.length
 
     def preempt(self, row: Row) -> None:
-        if row in self.started:
-            del self.started[row]
-            self._memory.release(self._states[row].sequence)
+        self._release(row)
+        self._rest_rounds = _REST_ROUNDS
 
     def remove(self, row: Row, may_publish: bool) -> None:
+        self._rest_rounds = 0
         if not (state := self._states.get(row)):
             return
         sequence = state.sequence
@@ -117,7 +131,7 @@ class Drafter:
             sequence.length = min(sequence.length, len(sequence.tokens))
             self.runner.rewind(sequence)
             self._memory.publish(sequence)
-        self.preempt(row)
+        self._release(row)
         self.runner.batch.remove(self._states.pop(row).sequence)
         if state.failed:
             self._memory.zero_free_blocks()
@@ -125,7 +139,7 @@ class Drafter:
     def forget(self) -> None:
         """Drops all of its KV."""
         for row in list(self.started):
-            self.preempt(row)
+            self._release(row)
 
     def _follow(self, request: DraftRequest, state: DraftState) -> int:
         """Gives its copy the row's tokens. Returns how many drafts can follow them."""
@@ -141,6 +155,11 @@ class Drafter:
     def _settle(self, row: Row, state: DraftState, tokens: tuple[int, ...]) -> None:
         raise NotImplementedError
 
+    def _release(self, row: Row) -> None:
+        if row in self.started:
+            del self.started[row]
+            self._memory.release(self._states[row].sequence)
+
     def _state(self, row: Row) -> DraftState:
         if row not in self._states:
             self._states[row] = DraftState(self._sequence(row, ""))
@@ -154,7 +173,7 @@ class Drafter:
 
     def _job(self, request: DraftRequest) -> Job | None:
         row, state = request.row, self._state(request.row)
-        if state.failed or (count := self._follow(request, state)) <= 0:
+        if self.rests(row) or (count := self._follow(request, state)) <= 0:
             return None
         if row.sequence not in self._target.batch:
             self._target.batch.add(row.sequence, row.open)
@@ -201,7 +220,7 @@ class Drafter:
             if is_new and (not tokens or self._memory.should_wait(sequence, most, busy)):
                 drafts.waiting.add(job.request.row)
             elif not self._reserve(job):
-                continue
+                self.preempt(job.request.row)
             elif (size := sequence.before_snapshot(left := sequence.behind)) == left <= DECODE_SPAN:
                 ready.append(job)
                 drafts.began = drafts.began if left <= self._options.drafts + 2 else None

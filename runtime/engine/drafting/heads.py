@@ -45,7 +45,7 @@ class HeadDrafter(Drafter):
         if (guessed := own.behind + len(request.known) - 1) >= self._options.drafts:
             return 0
         if first != state.first:
-            self.preempt(row)
+            self._release(row)
             self.runner.batch.remove(state.sequence)
             state.sequence, state.first = self._sequence(row, self._scope(row, first)), first
             state.agreed = 0

@@ -27,9 +27,9 @@ class DraftRounds:
 
     def hold_places(self) -> None:
         """Lets the scheduler see how many tokens each row will bring."""
+        self._drafter.note_round()
         for row in self._scheduler.placed():
-            if row.draft and self._drafter.has_failed(row):
-                row.draft = 0
+            row.drafter_rests = bool(row.draft) and self._drafter.rests(row)
             if not row.logits:
                 row.drafted = (0,) * row.room_for_drafts(self._scheduler.border)
 
@@ -41,10 +41,11 @@ class DraftRounds:
         rows = [
             row
             for row in rows
-            if row.draft
+            if row.wants_drafts
             and row.answered
             and row.given + 1 < row.granted
             and row.sequence.behind == 0
+            and row.sequence.writable  # or its last page may be copied without its proposals
             and not counts_tokens(row.open.sampling)
         ]
         if rows and self._shares_tokens and self._drafter.can_run_ahead(rows):

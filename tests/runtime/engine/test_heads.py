@@ -13,10 +13,10 @@ import pytest
 
 from stepfuse.runtime.backends.replay import DeviceArray
 from stepfuse.runtime.engine.drafting.jobs import UNREAD
-from stepfuse.runtime.engine.messages import Grant
+from stepfuse.runtime.engine.messages import Failure, Grant
 from stepfuse.runtime.models.lora import read_lora
 from support.adapters import write_adapter
-from support.engines import DIRECT, LAYOUTS, ON_CPU, ON_CUDA, PORTABLE, driving
+from support.engines import DIRECT, LAYOUTS, ON_CPU, ON_CUDA, PAGED, PORTABLE, driving
 from support.head_references import DRAFTS, FILE, PROMPT, ROUNDS
 from support.heads import CASES
 from support.models import tokens_for
@@ -303,4 +303,51 @@ def test_a_failing_head_costs_only_its_drafts(headed, monkeypatch):
         monkeypatch.setattr(driver.engine.drafter.runner, "logits", lambda *_: 1 / 0)
         row = burst(driver, PROMPT)
         assert text_of(outcomes_of(driver)[row]) == want
-        assert not driver.engine.target.rows[row].draft, "or it would never run ahead again"
+        assert not driver.engine.target.rows[row].wants_drafts, "or it would never run ahead again"
+
+
+def test_a_row_that_must_wait_in_any_case_leaves_the_head_its_kv(headed):
+    pair, token_bytes = headed("eagle3"), 8 * 1024 + 64 * 4
+    budget = {"memory.kv_budget": int(1.4 * 352 * token_bytes)}
+    with driving(pair.model, settings_for(pair, PAGED | budget)) as driver:
+        rows = [burst(driver, tokens_for(0, 300), 40)]
+        outcomes = [each for _ in range(6) for each in driver.tick().values()]
+        rows.append(burst(driver, tokens_for(1, 300), 40))
+        while len(text_of(outcomes)) < 40:
+            outcomes += filter(None, [driver.tick().get(rows[0])])
+        assert driver.engine.drafter.totals["forward_tokens"] < 3 * 300
+        assert outcomes[-3].drafted
+
+
+def test_a_drafter_that_lost_its_memory_rests_until_a_row_ends(headed):
+    pair = headed("eagle3")
+    with driving(pair.model, settings_for(pair)) as driver:
+        row, other = burst(driver, PROMPT, 99), driver.open(1)
+
+        def drafted(rounds):
+            return [each.drafted for _ in range(rounds) for each in driver.tick().values()]
+
+        assert drafted(4)[-1]
+        driver.engine.drafter.preempt(driver.engine.target.rows[row])
+        assert not any(drafted(6)[1:])
+        driver.close(other)
+        assert drafted(3)[-1]
+
+
+def test_a_row_that_fails_in_the_next_forward_doesnt_fail_the_last_ones(headed, monkeypatch):
+    pair = headed("eagle3")
+    with driving(pair.model, settings_for(pair)) as driver:
+        worker, run = driver.engine.target, driver.engine.target.runner.run
+        sound, poison = burst(driver, PROMPT, 30), burst(driver, PROMPT[:9], 30)
+        for _ in range(3):
+            driver.tick()
+
+        def failing(spans, *others):
+            assert all(span.sequence is not worker.rows[poison].sequence for span in spans)
+            return run(spans, *others)
+
+        monkeypatch.setattr(worker.runner, "run", failing)
+        monkeypatch.setattr(worker, "_may_go_on_drafting", lambda _: True)  # as when replayed
+        outcomes = outcomes_of(driver)
+    assert isinstance(outcomes[poison][-1], Failure)
+    assert not any(isinstance(each, Failure) for each in outcomes[sound])
