@@ -13,7 +13,7 @@ from stepfuse.actors.denoiser import Denoiser
 from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.actors.inputs.prepared import PreparedPrompt
 from stepfuse.actors.output import Output, OutputProcessor
-from stepfuse.actors.proposers.acceptance import Offer
+from stepfuse.actors.proposers.acceptance import NO_OFFER, Offer
 from stepfuse.actors.proposers.proposal import Proposal, Proposer
 from stepfuse.actors.types import FinishReason
 from stepfuse.config.errors import GenerationError
@@ -25,7 +25,6 @@ _LONGEST_JUMP = 256
 _PLAIN_STEPS_TO_RUN_AHEAD = 16
 # A burst is extended by this many steps at least, so that few tokens cost a message.
 _LEAST_EXTENSION = BUFFER // 4
-_NO_OFFER = Offer(0, 1)
 
 
 class RequestActor:
@@ -117,7 +116,7 @@ class RequestActor:
         while not self._finish:
             buffer.add(self._output.take())
             wanted, granted = min(limit, received + buffer.free), grant.steps
-            drafts, gain = self._drafter.offer(row.costs, False) if self._drafter else _NO_OFFER
+            drafts, gain = self._drafter.offer(row.costs, False) if self._drafter else NO_OFFER
             if granted and self._may_propose(row, gain):
                 row.send(grant := Grant(0))
             elif granted and (wanted - granted >= _LEAST_EXTENSION or granted < wanted == limit):
@@ -134,7 +133,7 @@ class RequestActor:
 
     def _drafts(self, row: RowChannel) -> Offer:
         if not self._drafter:
-            return _NO_OFFER
+            return NO_OFFER
         return self._drafter.offer(row.costs, masked=self._grammar.burst() is None)
 
     def _last(self) -> list[Output]:

@@ -33,6 +33,8 @@ class Offer(NamedTuple):
     """How many times as fast as plain decoding that promises to be."""
 
 
+NO_OFFER = Offer(0, 1)
+
 Source = Literal["sporadic", "steady", "drafts", "masked drafts"]
 """How proposals come about. The batch waits for the actor of a row that proposes. With `sporadic`
 ones, that row must make up for it alone. Drafts take the drafter's time, and no actor's unless each
@@ -63,4 +65,4 @@ def best_offer(
             break  # each later token adds even less
         if (gain := tokens * plain / seconds) > best.gain:
             best = Offer(count, gain)
-    return best if best.tokens else Offer(0, 1)
+    return best if best.tokens else NO_OFFER

@@ -23,6 +23,7 @@ from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.models.heads.methods import method_for
 from stepfuse.runtime.models.heads.stored import StoredHead
+from stepfuse.runtime.models.stock import text_model
 from stepfuse.runtime.models.stored import StoredModel
 from stepfuse.runtime.models.survey import survey
 
@@ -79,7 +80,7 @@ def round_bytes(folder: Path, drafter: Path, asked: DraftMethod, drafts: int) ->
         return lambda contexts: verify(contexts, 1 + drafts) + drafts * draft(contexts)
     model = StoredModel(folder, "auto", current_backend())
     head, layers = StoredHead(drafter, method, model), survey(model.module).layers
-    block, text = head.spec.block, model.module.get("language_model", model.module)
+    block, text = head.spec.block, text_model(model.module)
     drafts = drafts or (block.size - 1 if block else Drafting().num_draft_tokens)
     forwards = 1 if block else drafts
     # What mixes the model's layers runs once, and the model's output head may be the head's too.

@@ -15,7 +15,7 @@ from stepfuse.runtime.engine.input_batch import InputBatch, Span
 from stepfuse.runtime.engine.messages import MAX_PROPOSED, Open
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.encoder import EncoderForward
-from stepfuse.runtime.models.forward import ForwardOutput
+from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
 from stepfuse.runtime.models.packed import PackedForward
 from stepfuse.runtime.models.pooler import Pooler
 from stepfuse.runtime.models.replayed import ReplayedForward, ReplayedStates
@@ -74,19 +74,24 @@ class ModelRunner:
             entry: Any = sequence.entries[group]
             sequence.length = entry.rewind(sequence.length)
 
+    def forward_batch(self, spans: list[Span], turns: int = 1, **more: Any) -> ForwardBatch:
+        """Describes a forward, and tells the rows' windows how far all its `turns` may write."""
+        batch = self.batch.forward_batch(spans)._replace(**more)
+        if self._records:
+            batch = batch._replace(groups=batch.groups[:-1], writes=batch.groups[-1])
+        shift = len(batch.follows.shifts(turns)) - 1 if batch.follows else 0
+        for group in self.rings:
+            for span in spans:
+                span.sequence.block_tables[group].wrote(span.sequence.length + span.size + shift)
+        return batch
+
     def run(self, spans: list[Span], tokens: NextTokens | mx.array, **more: Any) -> ForwardOutput:
         """Builds a forward of sequences that are in `batch`. The caller advances their lengths.
 
         Given an array of tokens, it is never replayed, and its states are MLX's arrays. `more` are
         a draft head's fields of the `ForwardBatch`.
         """
-        batch = self.batch.forward_batch(spans)._replace(**more)
-        if self._records:
-            batch = batch._replace(groups=batch.groups[:-1], writes=batch.groups[-1])
-        shift = batch.follows.proposed.shape[1] if batch.follows else 0
-        for group in self.rings:
-            for span in spans:
-                span.sequence.block_tables[group].wrote(span.sequence.length + span.size + shift)
+        batch = self.forward_batch(spans, **more)
         if isinstance(tokens, NextTokens):
             if self.replayed and (output := self.replayed.build(batch, tokens)):
                 return output

@@ -12,6 +12,7 @@ from stepfuse.runtime.models.fused_layers import LayerBuilder
 from stepfuse.runtime.models.fused_stack import FusedStack, scaled
 from stepfuse.runtime.models.projections import Projector, has_plain_experts
 from stepfuse.runtime.models.seam import Layers, NetworkInputs
+from stepfuse.runtime.models.stock import text_model
 
 _FAMILIES = {"llama", "smollm3", "granite", "granitemoe", "gpt_oss", "gemma3_text"}
 _FAMILIES |= {"qwen2", "qwen3", "qwen3_moe", "qwen3_5"}
@@ -37,10 +38,6 @@ def has_plain_projections(text: Any) -> bool:
     )
     plain = all(set(module) <= _LINEAR.get(type(module), set()) for module in projections)
     return plain and all(map(has_plain_experts, switches.values()))
-
-
-def text_model(model: Any) -> Any:
-    return model.get("language_model", model)
 
 
 def _family(model: Any) -> str:

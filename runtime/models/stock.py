@@ -112,9 +112,13 @@ def _are_same(member: Any, layers: list[Any]) -> bool:
     return isinstance(member, list) and list(map(id, member)) == list(map(id, layers))
 
 
+def text_model(model: Any) -> Any:
+    return model.get("language_model", model)
+
+
 def embedding_of(model: Any) -> Any:
     """Returns None for a model that keeps it under another name than the usual."""
-    return model.get("language_model", model).get("model", {}).get("embed_tokens")
+    return text_model(model).get("model", {}).get("embed_tokens")
 
 
 def _intercept(module: Any, instead: Callable[[Callable[[], Any]], Any]) -> None:

@@ -108,13 +108,9 @@ class ChainHeadDrafter(ChainDrafter, HeadDrafter):
             return
         self._fill_ahead(jobs, follows)
         ones, count = [1] * len(jobs), jobs[0].count
-        batch = self.runner.batch.forward_batch([Span(job.state.sequence, 1, 1) for job in jobs])
+        spans = [Span(job.state.sequence, 1, 1) for job in jobs]
         reads, writes = self._hidden(jobs, ones), self._hidden(jobs, ones, following=True)
-        batch = batch._replace(reads=reads, writes=writes, follows=follows)
-        for group in self.runner.rings:
-            for job in jobs:
-                end = job.state.sequence.length + len(follows.shifts(count))
-                job.state.sequence.block_tables[group].wrote(end)
+        batch = self.runner.forward_batch(spans, count, reads=reads, writes=writes, follows=follows)
         sampling = self._sampling([job.draw(0) for job in jobs], follows, count)
         assert self.runner.replayed
         drafts.samples.append(self.runner.replayed.chain(batch, sampling, count))

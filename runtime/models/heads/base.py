@@ -10,12 +10,11 @@ from stepfuse.runtime.backends.portable.linear import input_size
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.configs import Config, corrections
-from stepfuse.runtime.models.fused import text_model
 from stepfuse.runtime.models.fused_layers import LayerBuilder, head_count, head_size
 from stepfuse.runtime.models.fused_stack import FusedStack
 from stepfuse.runtime.models.projections import Projector
 from stepfuse.runtime.models.seam import LanguageModel, Network
-from stepfuse.runtime.models.stock import embedding_of
+from stepfuse.runtime.models.stock import embedding_of, text_model
 
 RULED_OUT = -1e4
 """The logit of a token that a head doesn't score. It is finite, since a mask may allow no other."""
