@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import count
 
@@ -14,7 +15,7 @@ from anyio.lowlevel import checkpoint
 from stepfuse.actors.mailbox import Mailbox
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.pacing import Pacer
-from stepfuse.config.errors import GenerationError, OverloadedError, UnavailableError
+from stepfuse.config.errors import GenerationError, OverloadedError, RanksLost, UnavailableError
 from stepfuse.config.log import log
 from stepfuse.runtime.engine.loop import EngineLoop
 from stepfuse.runtime.engine.messages import (
@@ -147,8 +148,8 @@ class RowChannel:
 class BatchActor:
     def __init__(self, device: DeviceThread, capacity: int) -> None:
         loop = asyncio.get_running_loop()
-        post, self._clock = loop.call_soon_threadsafe, loop.time
-        self.engines = EngineLoop(lambda mail: post(self._inbox.send, mail))
+        self._call_soon, self._clock = loop.call_soon_threadsafe, loop.time
+        self.engines = EngineLoop(self._post)
         """Only the device thread calls it."""
         self.device, self.metrics, self._capacity = device, Metrics(), capacity
         self._stats: dict[str, EngineStats] = {}
@@ -212,10 +213,19 @@ class BatchActor:
         finally:
             self.device.run_loop(None)
 
+    def lose_ranks(self, error: RanksLost) -> None:
+        """Ends it with that error, even if the device thread is stuck. Any thread may call it."""
+        with suppress(RuntimeError):  # the event loop has closed
+            self._post(error)
+        self.device.abandon(error)
+
     def close(self) -> None:
         for row in self._rows.values():
             row.close()
         self._inbox.close()
+
+    def _post(self, mail: Mail) -> None:
+        self._call_soon(self._inbox.send, mail)
 
     async def _gather(self) -> None:
         """Waits for the next steps of the awaited rows, so that they share a forward again."""

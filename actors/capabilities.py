@@ -14,6 +14,10 @@ def capabilities(model: LoadedModel) -> dict[str, Any]:
         found = _of_generation(model.generation, model.settings.memory.prefix_cache)
     found |= {"device": info.device, "dtype": info.dtype, "weight_bytes": info.weight_bytes}
     found |= {"graph_replay": not info.why_no_replay, "why_no_graph_replay": info.why_no_replay}
+    if info.distributed:
+        found["distributed"] = msgspec.to_builtins(info.distributed) | {
+            "layers": list(info.distributed.layers)
+        }
     if pooling := model.pooling:
         found.setdefault("max_context", pooling.max_tokens)
         found |= {"max_input_tokens": pooling.max_tokens, "pooling": list(pooling.spec.modes)}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from stepfuse.actors.loading import ModelParts, load
+from stepfuse.actors.loading import ModelParts, Supervision, load
 from stepfuse.config.models import ConfiguredModel
 from stepfuse.config.progress import cancelled_by, in_slices
 from stepfuse.config.settings import Settings
@@ -22,10 +22,10 @@ Lend = Callable[[float], None]
 class EngineHost:
     """Loading and unloading go in slices, between which `lend` runs the other models' rounds."""
 
-    def __init__(self, settings: Settings, loop: EngineLoop) -> None:
+    def __init__(self, settings: Settings, loop: EngineLoop, supervision: Supervision) -> None:
         self.cancelled = threading.Event()
         """Any thread may set it, to stop a load at its next slice."""
-        self._settings, self._loop = settings, loop
+        self._settings, self._loop, self._supervision = settings, loop, supervision
         self._stacks: dict[str, ExitStack] = {}
         self._shared_stack = ExitStack()
         self._resources: SharedResources | None = None
@@ -37,7 +37,8 @@ class EngineHost:
             if self._resources and need.weights:
                 self._resources.make_room(need)
             try:
-                engine, parts = stack.enter_context(load(model.settings, self._shared))
+                loading = load(model.settings, self._shared, self._supervision)
+                engine, parts = stack.enter_context(loading)
             except Exception as error:
                 drop_locals(error)
                 if self._resources and self._settings.models:

@@ -10,19 +10,23 @@ from typing import TYPE_CHECKING, NamedTuple
 from stepfuse.actors.retrieval.inputs import PoolingInputs
 from stepfuse.actors.text_side import TextSide
 from stepfuse.actors.tokenizer import LoadedTokenizer, load_tokenizer
-from stepfuse.config.errors import ConfigError, ModelError
+from stepfuse.config.errors import ConfigError, ModelError, RanksLost
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve
 from stepfuse.config.progress import off_thread, result_of
 from stepfuse.config.settings import DraftMethod, ModelSettings, Settings
 from stepfuse.runtime.backends import startup
+from stepfuse.runtime.distributed.launcher import is_follower
+from stepfuse.runtime.distributed.membership import leading
 from stepfuse.runtime.engine.messages import EngineInfo, NoRoomForModel
+from stepfuse.runtime.engine.rank_process import run_launched
 from stepfuse.runtime.models.files import locate, locate_configs
 from stepfuse.runtime.models.heads.methods import method_for, refuse_head_as_model
 from stepfuse.runtime.models.pooling_spec import Kind, pooling_spec
 
 if TYPE_CHECKING:
     from stepfuse.runtime.engine.core import Engine
+    from stepfuse.runtime.engine.rank_assembly import RankAssembly
     from stepfuse.runtime.engine.resources import SharedResources
 
 
@@ -32,13 +36,46 @@ class ModelParts(NamedTuple):
     pooling: PoolingInputs | None
 
 
+class Supervision(NamedTuple):
+    """What a model on several ranks needs of its runtime. Any thread may call either."""
+
+    submit: Callable[[Callable[[], None]], None]
+    """Has the device thread call a function between two rounds."""
+    on_lost: Callable[[RanksLost], None]
+
+
 @contextmanager
 def load(
-    settings: Settings, resources: "Callable[[], SharedResources] | None" = None
+    settings: Settings,
+    resources: "Callable[[], SharedResources] | None" = None,
+    supervision: Supervision | None = None,
 ) -> Iterator[tuple["Engine", ModelParts]]:
     """Enter and leave this on the device thread. Other threads do all that needs no MLX."""
     chosen, trusted = settings.model, settings.model.trust_remote_code
-    folder = off_thread(partial(locate_model, chosen.id, trusted, chosen.revision))
+    locate = partial(off_thread, partial(locate_model, chosen.id, trusted, chosen.revision))
+    if not (supervision and settings.distributed.split):
+        with _loaded(locate(), settings, resources, None) as loaded:
+            yield loaded.pop()
+        return
+    with leading(settings, supervision.on_lost) as ring:
+        startup.import_mlx_lm()
+        from stepfuse.runtime.distributed.agreement import agreed_model
+        from stepfuse.runtime.engine.rank_assembly import RankAssembly
+
+        ranks = RankAssembly(ring, settings, supervision.submit)
+        with _loaded(agreed_model(ring, settings, locate), settings, resources, ranks) as loaded:
+            yield loaded.pop()
+
+
+@contextmanager
+def _loaded(
+    folder: Path,
+    settings: Settings,
+    resources: "Callable[[], SharedResources] | None",
+    ranks: "RankAssembly | None",
+) -> Iterator[list[tuple["Engine", ModelParts]]]:
+    """Whoever takes the parts out of the list frees them, before the memory is given back."""
+    chosen = settings.model
     # The hub's cache names a folder by its commit.
     commit = {"commit": folder.name} if folder.parent.name == "snapshots" else {}
     log.info("loading", model=chosen.id, **commit)
@@ -55,14 +92,20 @@ def load(
                 draft_folder = off_thread(partial(_draft_folder, settings, folder, text.tokenizer))
             try:
                 engine, info = stack.enter_context(
-                    open_engine(folder, settings, draft_folder, spec, shared)
+                    open_engine(folder, settings, draft_folder, spec, shared, ranks)
                 )
             except NoRoomForModel:
                 result_of(text.tokenizer)  # no model should make way for one that can't load
                 raise
-            parts = [ModelParts(*text.parts(info))]
+            loaded = [(engine, ModelParts(*text.parts(info)))]
         del text
-        yield engine, parts.pop()  # whoever takes them frees them, before the memory is given back
+        yield loaded
+
+
+def follow_unless_first(settings: Settings) -> None:
+    """In a rank of mlx.launch's other than 0, it follows rank 0 and then ends the process."""
+    if is_follower(settings):
+        run_launched(settings)
 
 
 def import_libraries() -> None:

@@ -18,10 +18,17 @@ from stepfuse.config.loading import is_inline_template, read_text
 from stepfuse.config.models import ConfiguredModel, configured_models, errors_of
 from stepfuse.config.paths import require_folder
 from stepfuse.config.settings import DraftSettings, Settings
+from stepfuse.runtime.distributed.launcher import check_distributed, is_follower
 from stepfuse.runtime.models.files import locate
 
 
 def check_before_loading(settings: Settings) -> None:
+    check_distributed(settings)
+    if is_follower(settings):
+        raise ConfigError(
+            "distributed: only rank 0 can open a runtime; run `stepfuse serve` with the same "
+            "settings on the other ranks"
+        )
     for each in configured_models(settings):
         with errors_of(each):
             _check_model(each)

@@ -24,6 +24,7 @@ from stepfuse.actors.hosting import EngineHost
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.prepared import PreparedRequest
 from stepfuse.actors.inputs.totals import check_choices
+from stepfuse.actors.loading import Supervision
 from stepfuse.actors.loop_guard import LoopGuard
 from stepfuse.actors.pooling import PoolingActor, PoolingResult
 from stepfuse.actors.preflight import check_before_loading
@@ -32,7 +33,7 @@ from stepfuse.actors.retrieval.requests import EmbedRequest, RerankRequest
 from stepfuse.actors.served import LoadedModel, ServedModel
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.types import Caller, Request, RerankResult, Result
-from stepfuse.config.errors import ConfigError, RequestError, UnavailableError
+from stepfuse.config.errors import ConfigError, RanksLost, RequestError, UnavailableError
 from stepfuse.config.loading import Config
 from stepfuse.config.log import log
 from stepfuse.runtime.engine.thread import DeviceThread
@@ -58,6 +59,7 @@ class Runtime:
         self.batch = batch
         self.stopped: str | None = None
         """Why no request is admitted any more."""
+        self.ranks_lost = anyio.Event()
         self._tasks, self._loop_guard = tasks, LoopGuard()
         self._streams: set[Stream] = set()
         self._poolings: set[PoolingActor] = set()
@@ -310,6 +312,10 @@ class Runtime:
                 task_status.started()
                 try:
                     await self.batch.run()
+                except RanksLost as error:
+                    log.error(str(error))
+                    self.stop(str(error))
+                    self.ranks_lost.set()
                 except Exception as error:
                     log.error("the batch actor stopped", exc_info=error)
                     self.stop(f"the batch actor stopped: {error!r}")
@@ -345,7 +351,9 @@ async def _preloaded(config: Config) -> AsyncIterator[tuple[ModelRegistry, Batch
     device, patience = DeviceThread(last=lambda: host.close()), None
     try:
         with closing(BatchActor(device, config.server.limits.queue)) as batch:
-            host: EngineHost = EngineHost(config, batch.engines)
+            host: EngineHost = EngineHost(
+                config, batch.engines, Supervision(device.submit, batch.lose_ranks)
+            )
             models = ModelRegistry(config, batch, host)
             try:
                 await models.preload()

@@ -30,6 +30,7 @@ from stepfuse.api.http.listener import (
     cannot_listen,
     tls_context,
 )
+from stepfuse.config.errors import RanksLost
 from stepfuse.config.loading import Config
 from stepfuse.config.log import log
 from stepfuse.config.process import owning_process
@@ -119,7 +120,9 @@ async def serve(config: Config) -> None:
     allow_many_sockets()
     with bind(config.server.host, config.server.port) as listener:
         async with opened(config) as runtime:
-            await run(runtime, listener, partial(_until_signal, runtime))
+            await run(runtime, listener, partial(_until_end, runtime))
+            if runtime.ranks_lost.is_set():
+                raise RanksLost(runtime.stopped)
 
 
 async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitable[object]]) -> None:
@@ -153,6 +156,18 @@ async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitabl
     # A task of its own: hypercorn's shutdown leaves the task that ran it marked as cancelled.
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(partial(hypercorn.asyncio.serve, app, options, shutdown_trigger=shut_down))
+
+
+async def _until_end(runtime: Runtime) -> None:
+    async def until_ranks_lost() -> None:
+        await runtime.ranks_lost.wait()
+        await anyio.sleep(_GOODBYE_SECONDS)  # /health says why meanwhile
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(until_ranks_lost)
+        await _until_signal(runtime)
+        tasks.cancel_scope.cancel()
 
 
 async def _until_signal(runtime: Runtime) -> None:

@@ -34,6 +34,10 @@ class OverloadedError(UnavailableError):
     """The queue is full. The same request may succeed later."""
 
 
+class RanksLost(UnavailableError):
+    """One of the model's ranks has died, stalled or failed. All have to be started again."""
+
+
 class GenerationError(StepfuseError):
     """An admitted request failed."""
 

@@ -235,6 +235,23 @@ class MediaSettings(Table, frozen=True, kw_only=True):
     max_pixels: Annotated[int, Meta(ge=1, le=80_000_000)] = 50_000_000
 
 
+DistributedMode = Literal["tensor", "pipeline"]
+
+
+class DistributedSettings(Table, frozen=True, kw_only=True):
+    mode: DistributedMode | None = None
+    local_ranks: Annotated[int, Meta(ge=1, le=64)] | None = None
+    timeout_seconds: Annotated[float, Meta(ge=1, le=86400)] = 60.0
+    start_seconds: Annotated[float, Meta(ge=1, le=86400)] = 3600.0
+
+    @property
+    def split(self) -> DistributedMode | None:
+        """How the model is shared out, or None if one process holds all of it."""
+        if self.local_ranks == 1 or not (self.mode or self.local_ranks):
+            return None
+        return self.mode or "pipeline"
+
+
 class Settings(Table, frozen=True, kw_only=True):
     version: Literal[1] = 1
     model: ModelSettings = field(default_factory=ModelSettings)
@@ -248,3 +265,4 @@ class Settings(Table, frozen=True, kw_only=True):
     checkpoints: CheckpointSettings = field(default_factory=CheckpointSettings)
     adapters: dict[str, str] = field(default_factory=dict)
     media: MediaSettings = field(default_factory=MediaSettings)
+    distributed: DistributedSettings = field(default_factory=DistributedSettings)

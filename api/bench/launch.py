@@ -122,6 +122,11 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
     if config.model.quantize and kind not in (*KINDS[:3], "llama.cpp"):
         remedy = "put it on stepfuse's target" if kind == _EMBEDDER else "use `mlx_lm.convert -q`"
         raise ConfigError(f"--target {kind} can't honour model.quantize: {remedy}")
+    if config.distributed.split and not (kind in KINDS[:5] and config.distributed.local_ranks):
+        raise ConfigError(
+            f"--target {kind}: only stepfuse's and mlx-lm's servers take distributed, and only "
+            "with local_ranks; give other ranks' URL as a target"
+        )
     if kind == "embedded":
         async with Runtime.open(config) as runtime:
             yield Launched(Embedded(runtime))
@@ -191,7 +196,10 @@ def _command(kind: str, config: Config, port: str, site: Site) -> list[str]:
         if (draft := composition_for(config).draft) and draft.model:
             address += ["--draft-model", str(locate_model(draft.model))]
             address += ["--num-draft-tokens", str(draft.num_draft_tokens)]
-        return [*_PEER, kind, "--model", str(folder), "--decode-concurrency", rows, *address]
+        ranks = config.distributed.local_ranks if config.distributed.split else 1
+        address += ["--pipeline"] * (config.distributed.split == "pipeline")
+        options = ["--model", str(folder), "--decode-concurrency", rows, *address]
+        return [*_PEER, kind, str(ranks), str(site.scratch / f"{port}.hosts"), *options]
     server, gguf = llama_cpp.server(), site.scratch / "model.gguf"
     if not gguf.exists():
         bits = str(config.model.quantize or 0)

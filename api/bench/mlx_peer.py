@@ -1,13 +1,22 @@
 """The peers' side of a benchmark, run as a process of its own: `mlx_peer KIND ARGUMENTS...`."""
 
 import json
+import os
 import socketserver
+import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stepfuse.runtime.backends import startup
+from stepfuse.runtime.backends.cpu import cores
+from stepfuse.runtime.distributed.local import loopback_hosts
+
+_ranks: list[subprocess.Popen[bytes]] = []
 
 
 def serve(arguments: list[str], same_blas: bool) -> None:
@@ -17,7 +26,7 @@ def serve(arguments: list[str], same_blas: bool) -> None:
     from mlx_lm import server
 
     if same_blas:
-        server.load = _load
+        server.load, server.sharded_load = _load, partial(_widened, server.sharded_load)
     socketserver.TCPServer.request_queue_size = 1024  # the default, 5, drops a burst of clients
     sys.argv = ["mlx_lm.server", *arguments]
     server.main()
@@ -60,11 +69,29 @@ def generate(folder: str) -> None:
         print(json.dumps(list(timings.values())), flush=True)
 
 
+def _start_ranks(count: int, hosts: Path) -> None:
+    """Does what `mlx.launch -n` does, whose own process would keep a core busy."""
+    cores.share_among(count)
+    if "MLX_RANK" in os.environ:
+        threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
+        return
+    hosts.write_text(json.dumps(loopback_hosts(count)))
+    os.environ |= {"MLX_HOSTFILE": str(hosts), "MLX_RANK": "0"}
+    for rank in range(1, count):  # each ends when its input does, which is with this process
+        own = os.environ | {"MLX_RANK": str(rank)}
+        _ranks.append(subprocess.Popen(sys.orig_argv, env=own, stdin=subprocess.PIPE))
+
+
 def _load(*arguments: Any, **options: Any) -> Any:
-    import mlx.core as mx
     import mlx_lm
 
-    loaded = mlx_lm.load(*arguments, **options)
+    return _widened(mlx_lm.load, *arguments, **options)
+
+
+def _widened(load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    import mlx.core as mx
+
+    loaded = load(*arguments, **options)
     if mx.default_device() == mx.cpu:
         loaded[0].set_dtype(mx.float32)
         mx.eval(loaded[0].parameters())
@@ -80,4 +107,6 @@ if __name__ == "__main__":
 
         export(Path(rest[0]), Path(rest[1]), int(rest[2]))
     else:
-        serve(rest, same_blas=kind == "mlx-lm")
+        if int(rest[0]) > 1:
+            _start_ranks(int(rest[0]), Path(rest[1]))
+        serve(rest[2:], same_blas=kind == "mlx-lm")

@@ -30,7 +30,7 @@ class Figures(Struct):
     gap_max_ms: float | None
     tokens_per_step: float | None
     cpu_us_per_token: float | None
-    """The server's CPU time on all its threads, for each generated token: the median round's."""
+    """The CPU time of all the server's threads and ranks, for each token: the median round's."""
     peak_memory_mb: float | None
     start_seconds: float | None
     """From starting the server to its first token."""
@@ -39,7 +39,7 @@ class Figures(Struct):
     inputs_per_second: float | None = None
     """Of a load that embeds. Its `tokens_per_second` are those of the inputs."""
     resident_mb: list[float] = []
-    """The server's memory after each round and its pause."""
+    """The server's memory after each round and its pause. Of several ranks, the largest's."""
     accepted_length: float | None = None
     """If anything was proposed: the tokens that a step gave, but for forced ones."""
     acceptance: float | None = None
@@ -136,15 +136,21 @@ def show(rows: list[Figures]) -> None:
 
 
 def cpu_seconds(pid: int | None) -> float:
-    return float(sum(psutil.Process(pid).cpu_times()[:2])) if pid else 0.0
+    return float(sum(sum(each.cpu_times()[:2]) for each in _ranks(pid)))
 
 
 def resident_mb(pid: int | None) -> float | None:
-    return float(psutil.Process(pid).memory_info().rss / 2**20) if pid else None
+    return max((float(each.memory_info().rss / 2**20) for each in _ranks(pid)), default=None)
 
 
 def _peak_memory(pid: int | None) -> float | None:
-    """A process's highest resident memory so far, where the system tells it."""
-    status = Path(f"/proc/{pid}/status")
-    lines = status.read_text().splitlines() if pid and status.exists() else []
-    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), None)
+    """The highest resident memory of any rank so far, where the system tells it."""
+    files = [Path(f"/proc/{each.pid}/status") for each in _ranks(pid)]
+    lines = [line for file in files if file.exists() for line in file.read_text().splitlines()]
+    peaks = (int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM"))
+    return max(peaks, default=None)
+
+
+def _ranks(pid: int | None) -> list[psutil.Process]:
+    """Returns a server's process, and those that it has started."""
+    return [first := psutil.Process(pid), *first.children()] if pid else []

@@ -10,7 +10,7 @@ import tomli_w
 import typer
 from typer import Argument, Option
 
-from stepfuse.actors.loading import composition_for, drafts_with_head
+from stepfuse.actors.loading import composition_for, drafts_with_head, follow_unless_first
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Delta, Request
 from stepfuse.api import server, signals
@@ -48,6 +48,7 @@ def _options(
 @configured(listens=True)
 def serve(config: Config, model: Annotated[str | None, _MODEL] = None) -> None:
     """Serve models over HTTP."""
+    follow_unless_first(config)
     anyio.run(server.serve, config)
 
 
@@ -63,6 +64,7 @@ def generate(
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Print one reply as it is generated."""
+    follow_unless_first(config)
     text = sys.stdin.read() if prompt == "-" else prompt
 
     async def print_reply(runtime: Runtime) -> None:

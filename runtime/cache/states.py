@@ -5,22 +5,14 @@ inputs for the others. The row's next forward folds in those that were accepted.
 """
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-import mlx.core as mx
-import numpy as np
-
 from stepfuse.runtime.cache.block_pool import Block, BlockPool, Budget, NoRoom, StorageSpec
-from stepfuse.runtime.cache.codecs import Parts
-from stepfuse.runtime.cache.spec import LOG_SIZE, MAX_UNCOMMITTED, ConvSpec, StateSpec
+from stepfuse.runtime.cache.spec import LOG_SIZE, MAX_UNCOMMITTED, StateSpec
 from stepfuse.runtime.cache.store import KVCopy, SavedCopy
-from stepfuse.runtime.cache.tensors import PoolTensors
-
-Recurrence = Callable[[list[mx.array], mx.array, bool], tuple[mx.array, mx.array]]
-"""Takes q, k, v, decay and beta as `[rows, tokens, ...]`, the rows' states, and whether the delta
-rule holds. Returns the outputs and the new states."""
+from stepfuse.runtime.cache.tensors import PoolTensors, Recurrence, StatePlace
 
 
 class Progress(NamedTuple):
@@ -65,6 +57,7 @@ class StateStore:
 class StateSlot:
     def __init__(self, store: StateStore) -> None:
         self.pool, self._store = store.pool, store
+        self._tensors = cast(PoolTensors, store.pool.storage)
         self.blocks: list[Block] = []
         self.floor = 0
         """The tokens that the state has taken in."""
@@ -102,34 +95,14 @@ class StateSlot:
         self.insert(saved.extract(length), length, end)
 
     def extract(self, length: int) -> KVCopy:
-        """Returns one array with each layer's state at that length. The slot stays as it is."""
-        spec, layers = self._store.spec, self._store.layers
-        state, *logs = cast(PoolTensors, self.pool.storage).stacked(self.blocks, 1)
-        if isinstance(spec, ConvSpec):
-            state = state.reshape(layers, spec.ring, -1)[:, _last_inputs(spec, length)]
-        elif length > self.floor:
-            places = mx.array((self._log_start + np.arange(length - self.floor)) % LOG_SIZE)
-            inputs = [
-                log.reshape(layers, LOG_SIZE, *shape)[:, places]
-                for log, (shape, _) in zip(logs, spec.logged, strict=True)
-            ]
-            state = state.reshape(layers, *spec.state_shape)
-            _, state = self._store.recurrence([inputs[0], *inputs], state, spec.delta)
-        # With one layer, the state may still be a view of the whole slot.
-        mx.async_eval(state := state.reshape(layers, -1) * 1)
-        return KVCopy([state])
+        """The slot stays as it is."""
+        place = StatePlace(length, length - self.floor, self._log_start)
+        return KVCopy(self._tensors.read_state(self.blocks[0], place, self._store.recurrence))
 
     def insert(self, copy: KVCopy, length: int, end: int) -> None:
         self.reserve(0, end)
-        spec, layers, (state,) = self._store.spec, self._store.layers, copy.tensors
-        if isinstance(spec, ConvSpec):
-            ring = mx.zeros((layers, spec.ring, spec.channels), spec.dtype)
-            ring[:, _last_inputs(spec, length)] = state.reshape(layers, -1, spec.channels)
-            state = ring
-        logs = [mx.zeros((1, 1, 1, size), dtype) for size, dtype in spec.layout[1:]]
-        parts: Parts = [part for own in state for part in (own.reshape(1, 1, 1, -1), *logs)]
-        self.pool.storage.write(self.blocks, parts, 1)
-        self._store.budget.copied += layers * spec.saved_bytes
+        self._tensors.write_state(self.blocks[0], copy.tensors, length)
+        self._store.budget.copied += self._store.layers * self._store.spec.saved_bytes
         self.floor = length
 
     def release(self) -> None:
@@ -137,7 +110,3 @@ class StateSlot:
         self.blocks, self.floor = [], 0
         if self._store.rewritten and 4 * self.pool.taken_bytes < self.pool.bytes:
             self.pool.trim()
-
-
-def _last_inputs(spec: ConvSpec, length: int) -> mx.array:
-    return mx.array(np.arange(length - spec.taps + 1, length) % spec.ring)

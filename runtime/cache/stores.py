@@ -11,9 +11,9 @@ from stepfuse.runtime.cache.pages import PageStore
 from stepfuse.runtime.cache.slabs import SlabStore
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.cache.staged import StagedStore
-from stepfuse.runtime.cache.states import Recurrence, StateStore
+from stepfuse.runtime.cache.states import StateStore
 from stepfuse.runtime.cache.store import PooledStore
-from stepfuse.runtime.cache.tensors import PoolTensors, storage_spec
+from stepfuse.runtime.cache.tensors import Recurrence, TensorsKind, storage_spec
 
 # Attention kernels read this many keys at a time, so a ring's length is a multiple of it.
 _KEY_TILE = 16
@@ -22,9 +22,9 @@ _KEY_TILE = 16
 class StoreOptions(NamedTuple):
     """What a backend and a model ask of the stores."""
 
-    kv_tensors: type[PoolTensors]
-    state_tensors: type[PoolTensors]
-    hidden_tensors: type[PoolTensors]
+    kv_tensors: TensorsKind
+    state_tensors: TensorsKind
+    hidden_tensors: TensorsKind
     recurrence: Recurrence
     short: int
     """Unpaged rows of up to this many tokens share a slab."""

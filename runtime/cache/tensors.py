@@ -1,13 +1,34 @@
 """The MLX arrays that hold a `BlockPool`'s keys and values, or its recurrent states."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
 
-from stepfuse.runtime.cache.block_pool import Block, StorageSpec
+from stepfuse.runtime.cache.block_pool import Block, Storage, StorageSpec
 from stepfuse.runtime.cache.codecs import Parts
-from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec, pool_heads
+from stepfuse.runtime.cache.spec import (
+    LOG_SIZE,
+    AttentionSpec,
+    ConvSpec,
+    PooledSpec,
+    RecurrentSpec,
+    pool_heads,
+)
+
+Recurrence = Callable[[list[mx.array], mx.array, bool], tuple[mx.array, mx.array]]
+"""Takes q, k, v, decay and beta as `[rows, tokens, ...]`, the rows' states, and whether the delta
+rule holds. Returns the outputs and the new states."""
+
+
+class StatePlace(NamedTuple):
+    """Which of a slot's states is meant."""
+
+    length: int
+    logged: int
+    """The last of those tokens are still in the log, and have to be folded in."""
+    log_start: int
 
 
 class PoolTensors:
@@ -18,7 +39,7 @@ class PoolTensors:
 
     def __init__(self, spec: PooledSpec, layers: int, paged: bool) -> None:
         self.arrays: list[mx.array] = []
-        self.spec, self.paged, self.heads = spec, paged, pool_heads(spec)
+        self.spec, self.layers, self.paged, self.heads = spec, layers, paged, pool_heads(spec)
         self._layout = spec.layout * layers
 
     @staticmethod
@@ -84,6 +105,36 @@ class PoolTensors:
             array[mx.array(list(indices))] = 0
         mx.async_eval(self.arrays)
 
+    def read_state(self, block: Block, place: StatePlace, recurrence: Recurrence) -> Parts:
+        """This and the next are for a pool of states. Returns one array with each layer's."""
+        spec, layers = self.spec, self.layers
+        state, *logs = self.stacked([block], 1)
+        if isinstance(spec, ConvSpec):
+            state = state.reshape(layers, spec.ring, -1)[:, _last_inputs(spec, place.length)]
+        elif place.logged > 0:
+            assert isinstance(spec, RecurrentSpec)
+            places = mx.array((place.log_start + np.arange(place.logged)) % LOG_SIZE)
+            inputs = [
+                log.reshape(layers, LOG_SIZE, *shape)[:, places]
+                for log, (shape, _) in zip(logs, spec.logged, strict=True)
+            ]
+            state = state.reshape(layers, *spec.state_shape)
+            _, state = recurrence([inputs[0], *inputs], state, spec.delta)
+        # With one layer, the state may still be a view of the whole slot.
+        mx.async_eval(state := state.reshape(layers, -1) * 1)
+        return [state]
+
+    def write_state(self, block: Block, copy: Parts, length: int) -> None:
+        spec, layers, (state,) = self.spec, self.layers, copy
+        if isinstance(spec, ConvSpec):
+            ring = mx.zeros((layers, spec.ring, spec.channels), spec.dtype)
+            ring[:, _last_inputs(spec, length)] = state.reshape(layers, -1, spec.channels)
+            state = ring
+        logs = [mx.zeros((1, 1, 1, size), dtype) for size, dtype in spec.layout[1:]]
+        self.write(
+            [block], [part for own in state for part in (own.reshape(1, 1, 1, -1), *logs)], 1
+        )
+
     def read_tokens(self, blocks: np.ndarray, offsets: np.ndarray) -> mx.array:
         """This and the next are for a pool of hidden states. Returns `[tokens, dim]`."""
         # It must have ended before the next write is begun, or that would copy the pool.
@@ -103,8 +154,19 @@ class PoolTensors:
         return [part for own in layers for part in spec.encode(own[0], own[-1])]
 
 
-def storage_spec(
-    spec: PooledSpec, layers: int, paged: bool, tensors: type[PoolTensors]
-) -> StorageSpec:
+def _last_inputs(spec: ConvSpec, length: int) -> mx.array:
+    return mx.array(np.arange(length - spec.taps + 1, length) % spec.ring)
+
+
+class TensorsKind(Protocol):
+    """A class of `PoolTensors`, or what makes a stand-in for them."""
+
+    @property
+    def fixed(self) -> bool: ...
+
+    def __call__(self, spec: PooledSpec, layers: int, paged: bool) -> Storage: ...
+
+
+def storage_spec(spec: PooledSpec, layers: int, paged: bool, tensors: TensorsKind) -> StorageSpec:
     head_bytes = sum(dim * dtype.size for dim, dtype in spec.layout)
     return StorageSpec(layers * pool_heads(spec) * head_bytes, lambda: tensors(spec, layers, paged))

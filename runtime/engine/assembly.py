@@ -21,14 +21,15 @@ from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.cache import handover
 from stepfuse.runtime.cache.manager import KVCacheManager, row_bytes
-from stepfuse.runtime.cache.schemes import with_codecs
 from stepfuse.runtime.cache.spec import PooledSpec
+from stepfuse.runtime.distributed.launcher import NO_HEADS
 from stepfuse.runtime.engine import identity, placement, replaying
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.costs import ChunkSizer, CostModel
 from stepfuse.runtime.engine.drafter_assembly import DraftChoice, drafter_for
 from stepfuse.runtime.engine.encoder_assembly import assemble_encoder
 from stepfuse.runtime.engine.messages import EngineInfo, NoRoomForModel
+from stepfuse.runtime.engine.rank_assembly import RankAssembly
 from stepfuse.runtime.engine.resources import SharedResources
 from stepfuse.runtime.engine.scheduler import Scheduler
 from stepfuse.runtime.engine.warmup import warm_up, warm_up_pooler
@@ -54,17 +55,23 @@ def open_engine(
     draft_folder: Path | None = None,
     pooling: PoolingSpec | None = None,
     resources: SharedResources | None = None,
+    ranks: RankAssembly | None = None,
 ) -> Iterator[tuple[Engine, EngineInfo]]:
     """Without `resources`, it is the only engine."""
     backend = current_backend()
     with ExitStack() as stack:
         resources = resources or SharedResources(settings, stack)
         stack.callback(resources.give_back)
+        if pooling and ranks:
+            raise ConfigError(
+                "distributed is for a model that generates text, and this one embeds or reranks: "
+                "serve it from one process"
+            )
         if pooling and pooling.is_encoder:
             engine, info = assemble_encoder(folder, settings, pooling, backend, resources, stack)
         else:
             parts = folder, draft_folder, pooling
-            engine, info = _assemble(*parts, settings, backend, resources, stack)
+            engine, info = _assemble(*parts, settings, backend, resources, ranks, stack)
         stack.callback(vars(engine).clear)  # whoever still holds the engine must not hold the model
         stack.callback(handover.synchronize)
         log.info("warming up")
@@ -77,6 +84,8 @@ def open_engine(
         if resources.budget:
             stack.enter_context(resources.budget.shared_with(engine.memory))
         stack.callback(engine.close)
+        if ranks:
+            ranks.begin_serving()
         yield engine, info
 
 
@@ -87,6 +96,7 @@ def _assemble(
     settings: Settings,
     backend: Backend,
     resources: SharedResources,
+    ranks: RankAssembly | None,
     stack: ExitStack,
 ) -> tuple[Engine, EngineInfo]:
     chosen, device = settings.model, backend.device
@@ -101,6 +111,12 @@ def _assemble(
     draft = DraftChoice(sources[0], draft_folder, settings.composition, stored)
     sources += filter(None, [vars(draft).pop("model")])
     no_images = why_no_images(folder) or _why_no_place_for_images(sources[0])
+    if ranks:
+        if draft.head:
+            draft.refuse_head(NO_HEADS)
+        no_images = no_images or "it is shared out by distributed.mode, and images need one process"
+        beside = sum(footprint(_ROLES[1], each, backend).held for each in sources[1:])
+        sources[0] = ranks.open_share(sources[0], target, beside)
     # No model's weights are read unless all will fit.
     footprints = _footprints(sources, not no_images, backend)
     weights = _hold(footprints, draft, sources[0].dtype, resources, stack)
@@ -121,6 +137,9 @@ def _assemble(
     for each, own in zip(models, layers, strict=True):
         if own:
             is_direct = _is_direct(composition, [*own, *head_layers], backend)
+            if ranks and not loaded:
+                loaded.append(ranks.pack(each, composition, is_direct, backend))
+                continue
             packing = backend.direct() if is_direct else backend
             try:
                 more = (None, None) if loaded else (encoder, draft.head)
@@ -152,10 +171,13 @@ def _assemble(
     changes = identity.changes(chosen.quantize, rounds)
     asked = _context(model, chosen.max_context)
     # Before KV's budget is set, since graphs take memory too.
-    replays, no_replay = _replays(models, loaded, composition, asked, bool(pooling), stack)
+    no_replay = "it is shared out among ranks" if ranks else None
+    no_replay = "its requests have no decode steps" if pooling else no_replay
+    replays, no_replay = _replays(models, loaded, composition, asked, no_replay, stack)
 
     budget = resources.kv_budget(weights)
-    runners = [each.runner(budget, vocabulary) for each in loaded]
+    runners = [ranks.runner(loaded[0], composition, ranks.tightest(budget), stack)] if ranks else []
+    runners += [each.runner(budget, vocabulary) for each in loaded[len(runners) :]]
     stores = [runner.stores for runner in runners]
     if pooling:
         logits = partial(_logits_of, runners[0].logits, model.dtype)
@@ -185,13 +207,13 @@ def _assemble(
     engine = Engine(worker, composition, memory, backend, encoder, settings.memory.wait_seconds)
     info = EngineInfo(
         fingerprint=identity.answers_key(folder, chosen.rope_scaling, changes),
-        kv_scheme=identity.scheme_name(composition.kv, layers[0]),
+        kv_scheme=identity.scheme_name(composition.kv, ranks.layers if ranks else layers[0]),
         device=device.kind,
         dtype=str(model.dtype).rpartition(".")[2],
         packed=runners[0].packed,
         most_proposed=engine.most_proposed,
         context=model.sees,
-        adaptable=loaded[0].loras.shapes,
+        adaptable=runners[0].loras.shapes if runners[0].loras else {},
         why_no_images=no_images,
         why_no_replay=no_replay,
         vocab_size=vocabulary,
@@ -201,6 +223,7 @@ def _assemble(
         composition=composition,
         weight_bytes=weights,
         generates=model.generates,
+        distributed=ranks.info if ranks else None,
     )
     return engine, info
 
@@ -210,15 +233,15 @@ def _replays(
     loaded: list[placement.Loaded],
     composition: Composition,
     context: int,
-    has_pooler: bool,
+    obstacle: str | None,
     stack: ExitStack,
 ) -> tuple[list[replaying.Replay | None], str | None]:
     """Also returns why the target's steps aren't replayed, if they aren't."""
     replays: list[replaying.Replay | None] = [None] * len(loaded)
     if not loaded[0].backend.replays:
         return replays, "that needs an NVIDIA GPU"
-    if has_pooler:
-        return replays, "its requests have no decode steps"
+    if obstacle:
+        return replays, obstacle
     if not (composition.paged_kv and composition.paged_kv.direct and composition.compiled_decode):
         return replays, "that needs composition.paged_kv.direct and composition.compiled_decode"
     reasons: list[str | None] = [None] * len(loaded)
@@ -329,11 +352,8 @@ def _composition(
     else:
         composition = resolve(chosen, device.kind)
     layers = [each.survey.layers if each.survey else [] for each in models]
-    if (
-        found := target.survey
-    ):  # a drafter's KV stays plain: it is small, and can't change the output
-        coded = with_codecs(found.attention, found.caches, composition.kv, target.folder)
-        layers[0] = [*coded, *found.mixers]
+    if target.survey:  # a drafter's KV stays plain: it is small, and can't change the output
+        layers[0] = target.survey.coded(composition.kv, target.folder)
     if not denoises:
         obstacle = backend.direct_obstacle(list(chain(*layers, head_layers)))
         composition = resolve(chosen, device.kind, obstacle)

@@ -6,6 +6,7 @@ Only the device thread calls it.
 from collections import Counter
 from collections.abc import Iterable
 
+from stepfuse.config.errors import RanksLost
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition
 from stepfuse.runtime.backends.portable.backend import Backend
@@ -295,6 +296,8 @@ class Engine:
 
     def _recover(self, error: Exception) -> None:
         """A forward that raised may have left anything in the KV, which is only a cache."""
+        if isinstance(error, RanksLost):
+            raise error
         log.error("a forward failed", exc_info=error)
         self._forget()
         self._give_up(self.target.involved, str(error))

@@ -231,6 +231,14 @@ class Report(Struct, frozen=True, kw_only=True):
     prefills: dict[int, Prefill] = {}
 
 
+class RanksInfo(Struct, frozen=True):
+    mode: str
+    ranks: int
+    backend: str
+    layers: tuple[int, ...]
+    """How many each rank runs."""
+
+
 class EngineInfo(Struct, frozen=True, kw_only=True):
     """What is fixed once a model has loaded."""
 
@@ -259,6 +267,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     """None if its steps are replayed as graphs."""
     dimensions: int | None = None
     """The size of its vectors, if it has a pooler."""
+    distributed: RanksInfo | None = None
 
 
 class MemoryNeed(Struct, frozen=True):

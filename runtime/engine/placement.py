@@ -49,6 +49,7 @@ class Loaded(NamedTuple):
     """Its draft head."""
     spec: HeadSpec | None = None
     """Set if it is a draft head itself."""
+    options: StoreOptions | None = None
 
     def runner(self, budget: Budget, vocabulary: int) -> ModelRunner:
         sizes, head = (self.vocabulary, vocabulary), self.network.head
@@ -79,17 +80,19 @@ def packed(
     def loaded(
         own: Network, specs: list[PooledSpec], compile: bool, recorder: Recorder | None = None
     ) -> Loaded:
-        own_loras = loras if own is network else LoraWeights.none(model.dtype, backend)
+        own_loras = loras if own in (network, serving) else LoraWeights.none(model.dtype, backend)
         forward = PackedForward(own, [*specs], backends, compile, own_loras, encoder, recorder)
         stores: Any = partial(stores_for, specs, composition, options)
-        return Loaded(forward, own, own_loras, stores, model.vocabulary, backend)
+        return Loaded(forward, own, own_loras, stores, model.vocabulary, backend, options=options)
 
+    serving = model.share.serving(network)
     # The probe feeds a text in pieces, which means nothing to a model that sees it whole.
     plain, compile = loaded(network, model.survey.layers, False), composition.compiled_decode
-    if model.sees != "whole" and (fault := probe.fault(model, plain.runner, backend)):
-        raise Unpackable(f"packed, {fault}")
+    with model.share.side_by_side():
+        if model.sees != "whole" and (fault := probe.fault(model, plain.runner, backend)):
+            raise Unpackable(f"packed, {fault}")
     if not head:
-        return loaded(network, layers, compile)._replace(plain=plain)
+        return loaded(serving, layers, compile)._replace(plain=plain)
     if isinstance(network, StockNetwork) and not network.splits:
         raise ModelError(
             f"composition.draft: a {model.kind} model's output head can't be run apart from its "

@@ -11,6 +11,7 @@ from stepfuse.runtime.cache.hidden import HiddenStore
 from stepfuse.runtime.cache.sequence import Sequence
 from stepfuse.runtime.cache.spec import MAX_UNCOMMITTED, AttentionSpec, StateSpec
 from stepfuse.runtime.cache.store import Store
+from stepfuse.runtime.distributed.leader import Leader
 from stepfuse.runtime.engine.input_batch import InputBatch, Span
 from stepfuse.runtime.engine.messages import MAX_PROPOSED, Open
 from stepfuse.runtime.models.adapters import LoraWeights
@@ -28,9 +29,9 @@ WINDOW_CHUNK = 256
 class ModelRunner:
     def __init__(
         self,
-        forward: PackedForward | EncoderForward,
+        forward: PackedForward | EncoderForward | Leader,
         head: Callable[[mx.array], mx.array],
-        loras: LoraWeights | None,
+        loras: LoraWeights | Leader | None,
         stores: list[Store],
         budget: Budget,
         vocabularies: tuple[int, int],
@@ -40,7 +41,11 @@ class ModelRunner:
         self.pooler: Pooler | None = None
         self.replayed: ReplayedForward | None = None
         self.packed, groups = not forward.own, list(enumerate(forward.groups))
-        self.slices_slots = isinstance(forward, PackedForward) and forward.slices_slots
+        self.slices_slots = not isinstance(forward, EncoderForward) and forward.slices_slots
+        self.runs_ahead = self.packed
+        """A forward may be built from samples that haven't been read."""
+        self.stages = 1
+        """How many of its forwards can be under way at once, each on another rank."""
         self.rings = [at for at, spec in groups if isinstance(spec, AttentionSpec) and spec.window]
         """The groups of layers that have sliding windows."""
         recurrent = [at for at, spec in groups if isinstance(spec, StateSpec)]

@@ -64,11 +64,13 @@ class Scheduler:
         """Its KV is the first to be given up."""
         self.is_encoded: Callable[[ImageInput], bool] = lambda _: True
         """A row waits until this holds for the images in its next chunk."""
+        self.stages = 1
+        """Decoding rows are spread over this many forwards, one for each stage of a pipeline."""
         self._composition, self._memory, self._row_chunk = composition, memory, row_chunk
         self._queue = FairQueue()
         self._placed: list[Row] | None = None
         self._prefilled_last = False
-        self._turn = 0
+        self._turn = self._forwards = 0
 
     def add(self, row: Row) -> None:
         self._queue.add(row)
@@ -165,7 +167,10 @@ class Scheduler:
                 prompts.append(row)
             else:
                 decode.append(self._work(row, sequence.behind, prefilling=False))
-        if work := self._with_prompts(self._within_budget(decode), prompts):
+        if work := self._with_prompts(self._within_budget(self._one_stage(decode)), prompts):
+            self._forwards += 1
+            for each in work:
+                each.row.last_forward = self._forwards
             self.queued = len(self.runnable) - len(work) - sampled
         return work
 
@@ -214,6 +219,12 @@ class Scheduler:
         have_places = set(placed)
         rows = [*later, *(row for row in self.started if row not in have_places)]
         return next(((self, row) for row in reversed(rows) if row.sequence.entries), None)
+
+    def _one_stage(self, decode: list[Work]) -> list[Work]:
+        """Returns a stage's share of the rows: those that have waited longest."""
+        if len(decode) <= (most := -(-len(self.placed()) // self.stages)):
+            return decode
+        return sorted(decode, key=lambda work: work.row.last_forward)[:most]
 
     def _within_budget(self, decode: list[Work]) -> list[Work]:
         """Steps of several tokens take time and logits, so too many take turns. One always goes."""

@@ -2,16 +2,19 @@
 
 import asyncio
 import atexit
+import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from contextvars import Context
+from copy import copy
+from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from stepfuse.runtime.engine.loop import EngineLoop, drop_locals
 
@@ -35,6 +38,8 @@ class DeviceThread:
         self._ended: Future[None] = Future()
         self._ended.set_running_or_notify_cancel()  # so that a caller who leaves can't cancel it
         self._began: float | None = None
+        self._waited_for: set[Future[Any]] = set()
+        self._abandoned_for: Exception | None = None
         self._thread = threading.Thread(target=self._serve, name="stepfuse-device", daemon=True)
         _running.add(self)
         self._thread.start()
@@ -56,16 +61,36 @@ class DeviceThread:
         future: Future[T] = Future()
 
         def job() -> None:
-            if not future.set_running_or_notify_cancel():
+            if future.done() or not future.set_running_or_notify_cancel():
                 return
             try:
-                future.set_result(function())
+                settle = partial(future.set_result, function())
             except BaseException as error:
                 drop_locals(error)
-                future.set_exception(error)
+                settle = partial(future.set_exception, error)
+            with suppress(InvalidStateError):
+                settle()
 
-        self._calls.put(job)
-        return await asyncio.wrap_future(future)
+        self._waited_for.add(future)
+        try:
+            if self._abandoned_for:
+                raise copy(self._abandoned_for)
+            self._calls.put(job)
+            return await asyncio.wrap_future(future)
+        finally:
+            self._waited_for.discard(future)
+
+    def abandon(self, error: Exception) -> None:
+        """Gives the thread up as stuck in MLX. Every call fails, and nothing waits for its end.
+
+        Any thread may call this.
+        """
+        self._abandoned_for = error
+        for future in self._waited_for.copy():
+            with suppress(InvalidStateError):
+                future.set_exception(copy(error))
+        with suppress(InvalidStateError):
+            self._ended.set_result(None)
 
     def lend(self, spare: float) -> None:
         """From inside a long call, runs other calls and rounds: for as long as its last slice took
@@ -95,7 +120,9 @@ class DeviceThread:
     def join(self) -> None:
         """Does what `close` does, with no event loop."""
         self._calls.put(None)
-        self._thread.join()
+        self._ended.result()
+        if not self._abandoned_for:
+            self._thread.join()
 
     def _next_job(self, timeout: float | None = None) -> Callable[[], None] | None:
         """Raises Empty if there is none within `timeout`."""
@@ -110,19 +137,24 @@ class DeviceThread:
 
     def _serve(self) -> None:
         try:
-            while job := self._next_job():
+            while not self._abandoned_for and (job := self._next_job()):
                 self._began = time.monotonic()
                 job()
                 self._began = None
                 del job
             self._loop = None
-            self._last()
+            if not self._abandoned_for:
+                self._last()
         finally:
-            if mx := sys.modules.get("mlx.core"):
-                with suppress(RuntimeError):  # a GPU that has faulted fails every call
-                    mx.clear_streams()
-            _running.discard(self)
-            self._ended.set_result(None)
+            if not self._abandoned_for:
+                self._end()
+
+    def _end(self) -> None:
+        if mx := sys.modules.get("mlx.core"):
+            with suppress(RuntimeError):  # a GPU that has faulted fails every call
+                mx.clear_streams()
+        _running.discard(self)
+        self._ended.set_result(None)
 
 
 @atexit.register  # on import, so that it runs after any handler that closes a runtime
@@ -133,6 +165,13 @@ def _end_threads() -> None:
             thread.join()
     except KeyboardInterrupt:  # whoever won't wait gets Ctrl-C's usual end, and no core dump
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        with suppress(AttributeError, OSError, ValueError):  # it may be absent, or closed
-            sys.stdout.flush()
+        _flush()
         signal.raise_signal(signal.SIGINT)
+    if _running:  # one was abandoned, and MLX's own clean-up would wait for it for ever
+        _flush()
+        os._exit(1)
+
+
+def _flush() -> None:
+    with suppress(AttributeError, OSError, ValueError):  # it may be absent, or closed
+        sys.stdout.flush()

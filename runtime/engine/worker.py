@@ -44,6 +44,8 @@ class _Launch(NamedTuple):
     """What is left to compute in later rounds, before the rest is launched."""
     drafted_at: float | None
     """When its drafts were read, if it has any. Until then the time was the drafter's."""
+    arrival: Callable[[], list[mx.array]] | None
+    """In a pipeline, it waits for the final states. Until then `logits` have no batch."""
 
 
 class ModelWorker:
@@ -76,6 +78,9 @@ class ModelWorker:
         self.sampler, self._memory, self._arrays = sampler, memory, sampler.arrays
         self._with_logits: list[Row] = []
         self._unlaunched: _Launch | None = None
+        self._in_flight: deque[tuple[_Launch, float]] = deque()
+        """The forwards on their way through a pipeline, and when each began."""
+        scheduler.stages = runner.stages
         self._sliced_seconds = 0.0
         self._to_publish: list[Row] = []
         self._pooled: list[Row] = []
@@ -120,11 +125,14 @@ class ModelWorker:
             return True
         self.involved = placed = self.scheduler.placed()
         if not (ready := self._ready()):
-            if not (work := self._plan(None)):
+            if len(self._in_flight) < self.runner.stages and (work := self._plan(None)):
+                self.involved = [item.row for item in work]
+                self._unlaunched = self._build(work, None)
+                self._start(began)
+            elif self._in_flight:
+                self._receive(*self._in_flight.popleft())
+            else:
                 return False
-            self.involved = [item.row for item in work]
-            self._unlaunched = self._build(work, None)
-            self._start(began)
             self.involved = placed  # any of them may be in the forward that runs ahead
             began, ready = time.perf_counter(), self._ready()
         if ready:
@@ -160,6 +168,7 @@ class ModelWorker:
         """Drops all KV and all work in flight. Rows keep their tokens and their steps."""
         self._unlaunched, self._timing, self._sliced_seconds = None, None, 0.0
         self._with_logits, self._to_publish, self._pooled, self._with_nan = [], [], [], []
+        self._in_flight.clear()
         if self._drafting:
             self._drafting.forget()
         for row in list(self.scheduler.started):
@@ -210,7 +219,7 @@ class ModelWorker:
 
         Beside other models it never does, so that no round's work runs on in another's turn.
         """
-        if not self.runner.packed or self.scheduler.chunks.beside_models:
+        if not self.runner.runs_ahead or self.scheduler.chunks.beside_models:
             return []
         ahead = set()
         for row in ready:
@@ -286,7 +295,8 @@ class ModelWorker:
                 at += span.wanted
         if self._drafting and drafts:
             self._drafting.finish(logits)
-        self._with_logits = [*(r for r in self._with_logits if r not in logits), *logits]
+        self._with_logits = [row for row in self._with_logits if row not in logits]
+        self._with_logits += () if output.arrival else logits
         self.forwards.append([item.share for item in work])
         self.totals.update(
             forwards=1,
@@ -299,7 +309,9 @@ class ModelWorker:
         is_quick = self.scheduler.chunks.is_quick(len(codes), _SLICE_SECONDS)
         slices = None if is_quick else output.slices
         drafted_at = time.perf_counter() if drafts else None
-        return _Launch(arrays, logits, len(codes), prefills, snapshots, slices, drafted_at)
+        return _Launch(
+            arrays, logits, len(codes), prefills, snapshots, slices, drafted_at, output.arrival
+        )
 
     def _note_progress(self, row: Row) -> None:
         row.began = row.began or time.monotonic()
@@ -313,12 +325,31 @@ class ModelWorker:
         for row, logits in launch.logits.items():
             row.logits = logits
         has_logits = launch.arrays[-1] is not None or bool(launch.logits)
-        (mx.async_eval if has_logits else self._arrays.wait)(launch.arrays)
-        self._timing = (launch.tokens, launch.prefills, time.perf_counter() - began)
-        if not has_logits:
-            self._observe(0)
+        if launch.arrival:
+            self._in_flight.append((launch, began))
+        else:
+            (mx.async_eval if has_logits else self._arrays.wait)(launch.arrays)
+            self._time(launch, began, has_ended=not has_logits)
         for sequence in launch.snapshots:
             self._memory.publish(sequence)
+
+    def _receive(self, launch: _Launch, began: float) -> None:
+        """Waits for a forward to come out of the pipeline, and applies the output head."""
+        assert launch.arrival
+        states = launch.arrival()
+        # Meanwhile a row may have been closed or preempted.
+        rows = [row for row, logits in launch.logits.items() if row.logits is logits]
+        if rows:
+            mx.async_eval(batch := self.runner.logits(states[-1]))
+            for row in rows:
+                row.logits = replace(launch.logits[row], batch=batch)
+        self._with_logits += rows
+        self._time(launch, began, has_ended=not rows)
+
+    def _time(self, launch: _Launch, began: float, has_ended: bool) -> None:
+        self._timing = (launch.tokens, launch.prefills, time.perf_counter() - began)
+        if has_ended:
+            self._observe(0)
 
     def _observe(self, seconds: float) -> None:
         """Takes note of the last forward's time, once that forward is known to have ended."""

@@ -34,7 +34,7 @@ class LoraWeights:
     def __init__(self, model: Any, projector: Projector) -> None:
         self.version = 0
         """Changes with the stacks, which a compiled step holds as constants."""
-        self.shapes = {site_name(name): _shape(layer) for name, layer in _adaptable(model)}
+        self.shapes = adaptable_shapes(model)
         self._projector = projector
         self._slots: dict[str, int] = {}
         self._sites: list[Site] = []
@@ -59,7 +59,7 @@ class LoraWeights:
         def call(layer: Any, x: mx.array) -> mx.array:
             return loras.added(vars(layer)["site"], x, type(layer).__mro__[1].__call__(layer, x))
 
-        for name, layer in _adaptable(model):
+        for name, layer in adaptable(model):
             stock = type(layer)
             adapted.setdefault(stock, type(stock.__name__, (stock,), {"__call__": call}))
             vars(layer)["site"], layer.__class__ = self.site(name), adapted[stock]
@@ -128,7 +128,12 @@ class LoraWeights:
         return self._projector.joined([layer])
 
 
-def _adaptable(model: Any) -> list[tuple[str, Any]]:
+def adaptable_shapes(model: Any) -> dict[str, tuple[int, int]]:
+    """Returns the inputs and outputs of each layer that an adapter may change."""
+    return {site_name(name): _shape(layer) for name, layer in adaptable(model)}
+
+
+def adaptable(model: Any) -> list[tuple[str, Any]]:
     """The output head is left out, as it sees only some of a forward's tokens."""
     linear = (nn.Linear, nn.QuantizedLinear)
     return [

@@ -39,7 +39,7 @@ def footprint(
     weights = model.weights()
     cast = {path: w.size * model.type_for(path, w).size for path, w in weights.items()}
     stored, loaded = sum(weight.nbytes for weight in weights.values()), sum(cast.values())
-    passing = [model.quantising_bytes()]
+    passing = [model.passing_bytes()]
     for path, layer in modules:
         own = [key for key in _keys(path, layer) if key in weights]
         as_stored, as_cast = sum(weights[key].nbytes for key in own), sum(cast[key] for key in own)

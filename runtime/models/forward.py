@@ -56,6 +56,8 @@ class ForwardBatch(NamedTuple):
     follows: Verification | None = None
     """It has the same rows, and each one's first token is the sample that ends its run. Only a
     replayed forward can have one."""
+    received: mx.array | None = None
+    """In a pipeline: each token's state after the stage before."""
 
 
 class Recorder(NamedTuple):
@@ -78,3 +80,5 @@ class ForwardOutput(NamedTuple):
     compiled: bool
     slices: deque[mx.array] | None = None
     """Evaluating these in turn computes it a little at a time."""
+    arrival: Callable[[], list[mx.array]] | None = None
+    """Set if it is on its way through a pipeline. Waits for it, and returns its `states`."""

@@ -7,6 +7,7 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from stepfuse.config.progress import Advance
+from stepfuse.runtime.backends.portable.linear import Projection
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.fused_layers import LayerBuilder
 from stepfuse.runtime.models.fused_stack import FusedStack, scaled
@@ -54,11 +55,12 @@ class FusedNetwork:
         loras: LoraWeights,
         axes: list[int] | None,
         advance: Advance,
+        summed: Projection | None = None,
     ) -> None:
-        """`axes` and `advance` are as for a `FusedStack`."""
+        """`axes` and `advance` are as for a `FusedStack`, and `summed` as for a `LayerBuilder`."""
         model, (dtype, backend) = text_model(model), projector
         trunk, args = model.model, model.args
-        builder = LayerBuilder(projector, loras, is_gemma=_family(model) == "gemma3_text")
+        builder = LayerBuilder(projector, loras, _family(model) == "gemma3_text", summed)
         self.stack = FusedStack(trunk, args, builder, axes, advance)
         self.state_format: tuple[int, mx.Dtype] = args.hidden_size, dtype
         self._embedding_scale = getattr(args, "embedding_multiplier", 1)
@@ -70,7 +72,9 @@ class FusedNetwork:
         self._embedding = backend.embedding(trunk.embed_tokens, dtype, tied)
 
     def __call__(self, inputs: NetworkInputs, layers: Layers) -> list[mx.array]:
-        h, extras = scaled(self.embed(inputs.tokens), self._embedding_scale), []
+        h, extras = inputs.hidden, []
+        if h is None:
+            h = scaled(self.embed(inputs.tokens), self._embedding_scale)
         if inputs.images:
             where, features = inputs.images
             h[where] = features[:, 0]

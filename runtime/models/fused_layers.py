@@ -51,6 +51,8 @@ class LayerBuilder(NamedTuple):
     projector: Projector
     loras: LoraWeights
     is_gemma: bool
+    summed: Projection | None = None
+    """Adds up all ranks' results, if each has only some of a layer's heads and MLP."""
 
     def norm(self, module: Any) -> mx.array:
         weight: mx.array = module.weight.astype(self.projector.dtype)
@@ -115,7 +117,7 @@ class LayerBuilder(NamedTuple):
             count, normalised = module.num_experts_per_tok, True
         else:  # Granite
             router = self._joined(f"{path}.router", module.router, "layer")
-            switch, count, normalised = module.switch_mlp, module.router.top_k, True
+            switch, count, normalised = module["switch_mlp"], module.router.top_k, True
         experts = self.projector.experts(switch)
 
         def routed(x: mx.array) -> mx.array:

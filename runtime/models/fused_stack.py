@@ -1,5 +1,6 @@
 """A run of fused decoder layers, as the fused decoders and the draft heads have them."""
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from stepfuse.runtime.models.fused_layers import (
 )
 from stepfuse.runtime.models.rotary import Rotation, tables_for, unit_vector
 from stepfuse.runtime.models.seam import Layers, NetworkInputs
+from stepfuse.runtime.models.shares import is_held
 
 _POSITIONS_AT_ONCE = 2**14  # as in a large forward
 
@@ -46,15 +48,18 @@ class FusedStack:
         """`trunk` has the `layers` and their final `norm`. `axes` are for `tables_for`. `advance`
         is told of each layer that is done."""
         self._axes, self._eps = axes, float(args.rms_norm_eps)
-        self._ropes, self._unit = _ropes(trunk.layers, getattr(args, "partial_rotary_factor", 1))
+        layers = {at: layer for at, layer in enumerate(trunk.layers) if is_held(layer)}
+        trunk.layers.clear()
+        share = getattr(args, "partial_rotary_factor", 1)
+        self._ropes, self._unit = _ropes(list(layers.values()), share)
         self._backend, self._loras = builder.projector.backend, builder.loras
         self._add_norm = self._backend.add_norm(args.hidden_size)
         self._residual_scale = getattr(args, "residual_multiplier", 1)
-        norms = [layer.input_layernorm for layer in trunk.layers] + [trunk.norm]
+        norms = [layer.input_layernorm for layer in layers.values()] + [trunk.norm]
         self._first_norm, *next_norms = map(builder.norm, norms)
         self._blocks: list[DecoderLayer] = []
-        for at, norm in enumerate(next_norms):
-            self._blocks.append(_decoder_layer(trunk.layers.pop(0), at, norm, builder, args))
+        for at, norm in zip(list(layers), next_norms, strict=True):
+            self._blocks.append(_decoder_layer(layers.pop(at), at, norm, builder, args))
             advance(1)
         mx.eval(self._unit, self._ropes)
 
@@ -159,11 +164,15 @@ def scaled(x: mx.array, factor: Any) -> mx.array:
     return x if factor == 1 else x * factor
 
 
+def _then(first: Callable[..., mx.array], second: Projection) -> Callable[..., mx.array]:
+    return lambda *arguments: second(first(*arguments))
+
+
 def _ropes(layers: list[Any], share: float) -> tuple[dict[bool, Any], mx.array]:
     """Returns each kind of RoPE, and the unit vector for the `share` of a head that they turn."""
     attention = [layer.self_attn for layer in layers if "self_attn" in layer]
     ropes = {has_local_rope(each): each.rope for each in attention}
-    return ropes, unit_vector(int(head_size(attention[0]) * share))
+    return ropes, unit_vector(int(head_size(attention[0]) * share) if attention else 2)
 
 
 def _decoder_layer(
@@ -184,7 +193,9 @@ def _decoder_layer(
     if builder.is_gemma:
         output_norms = norms[0], builder.norm(layer.post_feedforward_layernorm)
         norms = builder.norm(layer.pre_feedforward_layernorm), next_norm
-    if attention and feed and not is_wider:
+    if summed := builder.summed:
+        mix, feed_forward = _then(mix, summed), _then(feed_forward, summed)
+    elif attention and feed and not is_wider:
         factors = getattr(args, "residual_multiplier", 1), args.rms_norm_eps
         parts = LayerParts(attention, feed, norms, output_norms, *factors)
         whole = builder.projector.backend.whole_layer(parts)

@@ -40,6 +40,7 @@ class Model:
     def __init__(self, source: StoredModel) -> None:
         """Uses `source` up."""
         source.read()
+        self.share = source.share
         self._model, self._type_for = vars(source).pop("module"), source.type_for
         self.folder, self.config, self.dtype = source.folder, source.config, source.dtype
         self.corrections, self.generates = source.corrections, source.generates
@@ -60,18 +61,11 @@ class Model:
         except ModelError as error:
             self.obstacle = str(error)
         self._model.update(stored)
-        try:
-            with backend.probing(self._model, self.dtype):
-                self._cast()
-                self.probe_logits = self._probe(stored)
-            self.rounding = 0.0
-            """How far the logits move if some weights change in their last bit. 0 for float32."""
-            if self.dtype != mx.float32:
-                self._cast()
-                self._model.update(tree_map(self._nudged, self._model.parameters()))
-                self.rounding = distance(self._probe(stored), self.probe_logits)
-        except Exception as error:
-            raise ModelError(f"mlx-lm can't run this {self.kind} model here: {error}") from error
+        self.probe_logits: mx.array
+        self.rounding = 0.0
+        """How far the logits move if some weights change in their last bit. 0 for float32."""
+        with self.share.side_by_side():
+            self._take_logits(stored, backend)
         self.vocabulary = self.probe_logits.shape[1]
 
     def network(self, backend: Backend) -> tuple[seam.LanguageModel, LoraWeights]:
@@ -81,7 +75,8 @@ class Model:
         model, projector = vars(self).pop("_model"), Projector(self.dtype, backend)
         loras = LoraWeights(model, projector)
         with stage(_PREPARING, len(model.layers)) as advance:
-            return FusedNetwork(model, projector, loras, rope_axes(self.config), advance), loras
+            axes = rope_axes(self.config)
+            return FusedNetwork(model, projector, loras, axes, advance, self.share.summed), loras
 
     def stock(self, backend: Backend) -> tuple[StockNetwork, LoraWeights]:
         """Readies the weights in mlx-lm's own model."""
@@ -89,7 +84,19 @@ class Model:
         ready_stock(model, Projector(self.dtype, backend), self._type_for)
         loras = LoraWeights(model, Projector(self.dtype, backend))
         loras.wrap(model)
-        return StockNetwork(model), loras
+        return StockNetwork(model, self.survey and self.survey.held), loras
+
+    def _take_logits(self, stored: Any, backend: Backend) -> None:
+        try:
+            with backend.probing(self._model, self.dtype):
+                self._cast()
+                self.probe_logits = self._probe(stored)
+            if self.dtype != mx.float32:
+                self._cast()
+                self._model.update(tree_map(self._nudged, self._model.parameters()))
+                self.rounding = distance(self._probe(stored), self.probe_logits)
+        except Exception as error:
+            raise ModelError(f"mlx-lm can't run this {self.kind} model here: {error}") from error
 
     def _probe(self, stored: Any) -> mx.array:
         """Returns the logits for the weights as they are now, and puts the `stored` ones back."""
@@ -108,6 +115,12 @@ class Model:
 
     def _cast(self) -> None:
         _cast(self._model, self._type_for)
+
+
+def surveyed(source: StoredModel) -> Survey:
+    """Reads no weight. `source` is then good only for questions about its shape."""
+    _cast(source.module, source.type_for)
+    return survey(source.module)
 
 
 def ready_stock(model: Any, projector: Projector, type_for: TypeFor | None = None) -> None:

@@ -84,9 +84,10 @@ class PackedForward:
         padded = pads and (decoding or size <= PADDED_TOKENS) and not batch.images
         inputs = Inputs(round_up(size) if padded else None)
         shape = self.plan(batch, inputs)
-        given = [tokens, _read_hidden(batch.reads)] if batch.reads else [tokens]
+        hidden = _read_hidden(batch.reads) if batch.reads else batch.received
+        given = [tokens] if hidden is None else [tokens, hidden]
         if padded and (spare := round_up(size) - size):
-            given = [mx.pad(x, [(0, spare), (0, 0)][: x.ndim]) for x in given]
+            given = [mx.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1)) for x in given]
         pools = [pool.arrays for pool in inputs.pools]
         compiled = None
         if self._compile and (decoding or padded) and not batch.images:

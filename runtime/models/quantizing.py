@@ -10,7 +10,7 @@ from mlx_lm import utils
 from stepfuse.config.errors import ConfigError
 from stepfuse.config.progress import stage
 
-_GROUP = 64
+GROUP = 64
 _TYPES = ("float16", "bfloat16", "float32")
 
 
@@ -33,10 +33,10 @@ def quantize(model: Any, config: dict[str, Any], bits: int) -> list[Pending]:
         if hasattr(module, "to_quantized")
     }
     with mock.patch.object(utils, "print", create=True):  # it would write to standard output
-        utils.quantize_model(model, config, _GROUP, bits)
+        utils.quantize_model(model, config, GROUP, bits)
     layers = {path: module for path, module in model.named_modules() if "scales" in module}
     if not layers:
-        raise ConfigError(f"{problem}: no layer's input is a multiple of {_GROUP} wide")
+        raise ConfigError(f"{problem}: no layer's input is a multiple of {GROUP} wide")
     return [
         Pending(plain[path], list(layers[path].parameters().values()))
         for path in plain

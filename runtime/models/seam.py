@@ -172,7 +172,7 @@ class NetworkInputs(NamedTuple):
     rope_tables: dict[bool, mx.array] | None = None
     """For a fused network: the tokens' rows of its `rotation_tables`, if they were looked up."""
     hidden: mx.array | None = None
-    """For a draft head: the state that goes with each token."""
+    """The state that goes with each token: a draft head's, or the last stage's in a pipeline."""
     fills: bool = False
     """A draft head is only to write KV, and return nothing."""
 

@@ -1,14 +1,16 @@
 """Splits one of mlx-lm's own models into its trunk and its output head, without changing it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from stepfuse.runtime.models.seam import Layers, NetworkInputs, packing, stand_ins
+from stepfuse.runtime.models.seam import Handle, Layers, NetworkInputs, packing, stand_ins
+from stepfuse.runtime.models.shares import receiving
 
 
 class StockNetwork:
@@ -18,8 +20,9 @@ class StockNetwork:
     model that can't be split so, the final hidden states are its logits.
     """
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, held: list[bool] | None = None) -> None:
+        """`held` is as in a `Survey`."""
+        self._model, self._held = model, held
         self._stock_caches = self.new_caches()
         self._given: mx.array | None = None
         self._seen: dict[int | None, Any] = {}
@@ -30,7 +33,7 @@ class StockNetwork:
         )
         self.splits = False
         if (trunk := next((m for m in holders if m is not model), None)) is not None:
-            _intercept(trunk, self._run_trunk)
+            intercept(trunk, self._run_trunk)
             self.splits = self._can_split()
 
     def __call__(self, inputs: NetworkInputs, layers: Layers) -> list[mx.array]:
@@ -40,8 +43,8 @@ class StockNetwork:
         tokens, embeddings = inputs.tokens[:, None], None
         if inputs.images:
             embeddings = self._embeddings(tokens, *inputs.images)
-        caches = stand_ins(self._stock_caches, iter(layers.attention))
-        with packing(layers):
+        caches = stand_ins(self._stock_caches, self._handles(layers))
+        with packing(layers), receiving(inputs.hidden):
             return [
                 inputs.keep(state.squeeze(1))
                 for state in run(tokens, caches, embeddings=embeddings)
@@ -59,7 +62,7 @@ class StockNetwork:
     ) -> list[mx.array]:
         """As a call, but for `[rows, tokens]` and any kind of cache."""
         for index in set(chosen) - self._watched:
-            _intercept(self._model.layers[index], partial(self._run_layer, index))
+            intercept(self._model.layers[index], partial(self._run_layer, index))
             self._watched.add(index)
         given = {} if embeddings is None else {"input_embeddings": embeddings}
         logits = self._model(tokens, cache=caches, **given)
@@ -72,6 +75,12 @@ class StockNetwork:
     def embed(self, tokens: mx.array) -> mx.array:
         embeddings: mx.array = embedding_of(self._model)(tokens)
         return embeddings
+
+    def _handles(self, layers: Layers) -> Iterator[Handle]:
+        """The model may ask a layer's cache for a mask, even if another rank runs that layer."""
+        own, latent = iter(layers.attention), any(each.latent for each in layers.attention[:1])
+        for is_held in self._held or repeat(True):
+            yield next(own) if is_held else Handle(layers.positions, latent)
 
     def _embeddings(self, tokens: mx.array, where: mx.array, features: mx.array) -> mx.array:
         """For Gemma 4, which scales whatever it is given. An image's features aren't to be."""
@@ -121,7 +130,7 @@ def embedding_of(model: Any) -> Any:
     return text_model(model).get("model", {}).get("embed_tokens")
 
 
-def _intercept(module: Any, instead: Callable[[Callable[[], Any]], Any]) -> None:
+def intercept(module: Any, instead: Callable[[Callable[[], Any]], Any]) -> None:
     stock = type(module)
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """A model as its files have it: mlx-lm's modules, with no weight read yet."""
 
 import re
+from contextlib import nullcontext
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -21,6 +22,7 @@ from stepfuse.runtime.models.files import load_failure
 from stepfuse.runtime.models.hub import missing_shards
 from stepfuse.runtime.models.pooler import HEAD_TENSOR
 from stepfuse.runtime.models.pooling_spec import PoolingSpec
+from stepfuse.runtime.models.shares import Share
 from stepfuse.runtime.models.vision import TEXT_MODELS, text_classes
 
 # Rounding these changes which experts are chosen, or compounds over a recurrence. MLX's products
@@ -47,9 +49,12 @@ class StoredModel:
         scaling: RopeScaling | None = None,
         bits: int | None = None,
         pooling: PoolingSpec | None = None,
+        share: Share | None = None,
     ) -> None:
-        """With `bits`, its plain layers are quantised as they are read."""
-        self.folder, self.backend = folder, backend
+        """With `bits`, its plain layers are quantised as they are read. With a `share`, only that
+        part of it ever is."""
+        self.folder, self.backend, self.share = folder, backend, share or Share()
+        self._is_cut, self._largest_whole = share is not None, 0
         self._unread: reading.Tensors = {}
         names, is_encoder = _tensor_names(folder), bool(pooling and pooling.is_encoder)
         has_head = "lm_head.weight" in names
@@ -71,9 +76,11 @@ class StoredModel:
             if given is not dict:
                 self.corrections["tie_word_embeddings"] = True
             own = partial(_without_mtp, config)
-            with reading.watching_files(
+            watching = reading.watching_files(
                 lambda opened: self._unread.update(own(opened)), lambda opened: given(own(opened))
-            ):
+            )
+            # A share is cut out as it is read, and a GPU's work must not wait for the disk.
+            with watching, mx.stream(mx.cpu) if share else nullcontext():
                 self.module, self.config = load_model(
                     folder,
                     lazy=True,
@@ -83,6 +90,8 @@ class StoredModel:
                 )
             if rope_scaling.enforce(self.module, self.config, scaling):
                 self.corrections |= {"rope_scaling_enforced": True}
+            if share:
+                self._cut(share)
             self._pending = quantizing.quantize(self.module, self.config, bits) if bits else []
         except ConfigError:
             raise
@@ -117,9 +126,9 @@ class StoredModel:
             for w in own
         )
 
-    def quantising_bytes(self) -> int:
-        """The largest weight that exists in full while it is quantised."""
-        return max((each.source.nbytes for each in self._pending), default=0)
+    def passing_bytes(self) -> int:
+        """The largest weight that exists in full while it is cut or quantised."""
+        return max([self._largest_whole, *(each.source.nbytes for each in self._pending)])
 
     def read(self) -> None:
         """Brings the text model's tensors into memory, and computes only what is quantised."""
@@ -130,12 +139,24 @@ class StoredModel:
             if id(tensor) in used or not (self._pending or reading.ENCODER_TENSOR.search(name))
         ]
         self._unread.clear()
+        if self._is_cut:
+            quantised = {id(result) for each in self._pending for result in each.results}
+            tensors = [each for each in self.weights().values() if id(each) not in quantised]
         try:
             reading.read(tensors, "loading weights")
             if self._pending:
                 quantizing.compute(self._pending)
         except RuntimeError as error:
             raise load_failure(f"can't read the weights in {self.folder}", error) from error
+
+    def _cut(self, share: Share) -> None:
+        whole = self.weights()
+        with mx.stream(mx.cpu):
+            share.cut(self.module)
+        cut = (
+            whole[path] for path, own in self.weights().items() if own is not whole.get(path, own)
+        )
+        self._largest_whole = max((each.nbytes for each in cut), default=0)
 
     def _usual_type(self, is_encoder: bool) -> mx.Dtype:
         """An encoder stays in float32 if it is stored so: it is small, and its vectors are kept."""

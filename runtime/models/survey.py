@@ -1,14 +1,17 @@
 """Finds each layer's `CacheSpec` by building one forward of a model. Nothing is computed."""
 
-from itertools import repeat
+from itertools import compress, count, repeat
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache, make_prompt_cache
 
 from stepfuse.config.errors import ModelError
+from stepfuse.config.presets import Quantisation
 from stepfuse.runtime.backends.attention import KV
 from stepfuse.runtime.cache.own import leaves
+from stepfuse.runtime.cache.schemes import with_codecs
 from stepfuse.runtime.cache.spec import (
     AttentionSpec,
     ConvSpec,
@@ -18,6 +21,7 @@ from stepfuse.runtime.cache.spec import (
 )
 from stepfuse.runtime.models import seam
 from stepfuse.runtime.models.redirects import redirect
+from stepfuse.runtime.models.shares import is_held
 
 
 class Survey(NamedTuple):
@@ -26,14 +30,21 @@ class Survey(NamedTuple):
     mixers: list[StateSpec]
     """In the order that the model calls them."""
     caches: int
+    held: list[bool]
+    """For each attention cache, whether a layer in this process uses it."""
 
     @property
     def layers(self) -> list[PooledSpec]:
         return [*self.attention.values(), *self.mixers]
 
+    def coded(self, scheme: Quantisation, folder: Path) -> list[PooledSpec]:
+        """Returns `layers` with their codecs."""
+        return [*with_codecs(self.attention, self.caches, scheme, folder), *self.mixers]
+
 
 def survey(model: Any) -> Survey:
     """Raises a ModelError that says why, if the model's code can't take packed tokens."""
+    is_stage = not all(map(is_held, model.layers))
     caches = make_prompt_cache(model)
     tokens = mx.arange(2, dtype=mx.int32)
     latent = any("embed_q" in module for module in model.modules())
@@ -49,14 +60,16 @@ def survey(model: Any) -> Survey:
     try:
         with seam.packing(seam.Layers(tokens, [], repeat(mixers))):
             model(tokens[:, None], cache=seam.stand_ins(caches, iter(scouts.values())))
-        specs = {at: scout.spec for at, scout in scouts.items()}
+        held = [not is_stage or hasattr(scout, "spec") for scout in scouts.values()]
+        specs = {at: scouts[at].spec for at in compress(scouts, held)}
     except Exception as error:
         raise ModelError(f"its attention can't be redirected ({error})") from error
-    if len(mixers.specs) != states:
+    if len(mixers.specs) != states and not is_stage:
         raise ModelError("its layers have recurrent state of an unknown kind")
-    if len(specs) == len(caches) < len(own):  # each layer has a state beside its KV
-        return Survey(dict(enumerate(specs.values())), mixers.specs, len(caches))
-    return Survey(specs, mixers.specs, len(own))
+    if len(scouts) == len(caches) < len(own):  # each layer has a state beside its KV
+        by_layer = dict(zip(compress(count(), held), specs.values(), strict=True))
+        return Survey(by_layer, mixers.specs, len(caches), held)
+    return Survey(specs, mixers.specs, len(own), held)
 
 
 class _AttentionScout(seam.Handle):

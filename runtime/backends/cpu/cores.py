@@ -11,6 +11,13 @@ import psutil
 from stepfuse.runtime.backends.cgroups import own_cgroups
 
 _CPUS = Path("/sys/devices/system/cpu")
+_sharers = 1
+
+
+def share_among(processes: int) -> None:
+    """Says that this many processes will compute on the same cores."""
+    global _sharers
+    _sharers = processes
 
 
 def thread_count() -> int:
@@ -19,7 +26,7 @@ def thread_count() -> int:
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
     cores = set(map(_core_of, psutil.Process().cpu_affinity() or [0]))
-    return min([len(cores), *_quotas()])
+    return max(min([len(cores), *_quotas()]) // _sharers, 1)
 
 
 def _core_of(cpu: int) -> str:

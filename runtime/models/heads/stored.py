@@ -56,7 +56,7 @@ class StoredHead:
     def type_for(self, path: str, weight: mx.array) -> mx.Dtype:
         return running_type(path, weight, self.dtype)
 
-    def quantising_bytes(self) -> int:
+    def passing_bytes(self) -> int:
         return 0
 
     def attention(self, target: list[PooledSpec]) -> list[PooledSpec]:

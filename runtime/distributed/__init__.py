@@ -1,0 +1,1 @@
+"""Runs one model on several processes, over mx.distributed."""

@@ -1,0 +1,42 @@
+"""The loop of every rank but the first: it obeys rank 0's messages, and passes them on."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from stepfuse.runtime.distributed.replica import Replica, WireBatch
+from stepfuse.runtime.distributed.ring import Ring
+from stepfuse.runtime.distributed.wire import Kind, Message
+
+
+def obey_messages(ring: Ring, replica: Replica, rest: Callable[[], None]) -> NoReturn:
+    """Ends with Stopped or RanksLost. `rest` gives spare memory back."""
+    pings = 0
+    while True:
+        message = ring.receive()
+        with ring.in_step():
+            _obey(ring, replica, message)
+            pings = pings + 1 if message.kind is Kind.PING else 0
+            if pings == 2:
+                rest()
+
+
+def _obey(ring: Ring, replica: Replica, message: Message) -> None:
+    kind, (commands, body), tensors = message
+    side_by_side = kind is Kind.FORWARD and not ring.is_pipeline
+    if side_by_side and not ring.is_last:
+        ring.send(message)
+    for command in commands:
+        replica.obey(*command)
+    if kind is Kind.FORWARD:
+        passes_on = ring.is_pipeline and not ring.is_last
+        tensors = tuple(replica.run(WireBatch(*body), next(iter(tensors), None), passes_on).states)
+    elif kind is Kind.ADAPTERS:
+        replica.keep_adapters(body, tensors)
+    elif kind is Kind.READY:
+        ring.watchdog.begin_serving(ring.settings.timeout_seconds)
+    if side_by_side:
+        return
+    if ring.is_last:
+        ring.send(Message(kind, None, tensors if kind is Kind.FORWARD else ()))
+    else:
+        ring.send(message._replace(tensors=tensors))

@@ -1,0 +1,103 @@
+"""Joins the other ranks. MLX does that once for each process, and can't leave a group again."""
+
+import json
+import os
+import socket
+import struct
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import mlx.core as mx
+import psutil
+
+from stepfuse.config.errors import ConfigError, ModelError
+from stepfuse.runtime.distributed.launcher import ADDRESSES, BackendName, Hosts, Launch, free_ports
+
+_SLEEP_MICROSECONDS = 1000
+
+
+class Group(NamedTuple):
+    backend: BackendName
+    sums: Any
+    """MLX's group for the sums of a forward."""
+    ring: Any
+    """MLX's ring, for messages. It is the same group, unless the backend is another."""
+    left: list[socket.socket]
+    right: list[socket.socket]
+    """The ring's connections from the rank before, and to the rank after. Only MLX uses them for
+    data. We wait on them, since MLX's own waiting spins and never gives up."""
+
+
+def join(launch: Launch) -> Group:
+    """Waits until all ranks have come. MLX holds the GIL meanwhile."""
+    if not mx.distributed.is_available(launch.backend):
+        raise ConfigError(
+            f"distributed: this build of MLX has no {launch.backend} backend; use mlx.launch "
+            "--backend ring"
+        )
+    if launch.backend == "ring":
+        return join_ring(_read_hosts(Path(os.environ[ADDRESSES["ring"]])), launch.rank)
+    sums = _init(launch.backend)
+    first = os.environ[ADDRESSES[launch.backend]].partition(":")[0]
+    ring = join_ring(_exchange_addresses(sums, first), launch.rank)
+    return ring._replace(backend=launch.backend, sums=sums)
+
+
+def join_ring(hosts: Hosts, rank: int) -> Group:
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(json.dumps(hosts), file=file, flush=True)
+        with mock.patch.dict(os.environ, {"MLX_HOSTFILE": file.name, "MLX_RANK": str(rank)}):
+            ring = _init("ring")
+    left, right = _sockets("laddr", hosts[rank]), _sockets("raddr", hosts[(rank + 1) % len(hosts)])
+    if not (left and right):
+        raise ConfigError("distributed: this process had already joined another of MLX's rings")
+    return Group("ring", ring, ring, left, right)
+
+
+def let_sleep(group: Group, sleeps: bool) -> None:
+    """MLX's threads spin while a socket isn't ready, and take a core from the kernels. A socket
+    that blocks lets them sleep. It must time out, since one thread both sends and receives on it.
+    """
+    for each in (*group.left, *group.right):
+        os.set_blocking(each.fileno(), sleeps)
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            each.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, _SLEEP_MICROSECONDS))
+
+
+def _init(backend: BackendName) -> Any:
+    try:
+        return mx.distributed.init(strict=True, backend=backend)
+    except (RuntimeError, ValueError) as error:
+        raise ModelError(f"distributed: the ranks couldn't connect: {error}") from None
+
+
+def _read_hosts(file: Path) -> Hosts:
+    try:
+        hosts: Hosts = json.loads(file.read_bytes().strip() or "[]")  # it is empty for one host
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"MLX_HOSTFILE: can't read {file}: {error}") from None
+    if len(hosts) < 2:
+        raise ConfigError("distributed.mode needs two ranks or more, and mlx.launch started one")
+    return hosts
+
+
+def _exchange_addresses(group: Any, first: str) -> Hosts:
+    """Each rank offers a free port, at the address from which it reaches rank 0."""
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((first, 1))  # this only looks up the route, and sends nothing
+        address = route.getsockname()[0]
+    own = mx.array([[*socket.inet_aton(address), *free_ports(address, 1)]], mx.int32)
+    everyone: Any = mx.distributed.all_gather(own, group=group).tolist()
+    return [[f"{socket.inet_ntoa(bytes(each[:4]))}:{each[4]}"] for each in everyone]
+
+
+def _sockets(end: str, addresses: list[str]) -> list[socket.socket]:
+    """Returns copies of the connections whose `end` is at one of these ports."""
+    ports = {int(address.rpartition(":")[2]) for address in addresses}
+    return [
+        socket.socket(fileno=os.dup(each.fd))
+        for each in psutil.Process().net_connections("tcp")
+        if each.raddr and getattr(each, end).port in ports
+    ]

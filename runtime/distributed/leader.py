@@ -1,0 +1,144 @@
+"""Rank 0's end of a model that is shared out. To a `ModelRunner` it is a forward and its adapters.
+
+Commands wait in a list, and travel with the next message. So every rank changes its KV at the same
+point between two forwards as rank 0 did.
+"""
+
+import weakref
+from collections import Counter, deque
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from stepfuse.config.errors import RanksLost
+from stepfuse.runtime.cache.spec import CacheSpec
+from stepfuse.runtime.distributed.replica import Command, Replica, WireBatch
+from stepfuse.runtime.distributed.ring import Ring
+from stepfuse.runtime.distributed.wire import Kind, Message
+from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
+from stepfuse.runtime.models.lora import Lora
+
+
+@dataclass(eq=False)
+class MirroredCopy:
+    """Stands for a copy of KV, of which each rank keeps its part until this is freed."""
+
+    number: int
+
+
+@dataclass
+class _Answer:
+    states: list[mx.array] | None = None
+    """None until it has come."""
+
+
+class Leader:
+    own = None
+
+    def __init__(self, ring: Ring, replica: Replica) -> None:
+        self.replica, self._ring = replica, ring
+        self.groups: Counter[CacheSpec] = Counter(replica.whole.layers)
+        self.slices_slots, self.shapes = replica.forward.slices_slots, replica.whole.adaptable
+        self._commands: list[tuple[Any, ...]] = []
+        self._freed: deque[int] = deque()
+        """The numbers of copies that are gone. The collector may add one at any time."""
+        self._spare_numbers: list[int] = []
+        self._numbers = count()
+        self._awaited: deque[_Answer] = deque()
+        self._slots: dict[str, int] = {}
+        self._closed = False
+
+    def number(self) -> int:
+        """Returns one that no pool or copy has."""
+        return self._spare_numbers.pop() if self._spare_numbers else next(self._numbers)
+
+    def new_copy(self) -> MirroredCopy:
+        copy = MirroredCopy(self.number())
+        weakref.finalize(copy, self._freed.append, copy.number)
+        return copy
+
+    def command(self, *command: Any) -> None:
+        self._drop_freed()
+        self._obey(command)
+
+    def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
+        """Also computes rank 0's part, since the other ranks wait for that."""
+        ring, wire = self._ring, self._as_integers(batch, tokens)
+        with ring.in_step():
+            if ring.is_pipeline:
+                self._drop_freed()
+                output = self.replica.run(wire, None, passes_on=True)
+                answer = self._ask(Kind.FORWARD, wire, *output.states)
+                return output._replace(states=[], arrival=partial(self._wait_for, answer))
+            self._send(Kind.FORWARD, wire)
+            output = self.replica.run(wire, None, passes_on=False)
+        ring.watchdog.hear()
+        return output
+
+    def keep(self, adapters: list[Lora]) -> None:
+        """Mounts exactly these on all ranks."""
+        numbers = {name: at for at, name in enumerate(sorted(self.shapes))}
+        sites = [np.array([numbers[name] for name in each.sites]) for each in adapters]
+        pairs = (pair for each in adapters for pair in each.sites.values())
+        tensors = tuple(mx.array(half) for pair in pairs for half in pair)
+        self.replica.keep_adapters(sites, tensors)
+        self._slots = {each.hash: slot for slot, each in enumerate(adapters)}
+        self._wait_for(self._ask(Kind.ADAPTERS, sites, *tensors))
+
+    def begin_serving(self) -> None:
+        self._wait_for(self._ask(Kind.READY))
+        self._ring.watchdog.begin_serving(self._ring.settings.timeout_seconds)
+
+    def ping(self) -> None:
+        """Shows all ranks that all are alive. It never raises."""
+        if not self._closed:
+            with suppress(RanksLost):
+                self._wait_for(self._ask(Kind.PING))
+
+    def close(self) -> None:
+        self._closed = True
+        del self.replica
+
+    def _as_integers(self, batch: ForwardBatch, tokens: mx.array) -> WireBatch:
+        mx.eval(tokens)
+        groups: list[list[Any]] = [
+            [(vars(rows.tensors)["number"], *rows[1:]) for rows in pools] for pools in batch.groups
+        ]
+        progress = [batch.progress.get(at) for at in range(len(groups))]
+        slots = None
+        if batch.adapters:
+            slots = np.array([self._slots[each] if each else -1 for each in batch.adapters])
+        own = batch.sizes, batch.positions, batch.wanted
+        return WireBatch(np.array(tokens), *own, groups, progress, batch.reach, slots)
+
+    def _obey(self, command: tuple[Any, ...]) -> None:
+        with self._ring.in_step():
+            self.replica.obey(*command)
+        self._commands.append(command)
+
+    def _drop_freed(self) -> None:
+        while self._freed:
+            self._obey((Command.DROP, number := self._freed.popleft()))
+            self._spare_numbers.append(number)
+
+    def _send(self, kind: Kind, body: Any = None, *tensors: mx.array) -> None:
+        self._drop_freed()
+        commands, self._commands = self._commands, []
+        self._ring.send(Message(kind, (commands, body), tensors))
+
+    def _ask(self, kind: Kind, body: Any = None, *tensors: mx.array) -> _Answer:
+        """Sends what the last rank is to answer."""
+        self._send(kind, body, *tensors)
+        self._awaited.append(answer := _Answer())
+        return answer
+
+    def _wait_for(self, answer: _Answer) -> list[mx.array]:
+        """Answers come in the order of their questions."""
+        while answer.states is None:
+            self._awaited.popleft().states = list(self._ring.receive().tensors)
+        return answer.states

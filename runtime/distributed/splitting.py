@@ -1,0 +1,114 @@
+"""Decides each rank's share of a model before any weight is read, or says what would work."""
+
+from collections.abc import Callable
+from math import gcd
+from typing import NamedTuple
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+
+from stepfuse.config.errors import ConfigError, ModelError
+from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec, RecurrentSpec
+from stepfuse.runtime.distributed.ring import Ring
+from stepfuse.runtime.models.loading import surveyed
+from stepfuse.runtime.models.quantizing import GROUP
+from stepfuse.runtime.models.shards import Shard, can_shard
+from stepfuse.runtime.models.shares import Share
+from stepfuse.runtime.models.stages import Stage, share_out, trace_layers
+from stepfuse.runtime.models.stored import StoredModel
+from stepfuse.runtime.models.survey import Survey
+
+Open = Callable[..., StoredModel]
+"""Opens the model anew, with any `share`."""
+
+
+class Split(NamedTuple):
+    share: Share
+    """This rank's."""
+    survey: Survey
+    """Of all layers. A layer that is cut into shards has its shard's sizes."""
+    layers: list[int]
+    """How many each rank runs."""
+
+
+def into_stages(whole: StoredModel, ring: Ring, memory: list[int], beside_first: int) -> Split:
+    """Uses `whole` up. The last two are as for `share_out`."""
+    survey, problem = _survey(whole), f'distributed.mode can\'t be "pipeline" for {_name(whole)}'
+    try:
+        graph = trace_layers(whole.module)
+    except ModelError as error:
+        raise ConfigError(f"{problem}: {error}{_or_tensor(whole)}") from None
+    if (most := len(graph.borders) + 1) < ring.size:
+        remedy = f"use at most {most} ranks" if most > 1 else "serve it from one process"
+        raise ConfigError(
+            f"{problem} on {ring.size} ranks: its {len(graph.outputs)} layers can be cut in "
+            f"{most - 1} places; {remedy}{_or_tensor(whole)}"
+        )
+    stages = share_out(graph, memory, beside_first)
+    return Split(Stage(graph, stages[ring.rank]), survey, list(map(len, stages)))
+
+
+def into_shards(whole: StoredModel, ring: Ring, open_model: Open, quantises: bool) -> Split:
+    """Uses `whole` up."""
+    before, model = _survey(whole).layers, whole.module
+    problem = f'distributed.mode can\'t be "tensor" for {_name(whole)}'
+    if not can_shard(model):
+        raise ConfigError(f'{problem}: mlx-lm has no way to shard it; use the mode "pipeline"')
+    vocabulary = model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(model)).shape[-1]
+    share = Shard(ring.group.sums, vocabulary, GROUP if quantises else None)
+    try:
+        if any(spec.heads % ring.size for spec in before if isinstance(spec, AttentionSpec)):
+            raise ModelError(_heads_text(before))
+        after = surveyed(open_model(share=share))
+        if not all(map(_is_shard, before, after.layers, [ring.size] * len(before))):
+            raise ModelError(_heads_text(before))
+    except ModelError as error:
+        common = gcd(*(count for spec in before for count in _head_counts(spec)))
+        reason = _heads_text(before) if common % ring.size else error.__cause__ or error
+        even = [n for n in range(2, 17) if not common % n and (common % ring.size or n < ring.size)]
+        remedy = f"{' or '.join(map(str, even))} ranks, or " if even else ""
+        raise ConfigError(
+            f'{problem} on {ring.size} ranks: {reason}; use {remedy}the mode "pipeline"'
+        ) from None
+    return Split(share, after, [len(model.layers)] * ring.size)
+
+
+def _survey(whole: StoredModel) -> Survey:
+    try:
+        return surveyed(whole)
+    except ModelError as error:
+        raise ConfigError(
+            f"distributed can't be used for {_name(whole)}, which keeps its own caches since "
+            f"{error}: serve it from one process"
+        ) from None
+
+
+def _name(model: StoredModel) -> str:
+    return f"this {model.config['model_type']} model"
+
+
+def _or_tensor(model: StoredModel) -> str:
+    return ', or use the mode "tensor"' * hasattr(model.module, "shard")
+
+
+def _head_counts(spec: PooledSpec) -> list[int]:
+    """All heads of a latent layer share one KV, which each rank keeps whole."""
+    if isinstance(spec, AttentionSpec):
+        return [spec.heads] if spec.latent else [spec.heads, spec.kv_heads]
+    return [spec.heads, spec.key_heads] if isinstance(spec, RecurrentSpec) else []
+
+
+def _heads_text(layers: list[PooledSpec]) -> str:
+    counts = dict.fromkeys(count for spec in layers for count in _head_counts(spec))
+    return (
+        f"its heads come in sets of {' and '.join(map(str, counts))}, which can't be split evenly"
+    )
+
+
+def _is_shard(whole: PooledSpec, own: PooledSpec, ranks: int) -> bool:
+    """mlx-lm rounds a count of heads down without a word, and may then cut a head in two."""
+    if isinstance(whole, AttentionSpec):
+        kv_heads = max(whole.kv_heads // ranks, 1)
+        is_even = not (whole.kv_heads % ranks and ranks % whole.kv_heads)
+        return is_even and own == whole._replace(heads=whole.heads // ranks, kv_heads=kv_heads)
+    return not any(count % ranks for count in _head_counts(whole))

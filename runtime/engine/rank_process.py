@@ -1,0 +1,80 @@
+"""The life of a process whose rank isn't 0. As a program, it is one of `distributed.local_ranks`.
+
+It ends with `os._exit`, since MLX's own clean-up waits for ever on a peer that is gone.
+"""
+
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import closing
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+import structlog
+
+from stepfuse.config.errors import RanksLost
+from stepfuse.config.log import log
+from stepfuse.config.process import owning_process
+from stepfuse.config.settings import Settings
+from stepfuse.runtime.backends import startup
+from stepfuse.runtime.distributed.launcher import check_distributed, launch
+from stepfuse.runtime.distributed.local import Order
+from stepfuse.runtime.distributed.membership import LOCAL_JOIN_SECONDS, join_launched
+
+if TYPE_CHECKING:
+    from stepfuse.runtime.distributed.group import Group
+
+
+def run_launched(settings: Settings) -> NoReturn:
+    """For a rank that mlx.launch has started."""
+    check_distributed(settings)
+    found = launch()
+    assert found
+    structlog.contextvars.bind_contextvars(rank=found.rank)
+    with owning_process():
+        os._exit(0 if _follow(join_launched(found, settings), settings) else 1)
+
+
+def _run_local(rank: int) -> NoReturn:
+    # A terminal and a service manager signal all ranks, and rank 0 may want to finish its requests.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
+    structlog.contextvars.bind_contextvars(rank=rank)
+    startup.start()
+    from stepfuse.runtime.distributed.group import join_ring
+    from stepfuse.runtime.distributed.watchdog import within
+
+    print(flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # rank 0 reads no more
+    group = None
+    with owning_process():
+        for line in sys.stdin.buffer:
+            order = msgspec.json.decode(line, type=Order)
+            os.chdir(order.directory)
+            if not group:
+                time.sleep(0.02)  # or rank 0 isn't listening yet, and MLX waits a second to retry
+                with within(LOCAL_JOIN_SECONDS):
+                    group = join_ring(order.hosts, rank)
+            _follow(group, order.settings)
+    os._exit(0)
+
+
+def _follow(group: "Group", settings: Settings) -> bool:
+    from stepfuse.runtime.distributed.ring import Ring
+
+    def leave(error: RanksLost) -> NoReturn:
+        log.error(f"exiting: {error}", rank=group.ring.rank())
+        os._exit(1)
+
+    with closing(Ring(group, settings.distributed, leave)) as ring:
+        startup.import_mlx_lm()
+        from stepfuse.runtime.engine.following import follow
+
+        return follow(ring, settings)
+
+
+if __name__ == "__main__":
+    _run_local(int(sys.argv[1]))
