@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("support")
 # On CUDA, MLX otherwise rounds float32 products to TF32, and outputs are compared exactly.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 startup.import_mlx_lm()  # first, so that MLX gets the fast BLAS
+startup.share_cores = lambda *_: None  # or a test of ranks would leave later tests half the cores
 
 settings.register_profile(
     "seeded",

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from stepfuse.runtime.backends import startup
-from stepfuse.runtime.backends.cpu import cores
 from stepfuse.runtime.distributed.local import loopback_hosts
 
 _ranks: list[subprocess.Popen[bytes]] = []
@@ -71,8 +70,8 @@ def generate(folder: str) -> None:
 
 def _start_ranks(count: int, hosts: Path) -> None:
     """Does what `mlx.launch -n` does, whose own process would keep a core busy."""
-    cores.share_among(count)
-    if "MLX_RANK" in os.environ:
+    if rank := int(os.environ.get("MLX_RANK", 0)):
+        startup.share_cores(rank, count)
         threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
         return
     hosts.write_text(json.dumps(loopback_hosts(count)))
@@ -80,6 +79,7 @@ def _start_ranks(count: int, hosts: Path) -> None:
     for rank in range(1, count):  # each ends when its input does, which is with this process
         own = os.environ | {"MLX_RANK": str(rank)}
         _ranks.append(subprocess.Popen(sys.orig_argv, env=own, stdin=subprocess.PIPE))
+    startup.share_cores(0, count)
 
 
 def _load(*arguments: Any, **options: Any) -> Any:

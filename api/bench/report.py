@@ -153,4 +153,4 @@ def _peak_memory(pid: int | None) -> float | None:
 
 def _ranks(pid: int | None) -> list[psutil.Process]:
     """Returns a server's process, and those that it has started."""
-    return [first := psutil.Process(pid), *first.children()] if pid else []
+    return [psutil.Process(pid), *psutil.Process(pid).children()] if pid else []

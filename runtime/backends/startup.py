@@ -10,7 +10,7 @@ from unittest import mock
 
 from stepfuse.config.errors import ModelError
 from stepfuse.config.log import log
-from stepfuse.runtime.backends.cpu import blas
+from stepfuse.runtime.backends.cpu import blas, cores
 from stepfuse.runtime.backends.devices import DEVICES, Device
 
 CUDA_REMEDY = "uv sync --extra cuda --no-install-package mlx-cpu --reinstall-package mlx-cuda-13"
@@ -35,6 +35,12 @@ def start() -> Device:
     if mx.default_device() == mx.cpu:
         return DEVICES["cpu"]
     return DEVICES["metal" if mx.metal.is_available() else "cuda"]
+
+
+def share_cores(rank: int, ranks: int) -> None:
+    """Call it before `start`, in each of several ranks on one machine."""
+    if sys.platform == "linux" and not _has_cuda_build():
+        cores.take_share(rank, ranks)
 
 
 def import_mlx_lm() -> None:

@@ -31,18 +31,18 @@ def loopback_hosts(count: int) -> Hosts:
 
 
 class LocalRanks:
-    def __init__(self, count: int, threads: int, gpus: int) -> None:
-        """`count` takes in this process. Ranks take the `gpus` in turn."""
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-        self._processes = []
-        for rank in range(1, count):
-            own = {"OMP_NUM_THREADS": str(threads), "TRANSFORMERS_VERBOSITY": "error"}
-            own |= {"CUDA_VISIBLE_DEVICES": visible[rank % gpus]} if gpus > 1 else {}
-            command = [sys.executable, "-P", "-m", _PROGRAM, str(rank)]
-            pipe = subprocess.PIPE
-            self._processes.append(
-                subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | own)
+    def __init__(self, count: int) -> None:
+        """`count` takes in this process."""
+        environment = {"TRANSFORMERS_VERBOSITY": "error", **os.environ}
+        self._processes = [
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", _PROGRAM, str(rank), str(count)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=environment,
             )
+            for rank in range(1, count)
+        ]
 
     def wait_until_started(self) -> None:
         for rank, process in enumerate(self._processes, 1):

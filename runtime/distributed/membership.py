@@ -12,7 +12,6 @@ from stepfuse.config.log import log
 from stepfuse.config.process import owns_process
 from stepfuse.config.settings import Settings
 from stepfuse.runtime.backends import startup
-from stepfuse.runtime.backends.cpu import cores
 from stepfuse.runtime.distributed.launcher import Launch, launch
 from stepfuse.runtime.distributed.local import LocalRanks, Order, loopback_hosts
 
@@ -83,31 +82,30 @@ def _stop(ring: "Ring") -> None:
 
 def _ranks_for(settings: Settings) -> _Joined:
     global _joined
-    count, found = settings.distributed.local_ranks, launch()
-    if _joined is None:
-        _joined = _Joined(join_launched(found, settings), None) if found else _start_local(settings)
+    count, found = settings.distributed.local_ranks or 1, launch()
+    if _joined is None and found:
+        _joined = _Joined(join_launched(found, settings), None)
+    elif _joined is None:
+        _joined = _start_local(settings, count)
     elif _joined.lost or not _joined.local or count != _joined.group.ring.size():
         raise ConfigError(
             "distributed: MLX lets a process join ranks only once, and this one has had "
             f"{_joined.group.ring.size()}{', and lost them' * _joined.lost}: start another process"
         )
     else:
+        startup.share_cores(0, count)
         _joined.local.give(Order(settings, os.getcwd(), []))
     return _joined
 
 
-def _start_local(settings: Settings) -> _Joined:
-    count = settings.distributed.local_ranks or 1
-    cores.share_among(count)
-    is_cuda = startup.start().kind == "cuda"
-    import mlx.core as mx
-
+def _start_local(settings: Settings, count: int) -> _Joined:
+    local = LocalRanks(count)  # first, or they would inherit this thread's share of the cores
+    startup.share_cores(0, count)
+    startup.start()
     from stepfuse.runtime.distributed.group import join_ring
     from stepfuse.runtime.distributed.watchdog import within
 
-    local = LocalRanks(count, cores.thread_count(), is_cuda * mx.device_count(mx.gpu))
     local.wait_until_started()
-    hosts = loopback_hosts(count)
-    local.give(Order(settings, os.getcwd(), hosts))
+    local.give(Order(settings, os.getcwd(), hosts := loopback_hosts(count)))
     with within(LOCAL_JOIN_SECONDS):
         return _Joined(join_ring(hosts, 0), local)

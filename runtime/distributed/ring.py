@@ -14,6 +14,10 @@ from stepfuse.runtime.distributed.group import Group, let_sleep
 from stepfuse.runtime.distributed.watchdog import Watchdog, is_closed
 from stepfuse.runtime.distributed.wire import FRAME, Kind, Message, decode, encode
 
+# MLX sends a larger sum, for each rank, both ways around the ring. A thread that sleeps in a
+# receive then holds up its own send.
+_ONE_WAY_BYTES = 2**19
+
 
 class Stopped(BaseException):
     """Rank 0 has closed the model, or has given up loading it."""
@@ -37,7 +41,8 @@ class Ring:
         for each in group.left:
             self._selector.register(each, selectors.EVENT_READ)
         # A GPU's sums come back soonest if a spare core spins for them.
-        let_sleep(group, self.is_pipeline or mx.default_device() == mx.cpu)
+        self._sleeps = self.is_pipeline or mx.default_device() == mx.cpu
+        let_sleep(group, self._sleeps)
 
     def send(self, message: Message) -> None:
         mx.eval(parts := [*_frames(encode(message)), *map(mx.contiguous, message.tensors)])
@@ -66,6 +71,14 @@ class Ring:
             mx.synchronize(self._sending)
             raise Stopped
         return message
+
+    def summed(self, x: mx.array) -> mx.array:
+        """Returns the sum of all ranks' `x`."""
+        rows = max(len(x) * (_ONE_WAY_BYTES * self.size - 1) // x.nbytes, 1)
+        if not self._sleeps or len(x) <= rows:
+            return mx.distributed.all_sum(x, group=self.group.sums)
+        pieces = (x[at : at + rows] for at in range(0, len(x), rows))
+        return mx.concatenate([mx.distributed.all_sum(y, group=self.group.sums) for y in pieces])
 
     def gather(self, values: Sequence[int] = ()) -> list[list[int]]:
         """Waits for all ranks, and returns each one's values.

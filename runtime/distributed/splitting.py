@@ -55,7 +55,7 @@ def into_shards(whole: StoredModel, ring: Ring, open_model: Open, quantises: boo
     if not can_shard(model):
         raise ConfigError(f'{problem}: mlx-lm has no way to shard it; use the mode "pipeline"')
     vocabulary = model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(model)).shape[-1]
-    share = Shard(ring.group.sums, vocabulary, GROUP if quantises else None)
+    share = Shard(ring.group.sums, ring.summed, vocabulary, GROUP if quantises else None)
     try:
         if any(spec.heads % ring.size for spec in before if isinstance(spec, AttentionSpec)):
             raise ModelError(_heads_text(before))

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -37,12 +38,14 @@ def run_launched(settings: Settings) -> NoReturn:
         os._exit(0 if _follow(join_launched(found, settings), settings) else 1)
 
 
-def _run_local(rank: int) -> NoReturn:
+def _run_local(rank: int, ranks: int) -> NoReturn:
     # A terminal and a service manager signal all ranks, and rank 0 may want to finish its requests.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
     structlog.contextvars.bind_contextvars(rank=rank)
+    startup.share_cores(rank, ranks)
+    _choose_gpu(rank)
     startup.start()
     from stepfuse.runtime.distributed.group import join_ring
     from stepfuse.runtime.distributed.watchdog import within
@@ -62,6 +65,14 @@ def _run_local(rank: int) -> NoReturn:
     os._exit(0)
 
 
+def _choose_gpu(rank: int) -> None:
+    """Ranks take the NVIDIA GPUs in turn."""
+    present = map(str, range(len(list(Path("/dev").glob("nvidia[0-9]*")))))
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(present)).split(",")
+    if gpus[1:]:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[rank % len(gpus)]
+
+
 def _follow(group: "Group", settings: Settings) -> bool:
     from stepfuse.runtime.distributed.ring import Ring
 
@@ -77,4 +88,4 @@ def _follow(group: "Group", settings: Settings) -> bool:
 
 
 if __name__ == "__main__":
-    _run_local(int(sys.argv[1]))
+    _run_local(*map(int, sys.argv[1:]))

@@ -17,7 +17,7 @@ from mlx.nn.layers.distributed import shard_inplace
 from mlx.utils import tree_flatten, tree_map_with_path
 
 from stepfuse.config.errors import ModelError
-from stepfuse.runtime.backends.portable.linear import input_size
+from stepfuse.runtime.backends.portable.linear import Projection, input_size
 from stepfuse.runtime.models.adapters import adaptable, adaptable_shapes
 from stepfuse.runtime.models.fused import can_fuse
 from stepfuse.runtime.models.lora import Lora, site_name
@@ -40,10 +40,12 @@ def can_shard(model: Any) -> bool:
 class Shard(Share):
     """Rank 0 alone samples, so it has the whole output head, and the others have none."""
 
-    def __init__(self, group: Any, vocabulary: int, quantised_group: int | None) -> None:
+    def __init__(
+        self, group: Any, summed: Projection, vocabulary: int, quantised_group: int | None
+    ) -> None:
         """With `quantised_group`, plain layers are going to be quantised in groups of that size."""
         self._group, self._vocabulary, self._quantised_group = group, vocabulary, quantised_group
-        self.summed = partial(mx.distributed.all_sum, group=group)
+        self.summed = summed
         self._kept: dict[str, _Kept] = {}
 
     def cut(self, model: Any) -> None:
@@ -110,7 +112,7 @@ class Shard(Share):
         for parent in model.modules():
             for name, module in parent.items():
                 if id(module) in wanted:
-                    vars(parent)[name] = partial(_call_and_sum, module, self._group)
+                    vars(parent)[name] = partial(_call_and_sum, module, self.summed)
 
     def _kept_of(self, layer: Any, whole: tuple[int, int], sharding: str, segments: Any) -> _Kept:
         """Cuts a row of indices as the layer was cut."""
@@ -130,8 +132,8 @@ def _named(tree: Any) -> Any:
     return tree_flatten(tree)
 
 
-def _call_and_sum(module: Any, group: Any, *arguments: Any) -> mx.array:
-    return mx.distributed.all_sum(module(*arguments), group=group)
+def _call_and_sum(module: Any, summed: Any, *arguments: Any) -> Any:
+    return summed(module(*arguments))
 
 
 def _replacing(**functions: Any) -> ExitStack:

@@ -78,7 +78,7 @@ def write(folder, name):
     return folder
 
 
-def check(folder):
+def check(folder, settings=None):
     """Three ragged rows share forwards, and one is long enough to wrap around a window's ring.
 
     In some steps a row proposes what it sampled in an earlier run, and then a wrong token. Returns
@@ -86,7 +86,7 @@ def check(folder):
     """
     stock, prompts = load_model(folder)[0], [tokens_for(size, size) for size in (3, 37, 350)]
     composition = {"mixed_prefill": True, "mixed_token_budget": 96, "compiled_decode": False}
-    with driving(folder, {"composition": composition}) as driver:
+    with driving(folder, {"composition": composition} | (settings or {})) as driver:
         options = {"ahead": True, "logprobs": 3, "temperature": 1.0}
         guesses, accepted = driver.generate(prompts[1], 10, scope="apart", **options), 0
         rows = {driver.start(prompt, **options): (prompt, []) for prompt in prompts}
@@ -111,7 +111,7 @@ def check(folder):
     return served
 
 
-def sweep(chosen):
+def sweep(chosen, settings=None):
     results = {}
     for name in chosen:
         with tempfile.TemporaryDirectory() as folder:
@@ -120,9 +120,9 @@ def sweep(chosen):
                 stock = load_model(write(Path(folder), name))[0]
                 mx.eval(stock(mx.array([[1, 2, 3]]), cache=make_prompt_cache(stock)))
                 stage = "failed"
-                stage = check(Path(folder))
+                stage = check(Path(folder), settings)
             except (Exception, SystemExit) as error:
-                print(name, stage, repr(error)[:230], file=sys.stderr)
+                print(name, stage, repr(error)[:330], file=sys.stderr)
         results.setdefault(stage, []).append(name)
     return results
 

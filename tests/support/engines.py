@@ -1,7 +1,7 @@
 """Drives an engine by hand, as the batch actor would."""
 
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from unittest import mock
 
@@ -12,8 +12,11 @@ import pytest
 from stepfuse import Config
 from stepfuse.runtime.backends.cpu import blas
 from stepfuse.runtime.backends.cpu.backend import CpuBackend
+from stepfuse.runtime.distributed.agreement import agreed_model
+from stepfuse.runtime.distributed.membership import leading
 from stepfuse.runtime.engine.assembly import open_engine
 from stepfuse.runtime.engine.messages import Close, Draft, Open, Step
+from stepfuse.runtime.engine.rank_assembly import RankAssembly
 from stepfuse.runtime.sampling.types import Sampling
 
 ON_CUDA = mx.cuda.is_available()
@@ -127,14 +130,28 @@ class Driver:
         return self.engine.stats()
 
 
+def on_ranks(mode):
+    """A process can join only one group, so all tests that are rank 0 themselves have two ranks."""
+    return {"distributed.local_ranks": 2, "distributed.mode": mode}
+
+
+@contextmanager
+def _ranks(folder, config):
+    with leading(config, on_lost=print) as ring:
+        agreed_model(ring, config, lambda: folder)
+        yield RankAssembly(ring, config, submit=lambda _: None)
+
+
 @contextmanager
 def driving(folder, settings=None, timed=False):
     """Unless `timed`, a prompt's chunks don't depend on how fast the machine is."""
     settings = dict(settings or {})
     drafter, attention = settings.get("composition.draft.model"), settings.pop("portable", False)
+    config = config_for(folder, settings)
     with (
         portable_attention(attention),
-        open_engine(folder, config_for(folder, settings), drafter) as opened,
+        _ranks(folder, config) if config.distributed.split else nullcontext() as ranks,
+        open_engine(folder, config, drafter, ranks=ranks) as opened,
     ):
         if not timed:
             opened[0].target.scheduler.chunks.size = lambda most, beside_decode: most

@@ -11,13 +11,22 @@ import psutil
 from stepfuse.runtime.backends.cgroups import own_cgroups
 
 _CPUS = Path("/sys/devices/system/cpu")
-_sharers = 1
+_ranks = 1
+_allowed: list[int] = []
+"""The CPUs that the process had before it took its share of them."""
 
 
-def share_among(processes: int) -> None:
-    """Says that this many processes will compute on the same cores."""
-    global _sharers
-    _sharers = processes
+def take_share(rank: int, ranks: int) -> None:
+    """For one of several processes that compute on this machine's cores. The calling thread, and
+    those that it starts from now on, keep to cores of their own.
+
+    Linux would often wake a rank on the core where another is computing.
+    """
+    global _ranks, _allowed
+    _ranks, _allowed = ranks, _cpus()
+    if len(cores := list(dict.fromkeys(map(_core_of, _allowed)))) >= ranks:
+        own = cores[rank * len(cores) // ranks : (rank + 1) * len(cores) // ranks]
+        os.sched_setaffinity(0, [cpu for cpu in _allowed if _core_of(cpu) in own])
 
 
 def thread_count() -> int:
@@ -25,8 +34,11 @@ def thread_count() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
-    cores = set(map(_core_of, psutil.Process().cpu_affinity() or [0]))
-    return max(min([len(cores), *_quotas()]) // _sharers, 1)
+    return max(min([len(set(map(_core_of, _cpus()))), *_quotas()]) // _ranks, 1)
+
+
+def _cpus() -> list[int]:
+    return _allowed or psutil.Process().cpu_affinity() or [0]
 
 
 def _core_of(cpu: int) -> str:
