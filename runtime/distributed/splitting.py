@@ -10,11 +10,12 @@ from mlx_lm.models.cache import make_prompt_cache
 from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec, RecurrentSpec
 from stepfuse.runtime.distributed.ring import Ring
+from stepfuse.runtime.models.layer_graph import trace_layers
 from stepfuse.runtime.models.loading import surveyed
 from stepfuse.runtime.models.quantizing import GROUP
 from stepfuse.runtime.models.shards import Shard, can_shard
 from stepfuse.runtime.models.shares import Share
-from stepfuse.runtime.models.stages import Stage, share_out, trace_layers
+from stepfuse.runtime.models.stages import Stage, share_out
 from stepfuse.runtime.models.stored import StoredModel
 from stepfuse.runtime.models.survey import Survey
 
@@ -88,7 +89,7 @@ def _name(model: StoredModel) -> str:
 
 
 def _or_tensor(model: StoredModel) -> str:
-    return ', or use the mode "tensor"' * hasattr(model.module, "shard")
+    return ', or use the mode "tensor"' * can_shard(model.module)
 
 
 def _head_counts(spec: PooledSpec) -> list[int]:

@@ -22,6 +22,7 @@ from stepfuse.runtime.models.adapters import adaptable, adaptable_shapes
 from stepfuse.runtime.models.fused import can_fuse
 from stepfuse.runtime.models.lora import Lora, site_name
 from stepfuse.runtime.models.shares import Share, shrink_vocabulary
+from stepfuse.runtime.models.stock import text_model
 
 _BY_OUTPUTS, _BY_INPUTS = "all-to-sharded", "sharded-to-all"
 
@@ -34,7 +35,11 @@ class _Kept(NamedTuple):
 
 
 def can_shard(model: Any) -> bool:
-    return hasattr(model, "shard") or can_fuse(model)
+    return bool(_own_shard(model)) or can_fuse(model)
+
+
+def _own_shard(model: Any) -> Any:
+    return getattr(model, "shard", None) or getattr(text_model(model), "shard", None)
 
 
 class Shard(Share):
@@ -49,7 +54,7 @@ class Shard(Share):
         self._kept: dict[str, _Kept] = {}
 
     def cut(self, model: Any) -> None:
-        whole, shapes = dict(_named(model.parameters())), adaptable_shapes(model)
+        whole, shapes = dict(tree_flatten(model.parameters())), adaptable_shapes(model)
         inner = {id(module) for layer in model.layers for module in layer.modules()}
         cuts: dict[int, tuple[str, Any]] = {}
         to_sum: list[Any] = []
@@ -68,9 +73,9 @@ class Shard(Share):
                     module.bias = mx.zeros(module.bias.shape, module.bias.dtype)
             return module
 
-        if hasattr(model, "shard"):
+        if shard := _own_shard(model):
             with _replacing(shard_linear=linear, shard_inplace=in_place):
-                model.shard(self._group)
+                shard(self._group)
         else:
             for layer in model.layers:
                 _shard_decoder_layer(layer, self._group.size(), linear, to_sum)
@@ -126,10 +131,6 @@ class Shard(Share):
         shard_inplace(indices, sharding, segments=segments, group=self._group)
         kept = np.array(indices.weight).ravel()
         return _Kept(inputs=kept) if by_inputs else _Kept(outputs=kept)
-
-
-def _named(tree: Any) -> Any:
-    return tree_flatten(tree)
 
 
 def _call_and_sum(module: Any, summed: Any, *arguments: Any) -> Any:

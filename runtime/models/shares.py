@@ -1,8 +1,7 @@
 """The part of a model that one process holds. `Share` itself is all of it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import mlx.core as mx
@@ -15,7 +14,6 @@ from stepfuse.runtime.models.seam import Network
 
 # Enough for the tokens of the probe at load.
 _STAND_IN_VOCABULARY = 64
-_received: ContextVar[mx.array | None] = ContextVar("received", default=None)
 
 
 class Share:
@@ -61,33 +59,14 @@ def shrink_vocabulary(model: Any, vocabulary: int, keep_embeddings: bool) -> Non
         model.update_modules(tree_unflatten([(path, small)]))
 
 
-def leave_out(layer: Any, outputs: int | None) -> None:
-    """Makes a layer pass its input on, or what `receiving` was given. It returns a tuple of
-    `outputs`, if that is set.
-
-    Its members can still be read as attributes, but they are no longer the model's parameters.
-    """
-
-    def call(_: Any, x: mx.array, *_arguments: Any, **_options: Any) -> Any:
-        if (received := _received.get()) is not None:
-            x = received.reshape(x.shape)
-        return x if outputs is None else (x, *[None] * (outputs - 1))
-
+def leave_out(layer: Any, instead: Callable[..., Any]) -> None:
+    """Has a layer call this with its arguments. Its members can still be read as attributes, but
+    they are no longer the model's parameters."""
     vars(layer).update(layer)
     layer.clear()
-    stock = type(layer)
-    layer.__class__ = type(stock.__name__, (stock,), {"__call__": call, "is_left_out": True})
+    stock, members = type(layer), {"__call__": staticmethod(instead), "is_left_out": True}
+    layer.__class__ = type(stock.__name__, (stock,), members)
 
 
 def is_held(layer: Any) -> bool:
     return not hasattr(type(layer), "is_left_out")
-
-
-@contextmanager
-def receiving(states: mx.array | None) -> Iterator[None]:
-    """Meanwhile, the layers that were left out give these states."""
-    token = _received.set(states)
-    try:
-        yield
-    finally:
-        _received.reset(token)

@@ -1,93 +1,18 @@
 """Cuts a model into the stages of a pipeline: runs of whole layers, one for each rank."""
 
-import io
-import re
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
-from mlx_lm.models.cache import _BaseCache, make_prompt_cache
+from mlx_lm.models.cache import KVCache
 
-from stepfuse.config.errors import ModelError
 from stepfuse.runtime.models.fused import FusedNetwork
+from stepfuse.runtime.models.layer_graph import LayerGraph
 from stepfuse.runtime.models.lora import Lora, site_name
 from stepfuse.runtime.models.seam import Layers, Network, NetworkInputs
-from stepfuse.runtime.models.shares import Share, leave_out, shrink_vocabulary, vocabulary_layers
-from stepfuse.runtime.models.stock import StockNetwork, intercept
-
-_TOKENS = 3
-
-
-class LayerGraph(NamedTuple):
-    """What a model's layers take from each other."""
-
-    borders: list[int]
-    """A stage may begin with these layers, since only the hidden state passes from earlier ones."""
-    outputs: list[int | None]
-    """For each layer, the length of the tuple that it returns, if it does."""
-    layer_bytes: list[int]
-    other_bytes: int
-    vocabulary: int
-    needs_vocabulary: bool
-    """Every stage needs the real embeddings and output head."""
-
-
-def trace_layers(model: Any) -> LayerGraph:
-    """Builds one forward, and reads its graph. Nothing is computed, and the model is used up."""
-    layers, caches = list(model.layers), make_prompt_cache(model)
-    tokens = mx.zeros((1, _TOKENS), mx.int32)
-    splits, vocabulary = StockNetwork(model).splits, model(tokens, cache=caches).shape[-1]
-    tables = vocabulary_layers(model, vocabulary).values()
-    marks = {f"table_{at}": layer.weight for at, layer in enumerate(tables)}
-    sources: list[set[str]] = []
-    order, outputs, may_begin = [], [], []
-
-    def record(index: int, stock: Any) -> Any:
-        """Cuts the graph after each layer, by going on from a marked array of the same shape."""
-        layer, *arguments = stock.args
-        given = arguments[0] if arguments else None
-        if not index and isinstance(given, mx.array):
-            arguments[0] = mx.zeros_like(given)
-        output = stock.func(layer, *arguments, **stock.keywords)
-        states, *others = output if isinstance(output, tuple) else [output]
-        if not (isinstance(given, mx.array) and given.shape[:2] == tokens.shape):
-            raise ModelError("its layers don't take one hidden state for each token")
-        order.append(index)
-        outputs.append(1 + len(others) if isinstance(output, tuple) else None)
-        sources.append(_reached(states, marks))
-        has_cache = any(isinstance(x, _BaseCache) for x in (*arguments, *stock.keywords.values()))
-        may_begin.append(has_cache and given is marks.get(f"layer_{index - 1}"))
-        marks[f"layer_{index}"] = states = mx.zeros(states.shape, states.dtype)
-        return (states, *others) if isinstance(output, tuple) else states
-
-    for index, layer in enumerate(layers):
-        intercept(layer, lambda stock, index=index: record(index, stock))  # type: ignore[misc]
-    logits = model(tokens, cache=make_prompt_cache(model))
-    if order != list(range(len(layers))):
-        raise ModelError("it doesn't run each of its layers once, in their order")
-    needs_vocabulary = not splits or any("table" in name for own in sources for name in own)
-    sources.append(_reached(logits, marks))
-    # The earliest layer whose output each one reads, and then that any from there on reads.
-    reads = [min((int(n[6:]) for n in own if "layer" in n), default=inf) for own in sources]
-    earliest = list(accumulate(reversed(reads), min))[::-1]
-    borders = [at for at in range(1, len(layers)) if may_begin[at] and earliest[at] == at - 1]
-    sizes = list(map(_bytes_of, layers))
-    other = _bytes_of(model) - sum(sizes)
-    return LayerGraph(borders, outputs, sizes, other, vocabulary, needs_vocabulary)
-
-
-def _reached(output: mx.array, marks: dict[str, mx.array]) -> set[str]:
-    """Returns the names of the marked arrays that `output` is computed from."""
-    mx.export_to_dot(graph := io.StringIO(), output, **marks)
-    return set(re.findall(r'"((?:table|layer)_\d+)" ->', graph.getvalue()))
-
-
-def _bytes_of(module: Any) -> int:
-    weights: Any = tree_flatten(module.parameters())
-    return sum(weight.nbytes for _, weight in weights)
+from stepfuse.runtime.models.shares import Share, leave_out, shrink_vocabulary
 
 
 def share_out(graph: LayerGraph, memory: list[int], beside_first: int) -> list[range]:
@@ -119,19 +44,24 @@ def share_out(graph: LayerGraph, memory: list[int], beside_first: int) -> list[r
 
 
 class Stage(Share):
-    """The probe at load takes a stage for a small model: its layers, between embedding and head."""
+    """The model's own code still runs, and the other ranks' layers just pass the state through.
+
+    So the probe at load takes a stage for a small model: its layers, between embedding and head.
+    """
 
     def __init__(self, graph: LayerGraph, layers: range) -> None:
         self._graph, self._layers = graph, layers
         self._sites: set[str] = set()
+        self._received: mx.array | None = None
+        self._results: list[mx.array] | None = None
+        """Set while it serves: the state after its last layer, once that has been built."""
 
     def cut(self, model: Any) -> None:
-        graph = self._graph
-        if self._layers.start and not graph.needs_vocabulary:
-            shrink_vocabulary(model, graph.vocabulary, keep_embeddings=False)
+        if self._layers.start and not self._graph.needs_vocabulary:
+            shrink_vocabulary(model, self._graph.vocabulary, keep_embeddings=False)
         for at, layer in enumerate(model.layers):
             if at not in self._layers:
-                leave_out(layer, graph.outputs[at])
+                leave_out(layer, partial(self._pass_through, at))
         self._sites = {site_name(path) for path, _ in model.named_modules()}
 
     def of_adapter(self, adapter: Lora) -> Lora:
@@ -139,19 +69,40 @@ class Stage(Share):
         return adapter._replace(sites=sites)
 
     def serving(self, network: Network) -> Network:
-        if self._layers.stop == len(self._graph.outputs):
-            return network
-        return _PassingOn(network, -1 if isinstance(network, FusedNetwork) else self._layers[-1])
+        return _StageNetwork(self, network)
+
+    def run(self, network: Network, inputs: NetworkInputs, layers: Layers) -> list[mx.array]:
+        """Goes on from `inputs.hidden`. Only the last stage returns final states."""
+        is_last = self._layers.stop == len(self._graph.outputs)
+        if isinstance(network, FusedNetwork):
+            return network(inputs._replace(chosen_layers=() if is_last else (-1,)), layers)[:1]
+        self._received, self._results = inputs.hidden, (results := list[mx.array]())
+        try:
+            final = network(inputs, layers)
+        finally:
+            self._received = self._results = None
+        return final if is_last else list(map(inputs.keep, results))
+
+    def _pass_through(self, index: int, *positional: Any, **named: Any) -> Any:
+        graph, given = self._graph, dict[Any, Any](enumerate(positional)) | named
+        state, axis = given[graph.argument], graph.batch_axis
+        if index == self._layers.start - 1 and self._received is not None:
+            state = mx.moveaxis(self._received, 0, axis).reshape(state.shape)
+        elif index == self._layers.stop and self._results is not None:
+            self._results.append(mx.moveaxis(state.squeeze(axis + 1), axis, 0))
+        for value in given.values():
+            if type(value) is KVCache:  # in the probe, where a model may look into it
+                value.update_and_fetch(*[mx.zeros((1, 1, state.shape[axis + 1], 1))] * 2)
+        count = graph.outputs[index]
+        return (state, *[None] * (count - 1)) if count else state
 
 
-class _PassingOn(NamedTuple):
-    """Gives the states after the stage's last layer in place of final ones."""
-
-    network: Network
-    last_layer: int
+class _StageNetwork:
+    def __init__(self, stage: Stage, network: Network) -> None:
+        self._stage, self._network = stage, network
 
     def __call__(self, inputs: NetworkInputs, layers: Layers) -> list[mx.array]:
-        return self.network(inputs._replace(chosen_layers=(self.last_layer,)), layers)[:1]
+        return self._stage.run(self._network, inputs, layers)
 
     def head(self, hidden: mx.array) -> mx.array:
-        return self.network.head(hidden)
+        return self._network.head(hidden)

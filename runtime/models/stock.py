@@ -10,7 +10,6 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from stepfuse.runtime.models.seam import Handle, Layers, NetworkInputs, packing, stand_ins
-from stepfuse.runtime.models.shares import receiving
 
 
 class StockNetwork:
@@ -44,7 +43,7 @@ class StockNetwork:
         if inputs.images:
             embeddings = self._embeddings(tokens, *inputs.images)
         caches = stand_ins(self._stock_caches, self._handles(layers))
-        with packing(layers), receiving(inputs.hidden):
+        with packing(layers):
             return [
                 inputs.keep(state.squeeze(1))
                 for state in run(tokens, caches, embeddings=embeddings)
