@@ -1,7 +1,7 @@
 """Decides each rank's share of a model before any weight is read, or says what would work."""
 
 from collections.abc import Callable
-from math import gcd
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -19,6 +19,7 @@ from stepfuse.runtime.models.stages import Stage, share_out
 from stepfuse.runtime.models.stored import StoredModel
 from stepfuse.runtime.models.survey import Survey
 
+_MOST_SUGGESTED = 8
 Open = Callable[..., StoredModel]
 """Opens the model anew, with any `share`."""
 
@@ -58,15 +59,17 @@ def into_shards(whole: StoredModel, ring: Ring, open_model: Open, quantises: boo
     vocabulary = model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(model)).shape[-1]
     share = Shard(ring.group.sums, ring.summed, vocabulary, GROUP if quantises else None)
     try:
-        if any(spec.heads % ring.size for spec in before if isinstance(spec, AttentionSpec)):
+        if not _can_split(before, ring.size):
             raise ModelError(_heads_text(before))
         after = surveyed(open_model(share=share))
-        if not all(map(_is_shard, before, after.layers, [ring.size] * len(before))):
-            raise ModelError(_heads_text(before))
+        if not all(map(partial(_is_shard, ring.size), before, after.layers)):
+            raise ModelError("mlx-lm doesn't split its heads evenly")
     except ModelError as error:
-        common = gcd(*(count for spec in before for count in _head_counts(spec)))
-        reason = _heads_text(before) if common % ring.size else error.__cause__ or error
-        even = [n for n in range(2, 17) if not common % n and (common % ring.size or n < ring.size)]
+        reason = (
+            (error.__cause__ or error) if _can_split(before, ring.size) else _heads_text(before)
+        )
+        most = ring.size if _can_split(before, ring.size) else _MOST_SUGGESTED + 1
+        even = [count for count in range(2, most) if _can_split(before, count)]
         remedy = f"{' or '.join(map(str, even))} ranks, or " if even else ""
         raise ConfigError(
             f'{problem} on {ring.size} ranks: {reason}; use {remedy}the mode "pipeline"'
@@ -92,24 +95,29 @@ def _or_tensor(model: StoredModel) -> str:
     return ', or use the mode "tensor"' * can_shard(model.module)
 
 
-def _head_counts(spec: PooledSpec) -> list[int]:
-    """All heads of a latent layer share one KV, which each rank keeps whole."""
+def _heads(spec: PooledSpec) -> list[int]:
     if isinstance(spec, AttentionSpec):
-        return [spec.heads] if spec.latent else [spec.heads, spec.kv_heads]
+        return [spec.heads, spec.kv_heads]
     return [spec.heads, spec.key_heads] if isinstance(spec, RecurrentSpec) else []
 
 
+def _can_split(layers: list[PooledSpec], ranks: int) -> bool:
+    """Several ranks may each keep the same KV head."""
+
+    def fits(spec: PooledSpec) -> bool:
+        shares_kv = isinstance(spec, AttentionSpec) and not ranks % spec.kv_heads
+        return not any(count % ranks for count in _heads(spec)[: 1 if shares_kv else 2])
+
+    return all(map(fits, layers))
+
+
 def _heads_text(layers: list[PooledSpec]) -> str:
-    counts = dict.fromkeys(count for spec in layers for count in _head_counts(spec))
-    return (
-        f"its heads come in sets of {' and '.join(map(str, counts))}, which can't be split evenly"
-    )
+    kinds = ("{} heads and {} KV heads".format(*own) for own in map(_heads, layers) if own)
+    return f"layers with {', or '.join(dict.fromkeys(kinds))} can't be split evenly"
 
 
-def _is_shard(whole: PooledSpec, own: PooledSpec, ranks: int) -> bool:
-    """mlx-lm rounds a count of heads down without a word, and may then cut a head in two."""
-    if isinstance(whole, AttentionSpec):
-        kv_heads = max(whole.kv_heads // ranks, 1)
-        is_even = not (whole.kv_heads % ranks and ranks % whole.kv_heads)
-        return is_even and own == whole._replace(heads=whole.heads // ranks, kv_heads=kv_heads)
-    return not any(count % ranks for count in _head_counts(whole))
+def _is_shard(ranks: int, whole: PooledSpec, own: PooledSpec) -> bool:
+    if not isinstance(whole, AttentionSpec):
+        return True
+    kv_heads = max(whole.kv_heads // ranks, 1)
+    return own == whole._replace(heads=whole.heads // ranks, kv_heads=kv_heads)

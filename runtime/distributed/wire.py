@@ -1,5 +1,6 @@
 """The form of a message between ranks: nested integers in one array, and then any tensors."""
 
+import operator
 from collections.abc import Iterator
 from enum import IntEnum, auto
 from math import prod
@@ -59,7 +60,7 @@ def _flattened(node: Any) -> Iterator[Any]:
         for each in node:
             yield from _flattened(each)
     else:
-        yield [_INTEGER, node.__index__()]
+        yield [_INTEGER, operator.index(node)]
 
 
 def _node(ints: np.ndarray, at: int) -> tuple[Any, int]:

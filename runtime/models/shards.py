@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
+from weakref import proxy
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -73,6 +74,8 @@ class Shard(Share):
                     module.bias = mx.zeros(module.bias.shape, module.bias.dtype)
             return module
 
+        for module in model.modules():
+            _repeat_kv_heads(module, self._group.size())
         if shard := _own_shard(model):
             with _replacing(shard_linear=linear, shard_inplace=in_place):
                 shard(self._group)
@@ -117,7 +120,7 @@ class Shard(Share):
         for parent in model.modules():
             for name, module in parent.items():
                 if id(module) in wanted:
-                    vars(parent)[name] = partial(_call_and_sum, module, self.summed)
+                    vars(parent)[name] = partial(_call_and_sum, proxy(parent), name, self.summed)
 
     def _kept_of(self, layer: Any, whole: tuple[int, int], sharding: str, segments: Any) -> _Kept:
         """Cuts a row of indices as the layer was cut."""
@@ -133,8 +136,25 @@ class Shard(Share):
         return _Kept(inputs=kept) if by_inputs else _Kept(outputs=kept)
 
 
-def _call_and_sum(module: Any, summed: Any, *arguments: Any) -> Any:
-    return summed(module(*arguments))
+def _repeat_kv_heads(module: Any, ranks: int) -> None:
+    """If an attention layer has fewer KV heads than there are ranks, several ranks get each."""
+    name = "n_kv_heads" if hasattr(module, "n_kv_heads") else "num_key_value_heads"
+    heads = getattr(module, name, ranks)
+    if heads >= ranks or ranks % heads or not {"k_proj", "v_proj"} <= module.keys():
+        return
+
+    def repeated(weight: mx.array) -> mx.array:
+        by_head = weight.reshape(heads, -1, *weight.shape[1:])
+        return mx.repeat(by_head, ranks // heads, axis=0).flatten(0, 1)
+
+    module.k_proj.apply(repeated)
+    module.v_proj.apply(repeated)
+    setattr(module, name, ranks)
+
+
+def _call_and_sum(parent: Any, name: str, summed: Any, *arguments: Any) -> Any:
+    """It looks the module up each time, since quantising replaces it."""
+    return summed(parent[name](*arguments))
 
 
 def _replacing(**functions: Any) -> ExitStack:

@@ -61,8 +61,9 @@ _CODE_FLIP = 0.1
 
 
 class Matrix:
-    def __init__(self, scratch):
-        self._scratch, self._numbers = scratch, count()
+    def __init__(self, scratch, more=None):
+        """Every run but the solo ones has `more` settings."""
+        self._scratch, self._numbers, self._more = scratch, count(), more or {}
 
     def model(self, name, blur=0.0):
         folder = self._scratch / f"{name} {blur}"
@@ -141,7 +142,7 @@ class Matrix:
     async def together(self, cases, expected, in_turn=False):
         """Returns the results and the runtime, which is closed."""
         model, on = cases[0]["model"], features({name: cases[0][name] for name in SETTINGS})
-        async with opened(self.model(model), self.settings(model, on)) as runtime:
+        async with opened(self.model(model), self.settings(model, on) | self._more) as runtime:
             await self.mount(runtime)
             if "preemption" in on:
                 _squeeze(runtime, max(want.usage.prompt_tokens for _, want in expected) + 64)
@@ -195,7 +196,7 @@ def _squeeze(runtime, length):
 
     def squeezing(messages):
         held = [row for row in worker.rows.values() if row.answered and row.sequence.entries]
-        if held and not (call := next(calls)) % 5:
+        if held and not (call := next(calls)) % (5 * worker.runner.stages):
             worker.scheduler.preempt(held[call % len(held)])
             worker.scheduler.preemptions += 1
         return step(messages)

@@ -90,13 +90,19 @@ NESTED = {
     "qwen3_vl_moe": "qwen3_moe",
 }
 
+_SHARED_KV = {
+    "num_hidden_layers": 6,
+    "num_kv_shared_layers": 2,
+    "layer_types": [*ALTERNATING, *ALTERNATING[:2]],
+}
 SPECIAL = {
     "baichuan_m1": {"sliding_window_layers": [0, 2]},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 8, "rope_theta": 10000},
         "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
     },
-    "deepseek_v2": {"rope_scaling": YARN},
+    "deepseek_v2": {"rope_scaling": YARN, "n_shared_experts": 1},
+    "deepseek_v3": {"n_shared_experts": 1},
     "falcon_h1": each(1.0, "lm_head_multiplier embedding_multiplier attention_out_multiplier"),
     "hunyuan": {"rope_scaling": {"alpha": 10.0, "factor": 1.0, "type": "dynamic"}},
     "llama4": {"num_experts_per_tok": 1},
@@ -113,8 +119,8 @@ SPECIAL = {
         "attn_logit_softcapping": 5.0,
     },
     "gemma3_text": {"sliding_window_pattern": 2},
-    "gemma3n": {"activation_sparsity_pattern": [0.5, 0, 0, 0], "num_kv_shared_layers": 2},
-    "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ALTERNATING},
+    "gemma3n": {"activation_sparsity_pattern": [0.5, *[0] * 5]} | _SHARED_KV,
+    "gemma4_text": _SHARED_KV,
     "gpt_bigcode": {"num_key_value_heads": 1},
     **each({"num_key_value_heads": 4}, "gpt2 gpt_neox gptj qwen"),
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "mamba_d_conv": 4},
