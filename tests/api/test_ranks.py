@@ -18,13 +18,14 @@ import pytest
 
 from stepfuse.runtime.distributed.launcher import free_ports
 from stepfuse.runtime.distributed.local import loopback_hosts
+from support.engines import ON_CUDA, needs_cuda
 from support.processes import FLOAT32, STEPFUSE, served
 from support.serving import serving, wait_until
 
 TEXT = "/v1/completions"
 ASK = {"prompt": "The river", "seed": 1, "ignore_eos": True, "max_tokens": 30}
 ENDLESS = ASK | {"max_tokens": None, "stream": True}
-TIMEOUT = 4
+TIMEOUT = 20 if ON_CUDA else 3  # a GPU may stop to build a kernel
 QUICK = f"distributed.timeout_seconds={TIMEOUT}"
 
 
@@ -79,7 +80,7 @@ def test_a_stream_goes_on_unchanged_after_a_rank_dies_and_after_one_stalls(folde
     had, journal = [], f"checkpoints.dir='{tmp_path}'"
     for mode, ranks, fault, reason in [
         ("tensor", 3, signal.SIGKILL, "connection to .* was lost"),
-        ("pipeline", 3, signal.SIGSTOP, "stalled .* 4 seconds|connection to .* was lost"),
+        ("pipeline", 3, signal.SIGSTOP, f"stalled .* {TIMEOUT} seconds|connection to .* was lost"),
     ]:
         settings = f"distributed.mode={mode}", f"distributed.local_ranks={ranks}", QUICK, journal
         with served(folder, *settings) as (process, http):
@@ -163,6 +164,24 @@ def test_ranks_that_differ_do_not_start(folder, tmp_path, what):
         for process in ranks:
             assert f"rank 1 and rank 0 differ in their {what}" in process.communicate(timeout=60)[1]
             assert process.returncode == 1
+
+
+@needs_cuda
+def test_nccl_does_the_sums_and_a_lost_rank_is_noticed(tiny):
+    """NCCL lets two ranks share a GPU only if it takes them to be on two machines."""
+    port, settings = str(free_ports("127.0.0.1", 1)[0]), ["distributed.mode=tensor", QUICK]
+    common = os.environ | {"NCCL_HOST_IP": "127.0.0.1", "NCCL_PORT": port, "MLX_WORLD_SIZE": "2"}
+    common |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    first, second = (common | {"MLX_RANK": rank, "NCCL_HOSTID": rank} for rank in "01")
+    command = [*STEPFUSE, "serve", tiny(), *(f"--set={each}" for each in (*settings, FLOAT32))]
+    with started(command, second) as other, served(tiny(), *settings, env=first) as (process, http):
+        assert http.get("/v1/capabilities").json()["distributed"]["backend"] == "nccl"
+        with serving(tiny()) as plain:
+            assert text_of(http.post(TEXT, json=ASK)) == text_of(plain.http.post(TEXT, json=ASK))
+        next(stream := events(http))
+        other.kill()
+        until_failure(http, stream, "lost")
+        assert process.wait(30) == 1
 
 
 def ip(*words):
