@@ -89,7 +89,7 @@ references:
     cd tests && uv run --with sentence-transformers python -m support.pooling_references
     cd tests && uv run --with torch --with dflash python -m support.head_references
 
-# Checks a tiny model of each of mlx-lm's architectures, and rewrites the table in docs/models.md.
+# Checks a tiny model of each of mlx-lm's architectures, alone and on two ranks, and rewrites the docs' tables.
 architectures *names:
     cd tests && python -m support.architectures {{ names }}
 

@@ -215,8 +215,7 @@ class BatchActor:
 
     def lose_ranks(self, error: RanksLost) -> None:
         """Ends it with that error, even if the device thread is stuck. Any thread may call it."""
-        with suppress(RuntimeError):  # the event loop has closed
-            self._post(error)
+        self._post(error)
         self.device.abandon(error)
 
     def close(self) -> None:
@@ -225,7 +224,8 @@ class BatchActor:
         self._inbox.close()
 
     def _post(self, mail: Mail) -> None:
-        self._call_soon(self._inbox.send, mail)
+        with suppress(RuntimeError):  # the event loop has closed
+            self._call_soon(self._inbox.send, mail)
 
     async def _gather(self) -> None:
         """Waits for the next steps of the awaited rows, so that they share a forward again."""

@@ -59,6 +59,7 @@ class Runtime:
         self.batch = batch
         self.stopped: str | None = None
         """Why no request is admitted any more."""
+        self.loss: RanksLost | None = None
         self.ranks_lost = anyio.Event()
         self._tasks, self._loop_guard = tasks, LoopGuard()
         self._streams: set[Stream] = set()
@@ -315,6 +316,7 @@ class Runtime:
                 except RanksLost as error:
                     log.error(str(error))
                     self.stop(str(error))
+                    self.loss = error
                     self.ranks_lost.set()
                 except Exception as error:
                     log.error("the batch actor stopped", exc_info=error)

@@ -30,7 +30,6 @@ from stepfuse.api.http.listener import (
     cannot_listen,
     tls_context,
 )
-from stepfuse.config.errors import RanksLost
 from stepfuse.config.loading import Config
 from stepfuse.config.log import log
 from stepfuse.config.process import owning_process
@@ -121,8 +120,8 @@ async def serve(config: Config) -> None:
     with bind(config.server.host, config.server.port) as listener:
         async with opened(config) as runtime:
             await run(runtime, listener, partial(_until_end, runtime))
-            if runtime.ranks_lost.is_set():
-                raise RanksLost(runtime.stopped)
+            if runtime.loss:
+                raise runtime.loss
 
 
 async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitable[object]]) -> None:

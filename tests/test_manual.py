@@ -97,7 +97,7 @@ def test_commands(tiny, pooling, monkeypatch, page, text):
                     [*words, "--fail", "--noproxy", "*"], capture_output=True, check=True
                 )
             assert (b'"embedding"' if page == "retrieval" else b'"choices"') in said.stdout
-        elif "stepfuse" in words:
+        elif "stepfuse" in words:  # after any launcher
             result = CliRunner().invoke(cli.app, words[words.index("stepfuse") + 1 :])
             assert (result.exit_code, bool(started.pop().model.id)) == (0, True)
         elif "just" in words:

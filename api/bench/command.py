@@ -104,6 +104,8 @@ async def _run(
         }
         for launched in targets.values():
             await launched.ready()
+        for launched in targets.values():
+            launched.set_aside(True)
         for name, load in loads.items():
             timings: dict[str, list[list[Timing]]] = {spec: [] for spec in targets}
             # Targets take turns, so that a noisy minute costs all of them alike.
@@ -115,11 +117,13 @@ async def _run(
                         await own.aclose()
                         targets[spec] = await own.enter_async_context(launch(spec, site))
                         await targets[spec].ready()
+                    targets[spec].set_aside(False)
                     used = cpu_seconds(targets[spec].pid)
                     timed = await _round(targets[spec].target, load, jobs, seed)
                     timed[0].cpu_seconds = cpu_seconds(targets[spec].pid) - used
                     timed[0].launched = targets[spec].launched if restarts else None
                     timings[spec].append(timed)
+                    targets[spec].set_aside(True)
                     await anyio.sleep(load.pause)
                     timed[0].resident_mb = resident_mb(targets[spec].pid)
             results += [

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import anyio
 import httpx
 import msgspec
+import psutil
 import tomli_w
 from anyio.abc import Process
 from anyio.lowlevel import checkpoint
@@ -25,6 +26,7 @@ from stepfuse.actors.loading import composition_for, locate_model
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.bench import llama_cpp
 from stepfuse.api.bench.loads import Job
+from stepfuse.api.bench.report import processes_of
 from stepfuse.api.bench.targets import Embedded, Remote, Target, Timing
 from stepfuse.config.errors import ConfigError, StepfuseError
 from stepfuse.config.loading import Config, as_tables, parse_assignments
@@ -61,6 +63,13 @@ class Launched(NamedTuple):
     ready: Callable[[], Awaitable[None]] = checkpoint
     """Waits until it has loaded. Until this is called, several can load side by side."""
     launched: float | None = None
+    spins: bool = False
+    """It takes cores even while it is idle, as mlx-lm's ranks do."""
+
+    def set_aside(self, aside: bool) -> None:
+        """Suspends one that spins, for the other targets' turns."""
+        for process in processes_of(self.pid) if self.spins else ():
+            (process.suspend if aside else process.resume)()
 
 
 def parse_target(spec: str, site: Site) -> tuple[str, Config]:
@@ -154,12 +163,14 @@ async def launch(spec: str, site: Site) -> AsyncIterator[Launched]:
             url = f"http://127.0.0.1:{port}"
             model = "default_model" if kind.startswith("mlx-lm") else config.model.id
             ready = partial(_until_healthy, url, process, log, site.http)
-            yield Launched(
-                Remote(site.http, url, model, keyed=kind == "resumable"), process.pid, ready, began
-            )
+            target = Remote(site.http, url, model, keyed=kind == "resumable")
+            spins = kind.startswith("mlx-lm") and bool(config.distributed.split)
+            yield Launched(target, process.pid, ready, began, spins)
     finally:
         with anyio.CancelScope(shield=True):
-            with suppress(ProcessLookupError), anyio.move_on_after(60):
+            with suppress(ProcessLookupError, psutil.NoSuchProcess), anyio.move_on_after(60):
+                for each in processes_of(process.pid):
+                    each.resume()
                 process.terminate()  # so that a disk cache is written
                 await process.wait()
             with suppress(ProcessLookupError):

@@ -136,21 +136,21 @@ def show(rows: list[Figures]) -> None:
 
 
 def cpu_seconds(pid: int | None) -> float:
-    return float(sum(sum(each.cpu_times()[:2]) for each in _ranks(pid)))
+    return float(sum(sum(each.cpu_times()[:2]) for each in processes_of(pid)))
 
 
 def resident_mb(pid: int | None) -> float | None:
-    return max((float(each.memory_info().rss / 2**20) for each in _ranks(pid)), default=None)
+    return max((float(each.memory_info().rss / 2**20) for each in processes_of(pid)), default=None)
 
 
 def _peak_memory(pid: int | None) -> float | None:
     """The highest resident memory of any rank so far, where the system tells it."""
-    files = [Path(f"/proc/{each.pid}/status") for each in _ranks(pid)]
+    files = [Path(f"/proc/{each.pid}/status") for each in processes_of(pid)]
     lines = [line for file in files if file.exists() for line in file.read_text().splitlines()]
     peaks = (int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM"))
     return max(peaks, default=None)
 
 
-def _ranks(pid: int | None) -> list[psutil.Process]:
+def processes_of(pid: int | None) -> list[psutil.Process]:
     """Returns a server's process, and those that it has started."""
     return [psutil.Process(pid), *psutil.Process(pid).children()] if pid else []

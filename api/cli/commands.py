@@ -17,7 +17,7 @@ from stepfuse.api import server, signals
 from stepfuse.api.bench.command import bench
 from stepfuse.api.cli.options import configured
 from stepfuse.api.cli.terminal import hide_info_unless_asked, reporting
-from stepfuse.config.errors import StepfuseError
+from stepfuse.config.errors import RanksLost, StepfuseError
 from stepfuse.config.loading import Config, as_tables
 
 app = typer.Typer(
@@ -130,5 +130,8 @@ def main() -> None:
                 signals.unwind()  # it must stop the servers that it has started
                 hide_info_unless_asked()
             app(prog_name="stepfuse")
+    except RanksLost as error:
+        print(f"stepfuse: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # MLX's own clean-up may wait for a peer
     except StepfuseError as error:
         sys.exit(f"stepfuse: {error}")

@@ -42,7 +42,7 @@ def agreed_model(ring: Ring, settings: Settings, locate: Callable[[], Path]) -> 
     weights = off_thread(partial(fingerprint, folder, whole=True))
     by_layer = folder / "kv_config.json"
     kv = by_layer.read_bytes().split() if by_layer.exists() else None
-    _compare(ring, {"model: its weights or its config.json": weights, by_layer.name: kv})
+    _compare(ring, {"model's weights or config.json": weights, by_layer.name: kv})
     return folder
 
 

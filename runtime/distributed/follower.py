@@ -13,7 +13,7 @@ def obey_messages(ring: Ring, replica: Replica, rest: Callable[[], None]) -> NoR
     pings = 0
     while True:
         message = ring.receive()
-        with ring.in_step():
+        with ring.all_or_none():
             _obey(ring, replica, message)
             pings = pings + 1 if message.kind is Kind.PING else 0
             if pings == 2:
@@ -22,19 +22,21 @@ def obey_messages(ring: Ring, replica: Replica, rest: Callable[[], None]) -> NoR
 
 def _obey(ring: Ring, replica: Replica, message: Message) -> None:
     kind, (commands, body), tensors = message
-    side_by_side = kind is Kind.FORWARD and not ring.is_pipeline
-    if side_by_side and not ring.is_last:
+    is_tensor_forward = kind is Kind.FORWARD and not ring.is_pipeline
+    if is_tensor_forward and not ring.is_last:
         ring.send(message)
     for command in commands:
         replica.obey(*command)
     if kind is Kind.FORWARD:
         passes_on = ring.is_pipeline and not ring.is_last
         tensors = tuple(replica.run(WireBatch(*body), next(iter(tensors), None), passes_on).states)
-    elif kind is Kind.ADAPTERS:
-        replica.keep_adapters(body, tensors)
+    elif kind is Kind.ADAPTER:
+        replica.add_adapter(body[0], body[1], tensors)
+    elif kind is Kind.MOUNT:
+        replica.mount(body)
     elif kind is Kind.READY:
         ring.watchdog.begin_serving(ring.settings.timeout_seconds)
-    if side_by_side:
+    if is_tensor_forward:
         return
     if ring.is_last:
         ring.send(Message(kind, None, tensors if kind is Kind.FORWARD else ()))

@@ -5,9 +5,10 @@ import os
 import socket
 import struct
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import mlx.core as mx
 import psutil
@@ -48,7 +49,7 @@ def join(launch: Launch) -> Group:
 def join_ring(hosts: Hosts, rank: int) -> Group:
     with tempfile.NamedTemporaryFile("w") as file:
         print(json.dumps(hosts), file=file, flush=True)
-        with mock.patch.dict(os.environ, {"MLX_HOSTFILE": file.name, "MLX_RANK": str(rank)}):
+        with _variable("MLX_HOSTFILE", file.name), _variable("MLX_RANK", str(rank)):
             ring = _init("ring")
     left, right = _sockets("laddr", hosts[rank]), _sockets("raddr", hosts[(rank + 1) % len(hosts)])
     if not (left and right):
@@ -64,6 +65,19 @@ def let_sleep(group: Group, sleeps: bool) -> None:
         os.set_blocking(each.fileno(), sleeps)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             each.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, _SLEEP_MICROSECONDS))
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    """Sets it for C alone, so that no other thread's Python sees it."""
+    os.putenv(name, value)
+    try:
+        yield
+    finally:
+        if name in os.environ:
+            os.putenv(name, os.environ[name])
+        else:
+            os.unsetenv(name)
 
 
 def _init(backend: BackendName) -> Any:
@@ -96,8 +110,11 @@ def _exchange_addresses(group: Any, first: str) -> Hosts:
 def _sockets(end: str, addresses: list[str]) -> list[socket.socket]:
     """Returns copies of the connections whose `end` is at one of these ports."""
     ports = {int(address.rpartition(":")[2]) for address in addresses}
-    return [
+    copies = [
         socket.socket(fileno=os.dup(each.fd))
         for each in psutil.Process().net_connections("tcp")
         if each.raddr and getattr(each, end).port in ports
     ]
+    for each in copies:
+        each.setblocking(False)  # as MLX has it, whatever default timeout an application has set
+    return copies

@@ -18,7 +18,7 @@ ADDRESSES: dict[BackendName, str] = {
     "jaccl": "MLX_JACCL_COORDINATOR",
     "ring": "MLX_HOSTFILE",
 }
-NO_HEADS = "a draft head can't be used with distributed; name a draft model, or use echo"
+NO_HEADS = "a draft head can't be used with [distributed]; name a draft model, or use echo"
 
 
 class Launch(NamedTuple):
@@ -68,12 +68,12 @@ def check_distributed(settings: Settings) -> None:
         )
     if settings.models:
         raise ConfigError(
-            "models can't be used with distributed, which shares out one model: name it under "
+            "[models] can't be used with [distributed], which shares out one model: name it under "
             "[model], and serve the others from another process"
         )
     if settings.memory.prefix_cache_dir is not None:
         raise ConfigError(
-            "memory.prefix_cache_dir can't be used with distributed, since no rank has all of a "
+            "memory.prefix_cache_dir can't be used with [distributed], since no rank has all of a "
             "prefix's KV; prefixes are still cached in memory"
         )
     draft = settings.composition.draft

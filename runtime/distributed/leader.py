@@ -50,11 +50,12 @@ class Leader:
         self._spare_numbers: list[int] = []
         self._numbers = count()
         self._awaited: deque[_Answer] = deque()
-        self._slots: dict[str, int] = {}
+        self._adapters: dict[str, int] = {}
+        """The number of each one that is mounted, by its hash."""
         self._closed = False
 
     def number(self) -> int:
-        """Returns one that no pool or copy has."""
+        """Returns one that no pool, copy or adapter has."""
         return self._spare_numbers.pop() if self._spare_numbers else next(self._numbers)
 
     def new_copy(self) -> MirroredCopy:
@@ -69,7 +70,7 @@ class Leader:
     def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
         """Also computes rank 0's part, since the other ranks wait for that."""
         ring, wire = self._ring, self._as_integers(batch, tokens)
-        with ring.in_step():
+        with ring.all_or_none():
             if ring.is_pipeline:
                 self._drop_freed()
                 output = self.replica.run(wire, None, passes_on=True)
@@ -81,14 +82,14 @@ class Leader:
         return output
 
     def keep(self, adapters: list[Lora]) -> None:
-        """Mounts exactly these on all ranks."""
-        numbers = {name: at for at, name in enumerate(sorted(self.shapes))}
-        sites = [np.array([numbers[name] for name in each.sites]) for each in adapters]
-        pairs = (pair for each in adapters for pair in each.sites.values())
-        tensors = tuple(mx.array(half) for pair in pairs for half in pair)
-        self.replica.keep_adapters(sites, tensors)
-        self._slots = {each.hash: slot for slot, each in enumerate(adapters)}
-        self._wait_for(self._ask(Kind.ADAPTERS, sites, *tensors))
+        """Mounts exactly these on all ranks. One that they have already isn't sent again."""
+        numbers = {
+            each.hash: self._adapters[each.hash] if each.hash in self._adapters else self._add(each)
+            for each in adapters
+        }
+        self.replica.mount(list(numbers.values()))
+        self._adapters = numbers
+        self._wait_for(self._ask(Kind.MOUNT, list(numbers.values())))
 
     def begin_serving(self) -> None:
         self._wait_for(self._ask(Kind.READY))
@@ -104,6 +105,14 @@ class Leader:
         self._closed = True
         del self.replica
 
+    def _add(self, adapter: Lora) -> int:
+        places, number = {name: at for at, name in enumerate(sorted(self.shapes))}, self.number()
+        sites = np.array([places[name] for name in adapter.sites])
+        tensors = tuple(mx.array(half) for pair in adapter.sites.values() for half in pair)
+        self.replica.add_adapter(number, sites, tensors)
+        self._wait_for(self._ask(Kind.ADAPTER, (number, sites), *tensors))
+        return number
+
     def _as_integers(self, batch: ForwardBatch, tokens: mx.array) -> WireBatch:
         mx.eval(tokens)
         groups: list[list[Any]] = [
@@ -112,12 +121,12 @@ class Leader:
         progress = [batch.progress.get(at) for at in range(len(groups))]
         slots = None
         if batch.adapters:
-            slots = np.array([self._slots[each] if each else -1 for each in batch.adapters])
+            slots = np.array([self._adapters[each] if each else -1 for each in batch.adapters])
         own = batch.sizes, batch.positions, batch.wanted
         return WireBatch(np.array(tokens), *own, groups, progress, batch.reach, slots)
 
     def _obey(self, command: tuple[Any, ...]) -> None:
-        with self._ring.in_step():
+        with self._ring.all_or_none():
             self.replica.obey(*command)
         self._commands.append(command)
 

@@ -38,7 +38,9 @@ _in_use = threading.Lock()
 def leading(settings: Settings, on_lost: Callable[[RanksLost], None]) -> Iterator["Ring"]:
     """For rank 0. Any thread may call `on_lost`, once."""
     if not _in_use.acquire(blocking=False):
-        raise ConfigError("distributed: another runtime in this process is using the ranks")
+        raise ConfigError(
+            "distributed: another runtime in this process has the ranks, or is still closing"
+        )
     try:
         joined = _ranks_for(settings)
         from stepfuse.runtime.distributed.ring import Ring
@@ -67,11 +69,11 @@ def leading(settings: Settings, on_lost: Callable[[RanksLost], None]) -> Iterato
 def join_launched(found: Launch, settings: Settings) -> "Group":
     startup.start()
     from stepfuse.runtime.distributed.group import join
-    from stepfuse.runtime.distributed.watchdog import within
+    from stepfuse.runtime.distributed.watchdog import joining
 
     seconds = settings.distributed.start_seconds
-    log.info("waiting for the other ranks", rank=found.rank, at_most_seconds=round(seconds))
-    with within(seconds):
+    log.info(f"waiting for the other ranks, for distributed.start_seconds ({seconds:g}) at most")
+    with joining(seconds):
         return join(found)
 
 
@@ -90,7 +92,8 @@ def _ranks_for(settings: Settings) -> _Joined:
     elif _joined.lost or not _joined.local or count != _joined.group.ring.size():
         raise ConfigError(
             "distributed: MLX lets a process join ranks only once, and this one has had "
-            f"{_joined.group.ring.size()}{', and lost them' * _joined.lost}: start another process"
+            f"{_joined.group.ring.size()} ranks{', and lost them' * _joined.lost}: "
+            "start another process"
         )
     else:
         startup.share_cores(0, count)
@@ -100,12 +103,16 @@ def _ranks_for(settings: Settings) -> _Joined:
 
 def _start_local(settings: Settings, count: int) -> _Joined:
     local = LocalRanks(count)  # first, or they would inherit this thread's share of the cores
-    startup.share_cores(0, count)
-    startup.start()
-    from stepfuse.runtime.distributed.group import join_ring
-    from stepfuse.runtime.distributed.watchdog import within
+    try:
+        startup.share_cores(0, count)
+        startup.start()
+        from stepfuse.runtime.distributed.group import join_ring
+        from stepfuse.runtime.distributed.watchdog import joining
 
-    local.wait_until_started()
-    local.give(Order(settings, os.getcwd(), hosts := loopback_hosts(count)))
-    with within(LOCAL_JOIN_SECONDS):
-        return _Joined(join_ring(hosts, 0), local)
+        local.wait_until_started(settings.distributed.start_seconds)
+        local.give(Order(settings, os.getcwd(), hosts := loopback_hosts(count)))
+        with joining(LOCAL_JOIN_SECONDS):
+            return _Joined(join_ring(hosts, 0), local)
+    except BaseException:
+        local.kill()
+        raise

@@ -19,7 +19,7 @@ from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
 from stepfuse.runtime.models.lora import Lora
 from stepfuse.runtime.models.packed import PackedForward
-from stepfuse.runtime.models.shares import Share
+from stepfuse.runtime.models.shares import ModelShare
 
 
 class Command(IntEnum):
@@ -69,7 +69,7 @@ class Replica:
     def __init__(
         self,
         whole: WholeModel,
-        share: Share,
+        share: ModelShare,
         forward: PackedForward,
         loras: LoraWeights,
         options: StoreOptions,
@@ -79,6 +79,7 @@ class Replica:
         self._groups = [whole.groups.index(cast(PooledSpec, spec)) for spec in forward.groups]
         self._pools: dict[int, PoolTensors] = {}
         self._copies: dict[int, Parts] = {}
+        self._adapters: dict[int, Lora] = {}
 
     def obey(self, command: int, number: int, *arguments: Any) -> None:
         """A stage ignores the pools of a group in which it has no layer."""
@@ -115,14 +116,16 @@ class Replica:
         mx.eval(output.states, output.effects)
         return output._replace(effects=[])
 
-    def keep_adapters(self, sites: list[np.ndarray], tensors: tuple[mx.array, ...]) -> None:
-        """`sites` has the numbers of each adapter's layers, and `tensors` two for each of those."""
+    def add_adapter(self, number: int, sites: np.ndarray, tensors: tuple[mx.array, ...]) -> None:
+        """`sites` has the numbers of its layers, and `tensors` two for each of those."""
         names, halves = sorted(self.whole.adaptable), map(np.array, tensors)
-        adapters = [
-            Lora(str(slot), {names[at]: (next(halves), next(halves)) for at in own})
-            for slot, own in enumerate(sites)
-        ]
-        self._loras.keep(list(map(self._share.of_adapter, adapters)))
+        whole = Lora(str(number), {names[at]: (next(halves), next(halves)) for at in sites})
+        self._adapters[number] = self._share.of_adapter(whole)
+
+    def mount(self, numbers: list[int]) -> None:
+        """Forgets all other adapters."""
+        self._loras.keep([self._adapters[number] for number in numbers])
+        self._adapters = {number: self._adapters[number] for number in numbers}
 
     def _add_pool(self, number: int, group: int, is_plain: int, paged: int) -> None:
         spec = self.whole.groups[group]

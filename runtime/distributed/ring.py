@@ -47,14 +47,14 @@ class Ring:
     def send(self, message: Message) -> None:
         mx.eval(parts := [*_frames(encode(message)), *map(mx.contiguous, message.tensors)])
         to, group = (self.rank + 1) % self.size, self.group.ring
-        with self.in_step():
+        with self.all_or_none():
             for part in parts:  # one at a time, since MLX may run a list in any order
                 sent = mx.distributed.send(part, to, group=group, stream=self._sending)
                 (mx.async_eval if self.is_pipeline else mx.eval)(sent)
 
     def receive(self) -> Message:
         """Sleeps until one comes. If it says to stop, it is passed on, and Stopped is raised."""
-        with self.in_step():
+        with self.all_or_none():
             self._selector.select()
             if any(map(is_closed, self.group.left)):
                 raise RanksLost(f"the connection to rank {(self.rank - 1) % self.size} was lost")
@@ -92,8 +92,8 @@ class Ring:
             self.send(result := self.receive())
         else:
             result = self.receive()._replace(kind=Kind.GATHERED)
-            if failed := [str(at) for at, each in enumerate(result.body) if each is None]:
-                raise ModelError(f"rank {' and '.join(failed)} couldn't load: its log says why")
+            if failed := [at for at, each in enumerate(result.body) if each is None]:
+                raise ModelError(f"rank {failed[0]} couldn't load: its log says why")
             self.send(result)
             self.receive()
         return [each.copy().view(np.int64).tolist() for each in result.body]
@@ -116,21 +116,23 @@ class Ring:
         self._selector.close()
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
+    def all_or_none(self) -> Iterator[None]:
         """For work that the other ranks count on. If it fails, they can't go on together."""
         self.watchdog.check()
         try:
             yield
         except Exception as error:
-            is_ours = not (isinstance(error, RanksLost) or str(error).startswith("[ring]"))
-            self.watchdog.lose(f"rank {self.rank} failed: {error!r}" if is_ours else str(error))
+            reason = f"rank {self.rank} failed: {str(error) or type(error).__name__}"
+            if str(error).startswith("[ring]"):
+                reason = "the connection to another rank was lost"
+            self.watchdog.lose(str(error) if isinstance(error, RanksLost) else reason)
             raise RanksLost(self.watchdog.lost) from error
 
     @contextmanager
     def side_by_side(self) -> Iterator[None]:
-        """Waits for all ranks, and is then `in_step`. Waiting in a sum would spin."""
+        """Waits for all ranks, and is then `all_or_none`. Waiting in a sum would spin."""
         self.gather()
-        with self.in_step():
+        with self.all_or_none():
             yield
 
     def _part(self, shape: list[int], dtype: mx.Dtype) -> mx.array:

@@ -14,7 +14,7 @@ from stepfuse.runtime.models.layer_graph import trace_layers
 from stepfuse.runtime.models.loading import surveyed
 from stepfuse.runtime.models.quantizing import GROUP
 from stepfuse.runtime.models.shards import Shard, can_shard
-from stepfuse.runtime.models.shares import Share
+from stepfuse.runtime.models.shares import ModelShare
 from stepfuse.runtime.models.stages import Stage, share_out
 from stepfuse.runtime.models.stored import StoredModel
 from stepfuse.runtime.models.survey import Survey
@@ -25,7 +25,7 @@ Open = Callable[..., StoredModel]
 
 
 class Split(NamedTuple):
-    share: Share
+    share: ModelShare
     """This rank's."""
     survey: Survey
     """Of all layers. A layer that is cut into shards has its shard's sizes."""
@@ -43,8 +43,8 @@ def into_stages(whole: StoredModel, ring: Ring, memory: list[int], beside_first:
     if (most := len(graph.borders) + 1) < ring.size:
         remedy = f"use at most {most} ranks" if most > 1 else "serve it from one process"
         raise ConfigError(
-            f"{problem} on {ring.size} ranks: its {len(graph.outputs)} layers can be cut in "
-            f"{most - 1} places; {remedy}{_or_tensor(whole)}"
+            f"{problem} on {ring.size} ranks: its layers can make no more stages than {most}; "
+            f"{remedy}{_or_tensor(whole)}"
         )
     stages = share_out(graph, memory, beside_first)
     return Split(Stage(graph, stages[ring.rank]), survey, list(map(len, stages)))
@@ -82,7 +82,7 @@ def _survey(whole: StoredModel) -> Survey:
         return surveyed(whole)
     except ModelError as error:
         raise ConfigError(
-            f"distributed can't be used for {_name(whole)}, which keeps its own caches since "
+            f"[distributed] can't be used for {_name(whole)}, which keeps its own caches since "
             f"{error}: serve it from one process"
         ) from None
 

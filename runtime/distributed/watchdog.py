@@ -1,13 +1,13 @@
 """Notices that another rank has died or stalled. It has a thread, since MLX would wait for ever."""
 
+import ctypes
 import faulthandler
-import os
+import signal
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
 
 from stepfuse.config.errors import RanksLost
 from stepfuse.config.process import owns_process
@@ -101,25 +101,26 @@ def is_closed(connection: socket.socket) -> bool:
 
 
 @contextmanager
-def within(seconds: float) -> Iterator[None]:
-    """Ends a process of our own if this takes longer, even while MLX holds the GIL."""
-    _end_process_after(seconds)
-    try:
+def joining(seconds: float) -> Iterator[None]:
+    """For a call in which MLX holds the GIL, so that no Python can end the process. If that is
+    ours, it ends after this long, or at a signal that it doesn't ignore."""
+    libc, numbers = ctypes.CDLL(None), (signal.SIGINT, signal.SIGTERM) if owns_process() else ()
+    with ExitStack() as stack:
+        for number in (each for each in numbers if signal.getsignal(each) != signal.SIG_IGN):
+            # Python lets only the main thread set a handler. An action of zeros is the default.
+            default, before = (ctypes.create_string_buffer(256) for _ in range(2))
+            libc.sigaction(number, default, before)
+            stack.callback(libc.sigaction, number, before, None)
+        _end_process_after(seconds)
+        stack.callback(_end_process_after, None)
         yield
-    finally:
-        _end_process_after(None)
 
 
 def _end_process_after(seconds: float | None) -> None:
-    """faulthandler's is the one timer that needs no GIL. It exits with the status 1."""
+    """faulthandler's is the one timer that needs no GIL. It prints where each thread is stuck."""
     if not owns_process():
         return
     if seconds is None:
         faulthandler.cancel_dump_traceback_later()
     else:
-        faulthandler.dump_traceback_later(seconds, exit=True, file=_nowhere())
-
-
-@cache
-def _nowhere() -> int:
-    return os.open(os.devnull, os.O_WRONLY)
+        faulthandler.dump_traceback_later(seconds, exit=True, file=2)

@@ -24,7 +24,9 @@ class Kind(IntEnum):
     """The model has warmed up, so from now on nothing takes long."""
     PING = auto()
     FORWARD = auto()
-    ADAPTERS = auto()
+    ADAPTER = auto()
+    """One adapter's weights."""
+    MOUNT = auto()
     STOP = auto()
 
 

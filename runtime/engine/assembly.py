@@ -64,7 +64,7 @@ def open_engine(
         stack.callback(resources.give_back)
         if pooling and ranks:
             raise ConfigError(
-                "distributed is for a model that generates text, and this one embeds or reranks: "
+                "[distributed] is for a model that generates text, and this one embeds or reranks: "
                 "serve it from one process"
             )
         if pooling and pooling.is_encoder:

@@ -72,7 +72,9 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._answers or self._asked or self.target.scheduler.runnable)
+        return bool(
+            self._answers or self._asked or self.target.scheduler.runnable or self.target.in_flight
+        )
 
     @property
     def capturing(self) -> bool:

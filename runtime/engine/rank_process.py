@@ -7,8 +7,9 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -21,7 +22,7 @@ from stepfuse.config.process import owning_process
 from stepfuse.config.settings import Settings
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.distributed.launcher import check_distributed, launch
-from stepfuse.runtime.distributed.local import Order
+from stepfuse.runtime.distributed.local import Order, end_with_parent
 from stepfuse.runtime.distributed.membership import LOCAL_JOIN_SECONDS, join_launched
 
 if TYPE_CHECKING:
@@ -35,22 +36,36 @@ def run_launched(settings: Settings) -> NoReturn:
     assert found
     structlog.contextvars.bind_contextvars(rank=found.rank)
     with owning_process():
-        os._exit(0 if _follow(join_launched(found, settings), settings) else 1)
+        group = join_launched(found, settings)
+        _let_rank_zero_drain(settings.server.drain_seconds)
+        os._exit(0 if _follow(group, settings) else 1)
+
+
+def _let_rank_zero_drain(seconds: float) -> None:
+    """SIGTERM may have gone to all ranks. So this one exits only a while later, or at a second."""
+
+    def leave_later(*_: object) -> None:
+        log.info("following rank 0 while it drains", seconds=seconds)
+        signal.signal(signal.SIGTERM, at_once)
+        threading.Timer(seconds + 1, os._exit, [0]).start()
+
+    at_once = signal.signal(signal.SIGTERM, leave_later)
 
 
 def _run_local(rank: int, ranks: int) -> NoReturn:
-    # A terminal and a service manager signal all ranks, and rank 0 may want to finish its requests.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    end_with_parent()
+    # A service manager signals all ranks, and rank 0 may want to finish its requests.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%H:%M:%S")
     structlog.contextvars.bind_contextvars(rank=rank)
     startup.share_cores(rank, ranks)
     _choose_gpu(rank)
     startup.start()
     from stepfuse.runtime.distributed.group import join_ring
-    from stepfuse.runtime.distributed.watchdog import within
+    from stepfuse.runtime.distributed.watchdog import joining
 
-    print(flush=True)
+    with suppress(BrokenPipeError):  # rank 0 is gone, and so is its input
+        os.write(sys.stdout.fileno(), b"\n")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # rank 0 reads no more
     group = None
     with owning_process():
@@ -59,7 +74,7 @@ def _run_local(rank: int, ranks: int) -> NoReturn:
             os.chdir(order.directory)
             if not group:
                 time.sleep(0.02)  # or rank 0 isn't listening yet, and MLX waits a second to retry
-                with within(LOCAL_JOIN_SECONDS):
+                with joining(LOCAL_JOIN_SECONDS):
                     group = join_ring(order.hosts, rank)
             _follow(group, order.settings)
     os._exit(0)

@@ -16,11 +16,13 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from stepfuse.config.errors import UnavailableError
 from stepfuse.runtime.engine.loop import EngineLoop, drop_locals
 
 T = TypeVar("T")
 # A long call keeps the thread for this long before it lends it to the loop.
 _SLICE_SECONDS = 0.02
+_EXIT_SECONDS = 15
 _running: set["DeviceThread"] = set()
 
 
@@ -32,6 +34,8 @@ class DeviceThread:
 
     def __init__(self, last: Callable[[], object]) -> None:
         """`last` frees what the calls have made. It runs on the thread, as that ends."""
+        if any(thread.is_stuck() for thread in _running.copy()):
+            raise UnavailableError("MLX is stuck since a rank was lost: start another process")
         self._last = last
         self._loop: EngineLoop | None = None
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -91,6 +95,12 @@ class DeviceThread:
                 future.set_exception(copy(error))
         with suppress(InvalidStateError):
             self._ended.set_result(None)
+
+    def is_stuck(self) -> bool:
+        """Whether it was abandoned, and is still inside MLX."""
+        if self._abandoned_for:
+            self._thread.join(1)
+        return bool(self._abandoned_for) and self._thread.is_alive()
 
     def lend(self, spare: float) -> None:
         """From inside a long call, runs other calls and rounds: for as long as its last slice took
@@ -167,9 +177,12 @@ def _end_threads() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         _flush()
         signal.raise_signal(signal.SIGINT)
-    if _running:  # one was abandoned, and MLX's own clean-up would wait for it for ever
+    if any(thread.is_stuck() for thread in _running):
         _flush()
         os._exit(1)
+    if _running:  # it was abandoned, and MLX's own clean-up may still wait for a peer
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_EXIT_SECONDS)
 
 
 def _flush() -> None:

@@ -3,25 +3,22 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 import mlx.core as mx
 from msgspec.structs import replace
 
 from stepfuse.runtime.cache.manager import KVCacheManager
-from stepfuse.runtime.cache.sequence import Sequence
+from stepfuse.runtime.engine.building import Launch, build
 from stepfuse.runtime.engine.costs import CostModel
 from stepfuse.runtime.engine.drafting.drafter import Drafter
 from stepfuse.runtime.engine.drafting.rounds import DraftRounds
-from stepfuse.runtime.engine.input_batch import Span
 from stepfuse.runtime.engine.messages import Failure, Outcome, Pooled, Prefill, Share, Step
-from stepfuse.runtime.engine.pooling import pool, vectors_of
+from stepfuse.runtime.engine.pooling import vectors_of
 from stepfuse.runtime.engine.rows import Logits, Row, Work
 from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.engine.samples import Sampled, Samples, verify
 from stepfuse.runtime.engine.scheduler import Scheduler
 from stepfuse.runtime.models.images import stamp
-from stepfuse.runtime.sampling.arrays import NextTokens
 from stepfuse.runtime.sampling.sampler import Sampler
 from stepfuse.runtime.sampling.types import Logprobs
 
@@ -29,23 +26,6 @@ OnAnswer = Callable[[Row, Outcome | Pooled | Failure], None]
 _FEW_ROWS = 16
 # An encoder's text can't be cut into chunks, so a longer forward of it is spread over rounds.
 _SLICE_SECONDS = 0.1
-
-
-class _Launch(NamedTuple):
-    """A forward that has been built, and that the device may not have begun."""
-
-    arrays: list[object]
-    logits: dict[Row, Logits]
-    tokens: int
-    prefills: bool
-    snapshots: list[Sequence]
-    """Those that it brings to a length where their state is to be saved."""
-    slices: deque[mx.array] | None
-    """What is left to compute in later rounds, before the rest is launched."""
-    drafted_at: float | None
-    """When its drafts were read, if it has any. Until then the time was the drafter's."""
-    arrival: Callable[[], list[mx.array]] | None
-    """In a pipeline, it waits for the final states. Until then `logits` have no batch."""
 
 
 class ModelWorker:
@@ -65,7 +45,7 @@ class ModelWorker:
         drafter: Drafter | None = None,
     ) -> None:
         self.drafter = scheduler.drafter = drafter
-        self._drafting = drafter and DraftRounds(drafter, scheduler, sampler.arrays)
+        self._drafting = DraftRounds(drafter, scheduler, sampler.arrays) if drafter else None
         self.runner, self.scheduler, self.costs = runner, scheduler, costs
         self.rows: dict[int, Row] = {}
         self.totals: Counter[str] = Counter()
@@ -77,8 +57,8 @@ class ModelWorker:
         """The rows that may be at fault if a call raises."""
         self.sampler, self._memory, self._arrays = sampler, memory, sampler.arrays
         self._with_logits: list[Row] = []
-        self._unlaunched: _Launch | None = None
-        self._in_flight: deque[tuple[_Launch, float]] = deque()
+        self._unlaunched: Launch | None = None
+        self.in_flight: deque[tuple[Launch, float]] = deque()
         """The forwards on their way through a pipeline, and when each began."""
         scheduler.stages = runner.stages
         self._sliced_seconds = 0.0
@@ -125,12 +105,12 @@ class ModelWorker:
             return True
         self.involved = placed = self.scheduler.placed()
         if not (ready := self._ready()):
-            if len(self._in_flight) < self.runner.stages and (work := self._plan(None)):
+            if len(self.in_flight) < self.runner.stages and (work := self._plan(None)):
                 self.involved = [item.row for item in work]
                 self._unlaunched = self._build(work, None)
                 self._start(began)
-            elif self._in_flight:
-                self._receive(*self._in_flight.popleft())
+            elif self.in_flight:
+                self._receive(*self.in_flight.popleft())
             else:
                 return False
             self.involved = placed  # any of them may be in the forward that runs ahead
@@ -168,7 +148,7 @@ class ModelWorker:
         """Drops all KV and all work in flight. Rows keep their tokens and their steps."""
         self._unlaunched, self._timing, self._sliced_seconds = None, None, 0.0
         self._with_logits, self._to_publish, self._pooled, self._with_nan = [], [], [], []
-        self._in_flight.clear()
+        self.in_flight.clear()
         if self._drafting:
             self._drafting.forget()
         for row in list(self.scheduler.started):
@@ -177,7 +157,7 @@ class ModelWorker:
     def _ready(self) -> list[Row]:
         return [row for row in self._with_logits if row.logits and row.step]
 
-    def _run_slices(self, launch: _Launch, began: float) -> bool:
+    def _run_slices(self, launch: Launch, began: float) -> bool:
         """Goes on with a forward that takes several rounds. Returns False if its rows have left."""
         for row in [row for row in launch.logits if row.id not in self.rows]:
             del launch.logits[row]
@@ -255,63 +235,23 @@ class ModelWorker:
             self._unlaunched = self._build(work, None)
         self._drafting.drop_unused()
 
-    def _build(self, work: list[Work], samples: Samples | None) -> _Launch:
-        if self.runner.slices_slots:
-            work.sort(key=lambda item: (item.known, item.row.sequence.slot_order))
-        spans: list[Span] = []
-        codes: list[int] = []
-        places, sampled = (samples.places, samples.tokens) if samples else ({}, None)
-        drafts: dict[Row, list[int]] = {}
-        if self._drafting:
-            drafts, sampled = self._drafting.start(work, sampled)
+    def _build(self, work: list[Work], samples: Samples | None) -> Launch:
+        launch = build(self.runner, work, samples, self._drafting, self._arrays)
         for item in work:
-            row = item.row
-            if item.ahead:
-                spans.append(Span(row.sequence, 1, 1))
-                codes.append(~places[row])
-                continue
-            if row.sequence not in self.runner.batch:
-                self.runner.batch.add(row.sequence, row.open)
-            span, own = _span_of(item, drafts.get(row))
-            spans.append(span)
-            codes += own
-        output = self.runner.run(spans, NextTokens(codes, sampled, self._arrays))
-        states = output.states[-1] if output.states else None
-        logits: dict[Row, Logits] = {}
-        pooled: list[mx.array] = []
-        if self.runner.pooler and states is not None:
-            states, logits, pooled = pool(self.runner.pooler, states, work, spans)
-        batch = None if states is None else self.runner.logits(states)
-        at, snapshots = 0, []
-        for item, span in zip(work, spans, strict=True):
-            if not item.ahead:
-                span.sequence.length += item.known
-                if span.sequence.length in span.sequence.snapshot_lengths:
-                    snapshots.append(span.sequence)
             if item.prefilling or not item.row.answered:
                 self._note_progress(item.row)
-            if span.wanted and not item.row.open.pooling:
-                logits[item.row] = Logits(batch, at, span.wanted, item.completes)
-                at += span.wanted
-        if self._drafting and drafts:
-            self._drafting.finish(logits)
-        self._with_logits = [row for row in self._with_logits if row not in logits]
-        self._with_logits += () if output.arrival else logits
+        self._with_logits = [row for row in self._with_logits if row not in launch.logits]
+        self._with_logits += () if launch.arrival else launch.logits
         self.forwards.append([item.share for item in work])
         self.totals.update(
             forwards=1,
-            compiled_forwards=output.compiled,
+            compiled_forwards=launch.compiled,
             forward_rows=len(work),
-            forward_tokens=len(codes),
+            forward_tokens=launch.tokens,
         )
-        arrays = [output.early, output.effects, pooled, batch]
-        prefills = any(item.prefilling for item in work)
-        is_quick = self.scheduler.chunks.is_quick(len(codes), _SLICE_SECONDS)
-        slices = None if is_quick else output.slices
-        drafted_at = time.perf_counter() if drafts else None
-        return _Launch(
-            arrays, logits, len(codes), prefills, snapshots, slices, drafted_at, output.arrival
-        )
+        if launch.slices and self.scheduler.chunks.is_quick(launch.tokens, _SLICE_SECONDS):
+            return launch._replace(slices=None)
+        return launch
 
     def _note_progress(self, row: Row) -> None:
         row.began = row.began or time.monotonic()
@@ -326,14 +266,14 @@ class ModelWorker:
             row.logits = logits
         has_logits = launch.arrays[-1] is not None or bool(launch.logits)
         if launch.arrival:
-            self._in_flight.append((launch, began))
+            self.in_flight.append((launch, began))
         else:
             (mx.async_eval if has_logits else self._arrays.wait)(launch.arrays)
             self._time(launch, began, has_ended=not has_logits)
         for sequence in launch.snapshots:
             self._memory.publish(sequence)
 
-    def _receive(self, launch: _Launch, began: float) -> None:
+    def _receive(self, launch: Launch, began: float) -> None:
         """Waits for a forward to come out of the pipeline, and applies the output head."""
         assert launch.arrival
         states = launch.arrival()
@@ -346,7 +286,7 @@ class ModelWorker:
         self._with_logits += rows
         self._time(launch, began, has_ended=not rows)
 
-    def _time(self, launch: _Launch, began: float, has_ended: bool) -> None:
+    def _time(self, launch: Launch, began: float, has_ended: bool) -> None:
         self._timing = (launch.tokens, launch.prefills, time.perf_counter() - began)
         if has_ended:
             self._observe(0)
@@ -421,13 +361,3 @@ def _launches_whole(rows: list[Row]) -> bool:
     if an actor is waiting, or the host is what bounds a small batch, only the first layers go.
     """
     return len(rows) > _FEW_ROWS and all(0 < row.given < row.granted - 1 for row in rows)
-
-
-def _span_of(work: Work, drafts: list[int] | None) -> tuple[Span, list[int]]:
-    row, sequence = work.row, work.row.sequence
-    tokens = sequence.tokens[sequence.length : sequence.length + work.known].tolist()
-    if tokens and min(tokens) < 0:  # an image's, which have no embedding
-        tokens = [max(token, 0) for token in tokens]
-    tokens += drafts or row.uncommitted if work.completes else ()
-    masked_span = row.masked_span if work.completes else None
-    return Span(sequence, len(tokens), work.wanted, masked_span), tokens

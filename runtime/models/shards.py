@@ -22,7 +22,7 @@ from stepfuse.runtime.backends.portable.linear import Projection, input_size
 from stepfuse.runtime.models.adapters import adaptable, adaptable_shapes
 from stepfuse.runtime.models.fused import can_fuse
 from stepfuse.runtime.models.lora import Lora, site_name
-from stepfuse.runtime.models.shares import Share, shrink_vocabulary
+from stepfuse.runtime.models.shares import ModelShare, shrink_vocabulary
 from stepfuse.runtime.models.stock import text_model
 
 _BY_OUTPUTS, _BY_INPUTS = "all-to-sharded", "sharded-to-all"
@@ -43,7 +43,7 @@ def _own_shard(model: Any) -> Any:
     return getattr(model, "shard", None) or getattr(text_model(model), "shard", None)
 
 
-class Shard(Share):
+class Shard(ModelShare):
     """Rank 0 alone samples, so it has the whole output head, and the others have none."""
 
     def __init__(

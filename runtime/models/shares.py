@@ -1,4 +1,4 @@
-"""The part of a model that one process holds. `Share` itself is all of it."""
+"""The part of a model that one process holds. `ModelShare` itself is all of it."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +16,7 @@ from stepfuse.runtime.models.seam import Network
 _STAND_IN_VOCABULARY = 64
 
 
-class Share:
+class ModelShare:
     summed: Projection | None = None
     """Adds up all ranks' results, if each has only some of every layer."""
     side_by_side: Callable[[], AbstractContextManager[object]] = nullcontext

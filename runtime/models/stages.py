@@ -12,7 +12,7 @@ from stepfuse.runtime.models.fused import FusedNetwork
 from stepfuse.runtime.models.layer_graph import LayerGraph
 from stepfuse.runtime.models.lora import Lora, site_name
 from stepfuse.runtime.models.seam import Layers, Network, NetworkInputs
-from stepfuse.runtime.models.shares import Share, leave_out, shrink_vocabulary
+from stepfuse.runtime.models.shares import ModelShare, leave_out, shrink_vocabulary
 
 
 def share_out(graph: LayerGraph, memory: list[int], beside_first: int) -> list[range]:
@@ -43,7 +43,7 @@ def share_out(graph: LayerGraph, memory: list[int], beside_first: int) -> list[r
     return best(0, 0)[1]
 
 
-class Stage(Share):
+class Stage(ModelShare):
     """The model's own code still runs, and the other ranks' layers just pass the state through.
 
     So the probe at load takes a stage for a small model: its layers, between embedding and head.

@@ -22,7 +22,7 @@ from stepfuse.runtime.models.files import load_failure
 from stepfuse.runtime.models.hub import missing_shards
 from stepfuse.runtime.models.pooler import HEAD_TENSOR
 from stepfuse.runtime.models.pooling_spec import PoolingSpec
-from stepfuse.runtime.models.shares import Share
+from stepfuse.runtime.models.shares import ModelShare
 from stepfuse.runtime.models.vision import TEXT_MODELS, text_classes
 
 # Rounding these changes which experts are chosen, or compounds over a recurrence. MLX's products
@@ -49,11 +49,11 @@ class StoredModel:
         scaling: RopeScaling | None = None,
         bits: int | None = None,
         pooling: PoolingSpec | None = None,
-        share: Share | None = None,
+        share: ModelShare | None = None,
     ) -> None:
         """With `bits`, its plain layers are quantised as they are read. With a `share`, only that
         part of it ever is."""
-        self.folder, self.backend, self.share = folder, backend, share or Share()
+        self.folder, self.backend, self.share = folder, backend, share or ModelShare()
         self._is_cut, self._largest_whole = share is not None, 0
         self._unread: reading.Tensors = {}
         names, is_encoder = _tensor_names(folder), bool(pooling and pooling.is_encoder)
@@ -149,7 +149,7 @@ class StoredModel:
         except RuntimeError as error:
             raise load_failure(f"can't read the weights in {self.folder}", error) from error
 
-    def _cut(self, share: Share) -> None:
+    def _cut(self, share: ModelShare) -> None:
         whole = self.weights()
         with mx.stream(mx.cpu):
             share.cut(self.module)

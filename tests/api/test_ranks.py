@@ -107,6 +107,8 @@ def test_idle_ranks_sleep_past_the_timeout_and_none_outlives_rank_zero(folder, a
         ranks[1].terminate()  # as a service manager does to all, while rank 0 is to drain
         assert text_of(http.post(TEXT, json=ASK)) == alone(30)
         next(stream := events(http))
+        if sys.platform == "linux":  # not even one that is stopped
+            ranks[1].suspend()
         process.kill()
         wait_until(lambda: have_ended(ranks))
         stream.close()
@@ -124,6 +126,7 @@ def test_mlx_launch_starts_the_ranks_and_all_end_well(folder, alone):
             each.environ()["MLX_RANK"]: each for each in psutil.Process(process.pid).children()
         }
         try:
+            ranks["1"].terminate()  # it waits for rank 0 to drain
             assert text_of(http.post(TEXT, json=ASK)) == alone(30)
             described = http.get("/v1/capabilities").json()["distributed"]
             assert (described["backend"], sum(described["layers"])) == ("ring", 3)
@@ -146,7 +149,7 @@ def started(command, environment):
             process.kill()
 
 
-@pytest.mark.parametrize("what", ["model.quantize", "model: its weights"])
+@pytest.mark.parametrize("what", ["model.quantize", "model's weights"])
 def test_ranks_that_differ_do_not_start(folder, tmp_path, what):
     (hosts := tmp_path / "hosts.json").write_text(json.dumps(loopback_hosts(2)))
     other = [shutil.copytree(folder, tmp_path / "copy")]
@@ -182,6 +185,44 @@ def test_nccl_does_the_sums_and_a_lost_rank_is_noticed(tiny):
         other.kill()
         until_failure(http, stream, "lost")
         assert process.wait(30) == 1
+
+
+@pytest.mark.parametrize("ending", ["signal", "time"])
+def test_a_rank_does_not_wait_for_the_others_for_ever(folder, tmp_path, ending):
+    (hosts := tmp_path / "hosts.json").write_text(json.dumps(loopback_hosts(2)))
+    command = [*STEPFUSE, "serve", folder, "--port=0", "--set=distributed.mode=pipeline"]
+    command += ["--set=distributed.start_seconds=1"] * (ending == "time")
+    with started(command, by_hand(hosts, 0)) as process:
+        assert any("waiting for the other ranks" in line for line in process.stderr)
+        if ending == "signal":
+            listening = psutil.Process(process.pid).net_connections
+            wait_until(lambda: any(each.status == "LISTEN" for each in listening()))
+            process.send_signal(signal.SIGINT)
+        assert process.wait(30) == (1 if ending == "time" else -signal.SIGINT)
+
+
+EMBEDDED = """
+import sys, psutil, stepfuse
+settings = {"model": {"id": sys.argv[1]}, "distributed": {"local_ranks": 2, "mode": "tensor"}}
+with stepfuse.SyncRuntime.open(settings) as runtime:
+    try:
+        with runtime.stream(stepfuse.Request(prompt="The river", ignore_eos=True)) as events:
+            next(events)
+            psutil.Process().children()[0].kill()
+            list(events)
+    except stepfuse.UnavailableError as error:
+        print(error)
+try:
+    stepfuse.SyncRuntime.open(settings).__enter__()
+except stepfuse.StepfuseError as error:
+    print(error)
+"""
+
+
+def test_an_application_gets_errors_and_can_exit(tiny):
+    command = [sys.executable, "-c", EMBEDDED, tiny()]
+    said = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False).stdout
+    assert re.fullmatch("the connection to .* was lost\n.*start another process\n", said)
 
 
 def ip(*words):

@@ -1,6 +1,6 @@
 """A tiny seeded model of each architecture in mlx-lm, and a check of it against the stock model.
 
-As a script, it checks them all and rewrites the table in docs/models.md.
+As a script, it checks them all and rewrites the tables in docs/models.md and docs/distributed.md.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from stepfuse import ConfigError
 from stepfuse.runtime.backends import startup
 
 startup.import_mlx_lm()
@@ -23,7 +24,7 @@ from mlx.utils import tree_flatten, tree_map_with_path  # noqa: E402
 from mlx_lm.models.cache import make_prompt_cache  # noqa: E402
 from mlx_lm.utils import load_model  # noqa: E402
 
-from support.engines import driving  # noqa: E402
+from support.engines import driving, on_ranks  # noqa: E402
 from support.models import tokens_for  # noqa: E402
 from support.shapes import NESTED, OPTIONAL, REQUIRED, SPECIAL  # noqa: E402
 
@@ -121,6 +122,8 @@ def sweep(chosen, settings=None):
                 mx.eval(stock(mx.array([[1, 2, 3]]), cache=make_prompt_cache(stock)))
                 stage = "failed"
                 stage = check(Path(folder), settings)
+            except ConfigError:
+                stage = "refused" if settings else stage
             except (Exception, SystemExit) as error:
                 print(name, stage, repr(error)[:330], file=sys.stderr)
         results.setdefault(stage, []).append(name)
@@ -142,10 +145,22 @@ def table(results):
     return "\n".join(lines)
 
 
+def table_of_ranks(packed):
+    """A refusal is the product's own word. Anything else that goes wrong is listed apart."""
+    lines = ["| Mode | Result | Count | Architectures |", "|---|---|---|---|"]
+    for mode, unlisted in (("pipeline", "packed"), ("tensor", "refused")):
+        for key, own in sweep(packed, on_ranks(mode)).items():
+            listed = "all others" if key == unlisted else ", ".join(own)
+            lines.append(f"| {mode} | {key.replace('packed', 'works')} | {len(own)} | {listed} |")
+    return "\n".join(lines)
+
+
 if __name__ == "__main__":
-    text = table(sweep(sys.argv[1:] or names()))
-    print(text)
-    if not sys.argv[1:]:
-        page, mark = Path(__file__).parents[2] / "docs" / "models.md", "<!-- sweep -->"
-        before, _, after = page.read_text().split(mark)
-        page.write_text(f"{before}{mark}\n{text}\n{mark}{after}")
+    found = sweep(sys.argv[1:] or names())
+    tables = {"models": table(found), "distributed": table_of_ranks(found.get("packed", []))}
+    for name, text in tables.items():
+        print(text)
+        if not sys.argv[1:]:
+            page, mark = Path(__file__).parents[2] / "docs" / f"{name}.md", "<!-- sweep -->"
+            before, _, after = page.read_text().split(mark)
+            page.write_text(f"{before}{mark}\n{text}\n{mark}{after}")

@@ -102,7 +102,7 @@ LOCAL, TENSOR = {"distributed.local_ranks": 2}, {"distributed.mode": "tensor"}
         (NCCL, {"distributed.mode": "pipeline"}, 'on NCCL.*--backend ring, or the mode "tensor"'),
         ({"OMPI_COMM_WORLD_RANK": "0"}, TENSOR, "MPI isn't supported; use .* ring"),
         (RING | {"MLX_RANK": "1"}, TENSOR, "only rank 0 can open a runtime"),
-        ({}, LOCAL | {"models.other.id": "a/b"}, "models can't be used with distributed"),
+        ({}, LOCAL | {"models.other.id": "a/b"}, "models. can't be used with .distributed"),
         ({}, LOCAL | {"memory.prefix_cache_dir": "kv"}, "prefix_cache_dir can't be used with"),
         ({}, LOCAL | {"composition.draft.method": "mtp"}, "a draft head can't .* a draft model"),
     ],

@@ -201,7 +201,7 @@ def test_the_budget_is_that_of_the_tightest_rank(tiny, monkeypatch):
             '9 heads and 3 KV heads can\'t be split evenly; use 3 ranks, or the mode "pipeline"',
         ),
         ("tensor", "llama", {"bits": 4, "intermediate_size": 96}, "96 inputs .* groups of 32; use"),
-        ("pipeline", "llama", {"num_hidden_layers": 1}, 'in 0 places; .* the mode "tensor"'),
+        ("pipeline", "llama", {"num_hidden_layers": 1}, 'stages than 1; .* the mode "tensor"'),
         ("pipeline", "own caches", {}, "keeps its own caches .* serve it from one process"),
     ],
 )
@@ -230,7 +230,7 @@ async def test_images_heads_and_embedders_are_refused_by_name(tmp_path, headed, 
     target, head = headed("eagle3")
     for folder, settings, error, message in [
         (target, {"composition.draft.model": head}, ModelError, "a draft head can't be used with"),
-        (pooling("bert"), {}, ConfigError, "distributed is for a model that generates text"),
+        (pooling("bert"), {}, ConfigError, "is for a model that generates text"),
         (target, {"distributed.local_ranks": 3}, ConfigError, "only once, and this one has had 2"),
     ]:
         with pytest.raises(error, match=message):
