@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stepfuse.runtime.backends import startup
+from stepfuse.runtime.backends.cpu import cores
 from stepfuse.runtime.distributed.local import loopback_hosts
 
 _ranks: list[subprocess.Popen[bytes]] = []
@@ -70,16 +71,16 @@ def generate(folder: str) -> None:
 
 def _start_ranks(count: int, hosts: Path) -> None:
     """Does what `mlx.launch -n` does, whose own process would keep a core busy."""
-    if rank := int(os.environ.get("MLX_RANK", 0)):
-        startup.share_cores(rank, count)
+    if "MLX_RANK" in os.environ:
         threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
         return
+    if sys.platform == "linux":  # keeping them to cores of their own would slow these ranks
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(cores.thread_count() // count, 1)))
     hosts.write_text(json.dumps(loopback_hosts(count)))
     os.environ |= {"MLX_HOSTFILE": str(hosts), "MLX_RANK": "0"}
     for rank in range(1, count):  # each ends when its input does, which is with this process
         own = os.environ | {"MLX_RANK": str(rank)}
         _ranks.append(subprocess.Popen(sys.orig_argv, env=own, stdin=subprocess.PIPE))
-    startup.share_cores(0, count)
 
 
 def _load(*arguments: Any, **options: Any) -> Any:

@@ -12,7 +12,6 @@ import sys
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 
 import msgspec
 
@@ -78,16 +77,18 @@ class LocalRanks:
 
 def _parent(count: int, started: "Future[list[subprocess.Popen[bytes]]]") -> None:
     """Starts the ranks, and then lasts as long as the process: to Linux, a parent is a thread."""
-    start = partial(
-        subprocess.Popen,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={"TRANSFORMERS_VERBOSITY": "error", **os.environ},
-        start_new_session=True,  # Ctrl-C is for rank 0
-    )
-    program = [sys.executable, "-P", "-m", _PROGRAM]
+
+    def start(rank: int) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", _PROGRAM, str(rank), str(count)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={"TRANSFORMERS_VERBOSITY": "error", **os.environ},
+            start_new_session=True,  # Ctrl-C is for rank 0
+        )
+
     try:
-        started.set_result([start([*program, str(rank), str(count)]) for rank in range(1, count)])
+        started.set_result(list(map(start, range(1, count))))
     except OSError as error:
         started.set_exception(ModelError(f"distributed.local_ranks: can't start them: {error}"))
     threading.Event().wait()
