@@ -7,7 +7,7 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from stepfuse.config.progress import Advance
-from stepfuse.runtime.backends.portable.linear import Projection
+from stepfuse.runtime.backends.portable.layers import RankSum
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.fused_layers import LayerBuilder
 from stepfuse.runtime.models.fused_stack import FusedStack, scaled
@@ -55,9 +55,9 @@ class FusedNetwork:
         loras: LoraWeights,
         axes: list[int] | None,
         advance: Advance,
-        summed: Projection | None = None,
+        summed: RankSum | None = None,
     ) -> None:
-        """`axes` and `advance` are as for a `FusedStack`, and `summed` as for a `LayerBuilder`."""
+        """`axes` and `advance` are as for a `FusedStack`."""
         model, (dtype, backend) = text_model(model), projector
         trunk, args = model.model, model.args
         builder = LayerBuilder(projector, loras, _family(model) == "gemma3_text", summed)

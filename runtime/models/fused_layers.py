@@ -9,7 +9,12 @@ from mlx_lm.models.smollm3 import NoPE
 from stepfuse.runtime.backends.attention import HeadWeights
 from stepfuse.runtime.backends.portable.activations import Activation
 from stepfuse.runtime.backends.portable.gated_delta import DeltaWeights
-from stepfuse.runtime.backends.portable.layers import AttentionParts, DenseParts, RoutedParts
+from stepfuse.runtime.backends.portable.layers import (
+    AttentionParts,
+    DenseParts,
+    RankSum,
+    RoutedParts,
+)
 from stepfuse.runtime.backends.portable.linear import Projection
 from stepfuse.runtime.models.adapters import LoraWeights, Site
 from stepfuse.runtime.models.projections import Projector
@@ -51,8 +56,7 @@ class LayerBuilder(NamedTuple):
     projector: Projector
     loras: LoraWeights
     is_gemma: bool
-    summed: Projection | None = None
-    """Adds up all ranks' results, if each has only some of a layer's heads and MLP."""
+    summed: RankSum | None = None
 
     def norm(self, module: Any) -> mx.array:
         weight: mx.array = module.weight.astype(self.projector.dtype)

@@ -53,6 +53,7 @@ class FusedStack:
         share = getattr(args, "partial_rotary_factor", 1)
         self._ropes, self._unit = _ropes(list(layers.values()), share)
         self._backend, self._loras = builder.projector.backend, builder.loras
+        self._summed = builder.summed
         self._add_norm = self._backend.add_norm(args.hidden_size)
         self._residual_scale = getattr(args, "residual_multiplier", 1)
         norms = [layer.input_layernorm for layer in layers.values()] + [trunk.norm]
@@ -90,7 +91,7 @@ class FusedStack:
         for number, indices in groupby(range(len(self._blocks) - inputs.fills), stretch):
             if number is not None:
                 *_, last = own = list(indices)
-                h, x = self._run_whole([self._blocks[at] for at in own], h, x, state)
+                h, x = self._run_whole(own, h, x, state)
                 states[last] = h
                 continue
             for at in indices:
@@ -132,14 +133,21 @@ class FusedStack:
         }
 
     def _run_whole(
-        self, blocks: list[DecoderLayer], h: mx.array, x: mx.array, state: ForwardState
+        self, indices: list[int], h: mx.array, x: mx.array, state: ForwardState
     ) -> tuple[mx.array, mx.array]:
+        blocks = [self._blocks[at] for at in indices]
         caches = [next(state.attention) for _ in blocks]
         calls = [
             LayerCall(block.whole, cache.attention, cache.index, state.rotations[block.is_local])
             for block, cache in zip(blocks, caches, strict=True)
         ]
-        h, x = self._backend.run_layers(calls, h, x)
+        if self._summed:
+            before = self._blocks[indices[0] - 1].norms[1] if indices[0] else self._first_norm
+            *norms, last = before, *(norm for block in blocks for norm in block.norms)
+            h = self._backend.run_shards(calls, norms, h, self._summed)
+            x = self._backend.norm(h, last, self._eps)
+        else:
+            h, x = self._backend.run_layers(calls, h, x)
         for cache in caches:
             cache.output = x
         return h, x
@@ -194,8 +202,8 @@ def _decoder_layer(
         output_norms = norms[0], builder.norm(layer.post_feedforward_layernorm)
         norms = builder.norm(layer.pre_feedforward_layernorm), next_norm
     if summed := builder.summed:
-        mix, feed_forward = _then(mix, summed), _then(feed_forward, summed)
-    elif attention and feed and not is_wider:
+        mix, feed_forward = (_then(each, summed.over_ranks) for each in (mix, feed_forward))
+    if attention and feed and not is_wider and not (summed and builder.is_gemma):
         factors = getattr(args, "residual_multiplier", 1), args.rms_norm_eps
         parts = LayerParts(attention, feed, norms, output_norms, *factors)
         whole = builder.projector.backend.whole_layer(parts)

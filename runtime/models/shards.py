@@ -18,6 +18,7 @@ from mlx.nn.layers.distributed import shard_inplace
 from mlx.utils import tree_flatten, tree_map_with_path
 
 from stepfuse.config.errors import ModelError
+from stepfuse.runtime.backends.portable.layers import RankSum
 from stepfuse.runtime.backends.portable.linear import Projection, input_size
 from stepfuse.runtime.models.adapters import adaptable, adaptable_shapes
 from stepfuse.runtime.models.fused import can_fuse
@@ -51,7 +52,7 @@ class Shard(ModelShare):
     ) -> None:
         """With `quantised_group`, plain layers are going to be quantised in groups of that size."""
         self._group, self._vocabulary, self._quantised_group = group, vocabulary, quantised_group
-        self.summed = summed
+        self.summed: RankSum = RankSum(summed, is_first=not group.rank())
         self._kept: dict[str, _Kept] = {}
 
     def cut(self, model: Any) -> None:
@@ -120,7 +121,9 @@ class Shard(ModelShare):
         for parent in model.modules():
             for name, module in parent.items():
                 if id(module) in wanted:
-                    vars(parent)[name] = partial(_call_and_sum, proxy(parent), name, self.summed)
+                    vars(parent)[name] = partial(
+                        _call_and_sum, proxy(parent), name, self.summed.over_ranks
+                    )
 
     def _kept_of(self, layer: Any, whole: tuple[int, int], sharding: str, segments: Any) -> _Kept:
         """Cuts a row of indices as the layer was cut."""

@@ -8,7 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
-from stepfuse.runtime.backends.portable.linear import Projection, input_size
+from stepfuse.runtime.backends.portable.layers import RankSum
+from stepfuse.runtime.backends.portable.linear import input_size
 from stepfuse.runtime.models.lora import Lora
 from stepfuse.runtime.models.seam import Network
 
@@ -17,8 +18,7 @@ _STAND_IN_VOCABULARY = 64
 
 
 class ModelShare:
-    summed: Projection | None = None
-    """Adds up all ranks' results, if each has only some of every layer."""
+    summed: RankSum | None = None
     side_by_side: Callable[[], AbstractContextManager[object]] = nullcontext
     """For work that all ranks must do at the same time."""
 

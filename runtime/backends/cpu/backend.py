@@ -22,7 +22,7 @@ from stepfuse.runtime.backends.portable.attention import PortableAttentionBacken
 from stepfuse.runtime.backends.portable.backend import AddNorm, Backend
 from stepfuse.runtime.backends.portable.encoder import EncoderOps
 from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights
-from stepfuse.runtime.backends.portable.layers import LayerCall, LayerParts
+from stepfuse.runtime.backends.portable.layers import LayerCall, LayerParts, RankSum
 from stepfuse.runtime.backends.portable.linear import Product, Projection
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.cache.tensors import PoolTensors
@@ -129,6 +129,11 @@ class DirectCpuBackend(CpuBackend):
         self, calls: Sequence[LayerCall], h: mx.array, x: mx.array
     ) -> tuple[mx.array, mx.array]:
         return layers.run_layers(calls, h, x)
+
+    def run_shards(
+        self, calls: Sequence[LayerCall], norms: list[mx.array], h: mx.array, summed: RankSum
+    ) -> mx.array:
+        return layers.run_shards(calls, norms, h, summed)
 
 
 def _why_no_kernels(dtype: mx.Dtype) -> str | None:

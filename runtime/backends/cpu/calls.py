@@ -28,6 +28,7 @@ class Job(IntEnum):
     LAYER_NORM = auto()
     AFTER_ATTENTION = auto()
     ATTEND_WHOLE = auto()
+    HALF_LAYER = auto()
 
 
 class Tables:

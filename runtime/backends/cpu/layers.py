@@ -7,11 +7,11 @@ import mlx.core as mx
 import numpy as np
 
 from stepfuse.runtime.backends.cpu.attention import CpuAttention
-from stepfuse.runtime.backends.cpu.calls import Job, Tables, address_of, addresses, words
+from stepfuse.runtime.backends.cpu.calls import Job, Tables, address_of, addresses, call, words
 from stepfuse.runtime.backends.cpu.experts import PanelExperts
 from stepfuse.runtime.backends.cpu.panels import panels_of
 from stepfuse.runtime.backends.cpu.rows import call_on_pair
-from stepfuse.runtime.backends.portable.layers import DenseParts, LayerCall, LayerParts
+from stepfuse.runtime.backends.portable.layers import DenseParts, LayerCall, LayerParts, RankSum
 from stepfuse.runtime.backends.portable.linear import Projection
 
 _ABSENT = addresses(0, 0)
@@ -47,8 +47,29 @@ def _linear(projection: Projection) -> bytes:
 
 def run_layers(calls: Sequence[LayerCall], h: mx.array, x: mx.array) -> tuple[mx.array, mx.array]:
     # The first table says where the others lie, so it is given its place before its content.
-    tables, entries = Tables(mx.zeros(6 * len(calls), mx.int32)), []
+    tables = Tables(mx.zeros(6 * len(calls), mx.int32))
+    entries = _entries(calls, tables)
+    tables.parts[0] = mx.array(np.frombuffer(b"".join(entries), np.int32))
+    return call_on_pair(Job.LAYERS, words(len(calls)), h, x, tables)
+
+
+def run_shards(
+    calls: Sequence[LayerCall], norms: list[mx.array], h: mx.array, summed: RankSum
+) -> mx.array:
+    """The sums are MLX's, so each half of a layer is a job of its own."""
+    entries = _entries(calls, tables := Tables())
+    for at, norm in enumerate(norms):
+        layer, is_feed = divmod(at, 2)
+        arguments = entries[layer] + addresses(address_of(norm)) + words(is_feed, summed.is_first)
+        part = call(Job.HALF_LAYER, arguments, h, h.shape[1], None if is_feed else tables)
+        h = summed.over_ranks(part)
+    return h
+
+
+def _entries(calls: Sequence[LayerCall], tables: Tables) -> list[bytes]:
+    """Returns each as a `LayerCall` of kernels/layers.c, and adds the tables that they read."""
     offsets: dict[Any, int] = {}
+    entries = []
     for layer, attention, index, rotary in calls:
         if attention not in offsets:
             offsets[attention] = tables.add(cast(CpuAttention, attention).plan)
@@ -56,5 +77,4 @@ def run_layers(calls: Sequence[LayerCall], h: mx.array, x: mx.array) -> tuple[mx
             offsets[rotary] = tables.add(rotary.tables)
         places = words(offsets[attention], index, offsets[rotary], rotary.tables.shape[1])
         entries.append(addresses(address_of(layer)) + places)
-    tables.parts[0] = mx.array(np.frombuffer(b"".join(entries), np.int32))
-    return call_on_pair(Job.LAYERS, words(len(calls)), h, x, tables)
+    return entries

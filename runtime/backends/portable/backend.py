@@ -17,7 +17,7 @@ from stepfuse.runtime.backends.portable.attention import PortableAttentionBacken
 from stepfuse.runtime.backends.portable.encoder import EncoderOps
 from stepfuse.runtime.backends.portable.experts import Experts, ExpertWeights, GatheredExperts
 from stepfuse.runtime.backends.portable.gated_delta import DeltaSteps, DeltaWeights
-from stepfuse.runtime.backends.portable.layers import LayerCall, LayerParts
+from stepfuse.runtime.backends.portable.layers import LayerCall, LayerParts, RankSum
 from stepfuse.runtime.backends.portable.linear import Product, Projection
 from stepfuse.runtime.backends.portable.mixers import PortableMixerBackend
 from stepfuse.runtime.backends.replay import Graphs
@@ -107,6 +107,15 @@ class Backend:
         self, calls: Sequence[LayerCall], h: mx.array, x: mx.array
     ) -> tuple[mx.array, mx.array]:
         """Takes the residual and its norm through consecutive layers."""
+        raise NotImplementedError("it has no whole layers")
+
+    def run_shards(
+        self, calls: Sequence[LayerCall], norms: list[mx.array], h: mx.array, summed: RankSum
+    ) -> mx.array:
+        """Takes the residual through one rank's shards of layers that have no `output_norms`.
+
+        `norms` has two weights for each: those of its attention's input and of its MLP's.
+        """
         raise NotImplementedError("it has no whole layers")
 
     def add_norm(self, width: int) -> AddNorm:

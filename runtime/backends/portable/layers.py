@@ -52,3 +52,11 @@ class LayerCall(NamedTuple):
     group_index: int
     """Its index among the layers that share `attention`."""
     rotary: Rotary
+
+
+class RankSum(NamedTuple):
+    """Adds up all ranks' results, where each has only some of a layer's heads and MLP."""
+
+    over_ranks: Projection
+    is_first: bool
+    """This rank brings whatever the sum is to have only once."""

@@ -44,6 +44,7 @@ static void run_job(const Call *p) {
     case EXPERTS: return experts_job(p);
     case ATTEND: return attend_job(p);
     case LAYERS: return layers_job(p);
+    case HALF_LAYER: return half_layer_job(p);
     case ADD_NORM: return add_norm_job(p);
     case ACTIVATE: return activate_halves(p->a, p->m, p->n, *(const int32_t *)arguments_of(p), p->c);
     case SOFTMAX: return parallel(softmax_rows, p, p->m, 1, 8 * p->k);
