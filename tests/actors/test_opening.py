@@ -28,7 +28,7 @@ class LoadBegan(Exception):
 
 @pytest.fixture
 def no_load(monkeypatch, tmp_path):
-    def load(config, _):
+    def load(config, *_):
         raise LoadBegan(config.model.id)
 
     monkeypatch.setattr(hosting, "load", load)

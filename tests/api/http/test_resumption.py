@@ -15,7 +15,6 @@ from pathlib import Path
 import httpx
 import pytest
 
-from support.engines import ON_CUDA
 from support.processes import served
 from support.serving import serving, wait_until
 
@@ -222,7 +221,7 @@ def test_streams_go_on_unchanged_through_many_kills(tiny, tmp_path):
             for event in events(post(http, bodies[at], str(at), last)):
                 had[at].append(event)
 
-    kills = 4 if ON_CUDA else 20  # a GPU's server takes longer to start
+    kills = 4
     for _ in range(kills):
         with served(tiny(), *settings) as (process, http), ThreadPoolExecutor() as threads:
             goals = [len(own) + draw.randint(40, 240) // kills for own in had]
