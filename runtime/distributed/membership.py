@@ -37,6 +37,8 @@ _in_use = threading.Lock()
 @contextmanager
 def leading(settings: Settings, on_lost: Callable[[RanksLost], None]) -> Iterator["Ring"]:
     """For rank 0. Any thread may call `on_lost`, once."""
+    if _joined and _joined.lost:
+        raise ConfigError("distributed: this process has lost its ranks: start another process")
     if not _in_use.acquire(blocking=False):
         raise ConfigError(
             "distributed: another runtime in this process has the ranks, or is still closing"
@@ -89,11 +91,10 @@ def _ranks_for(settings: Settings) -> _Joined:
         _joined = _Joined(join_launched(found, settings), None)
     elif _joined is None:
         _joined = _start_local(settings, count)
-    elif _joined.lost or not _joined.local or count != _joined.group.ring.size():
+    elif not _joined.local or count != _joined.group.ring.size():
         raise ConfigError(
             "distributed: MLX lets a process join ranks only once, and this one has had "
-            f"{_joined.group.ring.size()} ranks{', and lost them' * _joined.lost}: "
-            "start another process"
+            f"{_joined.group.ring.size()} ranks: start another process"
         )
     else:
         startup.share_cores(0, count)

@@ -2,8 +2,10 @@
 
 import json
 import tomllib
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 
 import stepfuse
@@ -14,6 +16,7 @@ from stepfuse.api.bench.loads import jobs_for, parse_load
 from support.engines import driving, needs_cpu
 from support.heads import CASES
 from support.processes import FLOAT32, run_command
+from support.serving import wait_until
 
 
 def test_bench_runs_random_weights_of_a_shape(tiny, tmp_path):
@@ -23,6 +26,18 @@ def test_bench_runs_random_weights_of_a_shape(tiny, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "figures.json").read_text())[0]["requests"][0][0] == 3
+
+
+@needs_cpu
+def test_bench_shards_the_peer_and_leaves_no_rank_behind(tiny, tmp_path):
+    folder = tiny(seed=21)  # no other test's processes name this one
+    target = "mlx-lm:distributed.local_ranks=2,distributed.mode=tensor"
+    options = ["--target", target, "--load", "prompt=4,out=3", "--rounds", 1]
+    done = run_command("bench", folder, *options, "--json", tmp_path / "figures.json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "figures.json").read_text())[0]["requests"][0][0] == 3
+    running = partial(psutil.process_iter, ["cmdline"], ad_value=[])
+    wait_until(lambda: not any(str(folder) in (each.info["cmdline"] or []) for each in running()))
 
 
 def test_bench_drives_a_server_the_embedded_runtime_and_a_peer(tiny, tmp_path):
