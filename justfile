@@ -14,7 +14,7 @@ lint:
 # Each worker has one thread for its products, or they would spin on each other's cores.
 test *arguments:
     cd tests && python -m support.preamble
-    OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist loadfile {{ arguments }}
+    OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder {{ arguments }}
 
 format:
     ruff check --fix

@@ -24,6 +24,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Workers take whole files in this order. The longest goes first, so that they end together."""
+    items.sort(key=lambda item: item.path.name != "test_matrix.py")
+
+
 def pytest_collection_finish():
     """An engine collects garbage as it closes, and would go through all that has been imported."""
     gc.freeze()

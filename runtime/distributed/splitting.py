@@ -58,22 +58,22 @@ def into_shards(whole: StoredModel, ring: Ring, open_model: Open, quantises: boo
         raise ConfigError(f'{problem}: mlx-lm has no way to shard it; use the mode "pipeline"')
     vocabulary = model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(model)).shape[-1]
     share = Shard(ring.group.sums, ring.summed, vocabulary, GROUP if quantises else None)
-    try:
-        if not _can_split(before, ring.size):
-            raise ModelError(_heads_text(before))
-        after = surveyed(open_model(share=share))
-        if not all(map(partial(_is_shard, ring.size), before, after.layers)):
-            raise ModelError("mlx-lm doesn't split its heads evenly")
-    except ModelError as error:
-        reason = (
-            (error.__cause__ or error) if _can_split(before, ring.size) else _heads_text(before)
-        )
-        most = ring.size if _can_split(before, ring.size) else _MOST_SUGGESTED + 1
-        even = [count for count in range(2, most) if _can_split(before, count)]
-        remedy = f"{' or '.join(map(str, even))} ranks, or " if even else ""
-        raise ConfigError(
+
+    def refusal(reason: object, most: int) -> ConfigError:
+        even = [str(count) for count in range(2, most + 1) if _can_split(before, count)]
+        remedy = f"{' or '.join(even)} ranks, or " if even else ""
+        return ConfigError(
             f'{problem} on {ring.size} ranks: {reason}; use {remedy}the mode "pipeline"'
-        ) from None
+        )
+
+    if not _can_split(before, ring.size):
+        raise refusal(_heads_text(before), _MOST_SUGGESTED)
+    try:
+        after = surveyed(open_model(share=share))
+    except ModelError as error:
+        raise refusal(error.__cause__ or error, ring.size - 1) from None
+    if not all(map(partial(_is_shard, ring.size), before, after.layers)):
+        raise refusal("mlx-lm doesn't split its heads evenly", ring.size - 1)
     return Split(share, after, [len(model.layers)] * ring.size)
 
 

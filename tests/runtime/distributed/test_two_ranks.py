@@ -210,6 +210,13 @@ def test_a_split_that_cannot_work_is_refused_with_what_would(tiny, mode, kind, c
         pass
 
 
+def test_a_rank_with_other_code_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr("stepfuse.runtime.distributed.agreement._code", lambda: "another commit")
+    message = "rank 1 and rank 0 differ in their version of stepfuse"
+    with pytest.raises(ConfigError, match=message), driving(tiny(), on_ranks("tensor")):
+        pass
+
+
 def test_rank_zero_hears_that_another_rank_could_not_load(tiny, tmp_path):
     """The other rank is given a folder that is empty."""
     settings = on_ranks("pipeline") | {"model.id": tmp_path}
