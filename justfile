@@ -14,7 +14,11 @@ lint:
 # Each worker has one thread for its products, or they would spin on each other's cores.
 test *arguments:
     cd tests && python -m support.preamble
-    OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder {{ arguments }}
+    OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+        -m "not slow" {{ arguments }}
+
+# The few tests that CI has no time for: a short soak, a real vision model, and long benchmarks.
+test-slow: (test "-m" "slow")
 
 format:
     ruff check --fix

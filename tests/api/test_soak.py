@@ -3,6 +3,7 @@ import pytest
 from support.soak import soaked
 
 
+@pytest.mark.slow
 def test_a_short_soak_finds_no_leak_until_one_is_planted(tmp_path):
     options = {"seconds": 3, "clients": 24, "timeout": 1, "shares": (0.5, 0.5), "idle": 2}
     with soaked(tmp_path, **options) as (tally, check_for_leaks, call):

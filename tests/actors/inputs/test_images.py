@@ -147,6 +147,7 @@ async def test_images_are_right_when_neither_pixels_nor_features_fit_in_memory(q
         assert result.tokens == reference(qwen["qwen2_vl"], asking(*own), list(own), 10)[1]
 
 
+@pytest.mark.slow
 async def test_smolvlm_describes_a_picture_as_mlx_vlm_does():
     model, image = real(SMOLVLM), Image.new("RGB", (640, 480), "white")
     ImageDraw.Draw(image).ellipse((170, 90, 470, 390), "red")

@@ -29,6 +29,7 @@ def test_bench_runs_random_weights_of_a_shape(tiny, tmp_path):
 
 
 @needs_cpu
+@pytest.mark.slow
 def test_bench_shards_the_peer_and_leaves_no_rank_behind(tiny, tmp_path):
     folder = tiny(seed=21)  # no other test's processes name this one
     target = "mlx-lm:distributed.local_ranks=2,distributed.mode=tensor"
@@ -106,6 +107,7 @@ def test_bench_embeds_beside_a_stream(tiny, pooling, tmp_path):
 
 
 @needs_cpu
+@pytest.mark.slow
 def test_bench_shows_that_an_idle_model_s_memory_returns(tiny, tmp_path):
     large = tiny(intermediate_size=32768)
     size = (large / "model.safetensors").stat().st_size / 2**20
@@ -155,6 +157,7 @@ def test_bench_runs_chat_tasks_and_skips_refused_schemas(tiny, tmp_path):
     assert masked["requests"][0][0] == 9
 
 
+@pytest.mark.slow
 def test_bench_compares_kv_schemes_and_restarts(tiny, tmp_path):
     targets = [
         f"resumable:memory.prefix_cache_dir={tmp_path}/kv",
@@ -188,6 +191,7 @@ def test_each_of_a_bench_s_agents_takes_four_turns(tiny, tmp_path):
     assert [tokens for tokens, *_ in row["requests"]] == [4] * 8
 
 
+@pytest.mark.slow
 def test_requests_that_come_at_a_rate_wait_for_their_time(tiny, tmp_path):
     load, file = "clients=6,prompt=4,out=2,rate=8", tmp_path / "out.json"
     options = ["--target", "embedded", "--target", "batch-generator", "--rounds", 1, "--json", file]
