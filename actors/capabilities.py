@@ -15,9 +15,7 @@ def capabilities(model: LoadedModel) -> dict[str, Any]:
     found |= {"device": info.device, "dtype": info.dtype, "weight_bytes": info.weight_bytes}
     found |= {"graph_replay": not info.why_no_replay, "why_no_graph_replay": info.why_no_replay}
     if info.distributed:
-        found["distributed"] = msgspec.to_builtins(info.distributed) | {
-            "layers": list(info.distributed.layers)
-        }
+        found["distributed"] = msgspec.to_builtins(info.distributed)
     if pooling := model.pooling:
         found.setdefault("max_context", pooling.max_tokens)
         found |= {"max_input_tokens": pooling.max_tokens, "pooling": list(pooling.spec.modes)}

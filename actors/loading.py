@@ -50,42 +50,21 @@ def load(
     resources: "Callable[[], SharedResources] | None" = None,
     supervision: Supervision | None = None,
 ) -> Iterator[tuple["Engine", ModelParts]]:
-    """Enter and leave this on the device thread. Other threads do all that needs no MLX."""
-    chosen, trusted = settings.model, settings.model.trust_remote_code
-    locate = partial(off_thread, partial(locate_model, chosen.id, trusted, chosen.revision))
-    if not (supervision and settings.distributed.split):
-        with _loaded(locate(), settings, resources, None) as loaded:
-            yield loaded.pop()
-        return
-    with leading(settings, supervision.on_lost) as ring:
+    """Enter and leave this on the device thread. Other threads do all that needs no MLX.
+
+    Without `supervision`, this process holds the whole model.
+    """
+    with _located(settings, supervision) as (folder, ranks), ExitStack() as stack:
+        name = settings.model.id
+        # The hub's cache names a folder by its commit.
+        commit = {"commit": folder.name} if folder.parent.name == "snapshots" else {}
+        log.info("loading", model=name, **commit)
+        off_thread(partial(refuse_head_as_model, folder, name))
+        spec = off_thread(partial(pooling_spec, folder, name))
         startup.import_mlx_lm()
-        from stepfuse.runtime.distributed.agreement import agreed_model
-        from stepfuse.runtime.engine.rank_assembly import RankAssembly
+        from stepfuse.runtime.engine.assembly import open_engine
 
-        ranks = RankAssembly(ring, settings, supervision.submit)
-        with _loaded(agreed_model(ring, settings, locate), settings, resources, ranks) as loaded:
-            yield loaded.pop()
-
-
-@contextmanager
-def _loaded(
-    folder: Path,
-    settings: Settings,
-    resources: "Callable[[], SharedResources] | None",
-    ranks: "RankAssembly | None",
-) -> Iterator[list[tuple["Engine", ModelParts]]]:
-    """Whoever takes the parts out of the list frees them, before the memory is given back."""
-    chosen = settings.model
-    # The hub's cache names a folder by its commit.
-    commit = {"commit": folder.name} if folder.parent.name == "snapshots" else {}
-    log.info("loading", model=chosen.id, **commit)
-    off_thread(partial(refuse_head_as_model, folder, chosen.id))
-    spec = off_thread(partial(pooling_spec, folder, chosen.id))
-    startup.import_mlx_lm()
-    from stepfuse.runtime.engine.assembly import open_engine
-
-    shared, draft_folder = resources() if resources else None, None
-    with ExitStack() as stack:
+        shared, draft_folder = resources() if resources else None, None
         # The text side takes about as long as a small model's weights.
         with closing(TextSide(folder, settings, spec)) as text:
             if not (spec and spec.is_encoder):
@@ -97,9 +76,27 @@ def _loaded(
             except NoRoomForModel:
                 result_of(text.tokenizer)  # no model should make way for one that can't load
                 raise
-            loaded = [(engine, ModelParts(*text.parts(info)))]
+            parts = [ModelParts(*text.parts(info))]
         del text
-        yield loaded
+        yield engine, parts.pop()  # whoever takes them frees them, before the memory is given back
+
+
+@contextmanager
+def _located(
+    settings: Settings, supervision: Supervision | None
+) -> Iterator[tuple[Path, "RankAssembly | None"]]:
+    """Gives the model's folder, and keeps any ranks that share the model together meanwhile."""
+    chosen, trusted = settings.model, settings.model.trust_remote_code
+    locate = partial(off_thread, partial(locate_model, chosen.id, trusted, chosen.revision))
+    if not (supervision and settings.distributed.split):
+        yield locate(), None
+        return
+    with leading(settings, supervision.on_lost) as ring:
+        startup.import_mlx_lm()
+        from stepfuse.runtime.distributed.agreement import agreed_model
+        from stepfuse.runtime.engine.rank_assembly import RankAssembly
+
+        yield agreed_model(ring, settings, locate), RankAssembly(ring, settings, supervision.submit)
 
 
 def follow_unless_first(settings: Settings) -> None:

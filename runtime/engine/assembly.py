@@ -42,7 +42,7 @@ from stepfuse.runtime.models.heads.methods import NAMES
 from stepfuse.runtime.models.loading import Model
 from stepfuse.runtime.models.pooler import Pooler
 from stepfuse.runtime.models.pooling_spec import PoolingSpec
-from stepfuse.runtime.models.stored import StoredModel, rounds_activations
+from stepfuse.runtime.models.stored import StoredModel, open_target, rounds_activations
 from stepfuse.runtime.models.vision import VisionEncoder, why_no_images
 
 _ROLES = ("its weights", "the draft model")
@@ -103,9 +103,7 @@ def _assemble(
     stored = partial(
         StoredModel, dtype=chosen.dtype, backend=backend, trusted=chosen.trust_remote_code
     )
-    target = partial(
-        stored, folder, scaling=chosen.rope_scaling, bits=chosen.quantize, pooling=pooling
-    )
+    target = partial(open_target, folder, chosen, backend, pooling=pooling)
     sources = [target()]
     rounds = rounds_activations(chosen, sources[0], backend)
     draft = DraftChoice(sources[0], draft_folder, settings.composition, stored)

@@ -20,7 +20,7 @@ from stepfuse.runtime.engine.resources import SharedResources
 from stepfuse.runtime.models.files import locate
 from stepfuse.runtime.models.footprint import footprint
 from stepfuse.runtime.models.loading import Model
-from stepfuse.runtime.models.stored import StoredModel, rounds_activations
+from stepfuse.runtime.models.stored import open_target, rounds_activations
 
 
 def follow(ring: Ring, settings: Settings) -> bool:
@@ -45,9 +45,7 @@ def _load(ring: Ring, settings: Settings, resources: SharedResources, stack: Exi
     chosen, backend, ranks = settings.model, current_backend(), RankAssembly(ring, settings)
     trusted = chosen.trust_remote_code
     folder = agreed_model(ring, settings, partial(locate, chosen.id, trusted, chosen.revision))
-    open_model = partial(
-        StoredModel, folder, chosen.dtype, backend, trusted, chosen.rope_scaling, chosen.quantize
-    )
+    open_model = partial(open_target, folder, chosen, backend)
     rounds = rounds_activations(chosen, source := open_model(), backend)
     source = ranks.open_share(source, open_model)
     own = footprint(f"rank {ring.rank}'s weights", source, backend)

@@ -235,7 +235,7 @@ class RanksInfo(Struct, frozen=True):
     mode: str
     ranks: int
     backend: str
-    layers: tuple[int, ...]
+    layers: list[int]
     """How many each rank runs."""
 
 

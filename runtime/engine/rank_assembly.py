@@ -51,7 +51,7 @@ class RankAssembly:
     @property
     def info(self) -> RanksInfo:
         ring, mode = self._ring, self._settings.distributed.split
-        return RanksInfo(str(mode), ring.size, ring.group.backend, tuple(self._split.layers))
+        return RanksInfo(str(mode), ring.size, ring.group.backend, self._split.layers)
 
     @property
     def layers(self) -> list[PooledSpec]:

@@ -56,7 +56,7 @@ class Row:
     passed_over: int = 0
     """For how many forwards in a row its step of several tokens found no room."""
     last_forward: int = 0
-    """The number of the last forward that it was in."""
+    """In a pipeline, the number of the last forward that it was in."""
     answered: bool = False
     retry_alone: bool = False
     """It was in a forward that failed, and runs alone until it is answered."""

@@ -169,7 +169,7 @@ class Scheduler:
                 decode.append(self._work(row, sequence.behind, prefilling=False))
         if work := self._with_prompts(self._within_budget(self._one_stage(decode)), prompts):
             self._forwards += 1
-            for each in work:
+            for each in work if self.stages > 1 else ():
                 each.row.last_forward = self._forwards
             self.queued = len(self.runnable) - len(work) - sampled
         return work
@@ -222,7 +222,7 @@ class Scheduler:
 
     def _one_stage(self, decode: list[Work]) -> list[Work]:
         """Returns a stage's share of the rows: those that have waited longest."""
-        if len(decode) <= (most := -(-len(self.placed()) // self.stages)):
+        if self.stages == 1 or len(decode) <= (most := -(-len(self.placed()) // self.stages)):
             return decode
         return sorted(decode, key=lambda work: work.row.last_forward)[:most]
 

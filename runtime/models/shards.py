@@ -23,7 +23,7 @@ from stepfuse.runtime.backends.portable.linear import Projection, input_size
 from stepfuse.runtime.models.adapters import adaptable, adaptable_shapes
 from stepfuse.runtime.models.fused import can_fuse
 from stepfuse.runtime.models.lora import Lora, site_name
-from stepfuse.runtime.models.shares import ModelShare, shrink_vocabulary
+from stepfuse.runtime.models.shares import ModelShare, inside_layers, shrink_vocabulary
 from stepfuse.runtime.models.stock import text_model
 
 _BY_OUTPUTS, _BY_INPUTS = "all-to-sharded", "sharded-to-all"
@@ -57,7 +57,7 @@ class Shard(ModelShare):
 
     def cut(self, model: Any) -> None:
         whole, shapes = dict(tree_flatten(model.parameters())), adaptable_shapes(model)
-        inner = {id(module) for layer in model.layers for module in layer.modules()}
+        inner = inside_layers(model)
         cuts: dict[int, tuple[str, Any]] = {}
         to_sum: list[Any] = []
 

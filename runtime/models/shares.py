@@ -34,10 +34,15 @@ class ModelShare:
         return network
 
 
+def inside_layers(model: Any) -> set[int]:
+    """Returns the `id` of each module that is part of one of the model's layers."""
+    return {id(module) for layer in model.layers for module in layer.modules()}
+
+
 def vocabulary_layers(model: Any, vocabulary: int) -> dict[str, Any]:
     """Returns a model's token embeddings and its output head, by their paths."""
     kinds = (nn.Embedding, nn.QuantizedEmbedding, nn.Linear, nn.QuantizedLinear)
-    inner = {id(module) for layer in model.layers for module in layer.modules()}
+    inner = inside_layers(model)
     return {
         path: module
         for path, module in model.named_modules()

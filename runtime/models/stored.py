@@ -166,6 +166,14 @@ class StoredModel:
         return self.backend.default_dtype(mx.float16 in types)
 
 
+def open_target(
+    folder: Path, chosen: ModelSettings, backend: Backend, **options: Any
+) -> StoredModel:
+    """Opens the model that the settings describe. `options` are more of a `StoredModel`'s."""
+    trusted, scaling = chosen.trust_remote_code, chosen.rope_scaling
+    return StoredModel(folder, chosen.dtype, backend, trusted, scaling, chosen.quantize, **options)
+
+
 def running_type(path: str, weight: mx.array, dtype: mx.Dtype) -> mx.Dtype:
     """The type that a weight is to have in a network that computes in `dtype`."""
     stays_wide = weight.dtype == mx.float32 and path.rpartition(".")[2] in _FLOAT32_TENSORS
