@@ -7,9 +7,9 @@ import anyio
 import numpy as np
 
 from stepfuse.actors.batch import BatchActor, RowChannel
+from stepfuse.actors.models.served import LoadedModel
 from stepfuse.actors.retrieval.inputs import PooledInput
 from stepfuse.actors.retrieval.requests import EmbedRequest, RerankRequest
-from stepfuse.actors.served import LoadedModel
 from stepfuse.actors.types import Caller, RerankResult
 from stepfuse.config.errors import GenerationError, RequestError, UnavailableError
 from stepfuse.config.log import log

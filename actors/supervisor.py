@@ -20,17 +20,17 @@ from stepfuse.actors.checkpoints.checkpoint import Checkpoint, restored
 from stepfuse.actors.checkpoints.journal import Journal
 from stepfuse.actors.checks import checked
 from stepfuse.actors.choices import Choices
-from stepfuse.actors.hosting import EngineHost
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.prepared import PreparedRequest
 from stepfuse.actors.inputs.totals import check_choices
-from stepfuse.actors.loading import Supervision
 from stepfuse.actors.loop_guard import LoopGuard
+from stepfuse.actors.models.hosting import EngineHost
+from stepfuse.actors.models.loading import Supervision
+from stepfuse.actors.models.preflight import check_before_loading
+from stepfuse.actors.models.registry import ModelRegistry
+from stepfuse.actors.models.served import LoadedModel, ServedModel
 from stepfuse.actors.pooling import PoolingActor, PoolingResult
-from stepfuse.actors.preflight import check_before_loading
-from stepfuse.actors.registry import ModelRegistry
 from stepfuse.actors.retrieval.requests import EmbedRequest, RerankRequest
-from stepfuse.actors.served import LoadedModel, ServedModel
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.types import Caller, Request, RerankResult, Result
 from stepfuse.config.errors import ConfigError, RanksLost, RequestError, UnavailableError

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Scope
 
-from stepfuse.actors.served import ServedModel
+from stepfuse.actors.models.served import ServedModel
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.http.errors import JSON
 from stepfuse.api.http.metrics import RuntimeCollector

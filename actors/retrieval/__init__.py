@@ -1,1 +1,1 @@
-"""Embeddings and rerank: their requests, their tokens, and the actor that runs their rows."""
+"""Embeddings and rerank: their requests, and the tokens of their rows."""

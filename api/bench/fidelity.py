@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from stepfuse.actors.inputs.model_info import ModelInfo
-from stepfuse.actors.loading import load
+from stepfuse.actors.models.loading import load
 from stepfuse.config.errors import StepfuseError
 from stepfuse.config.loading import Config
 

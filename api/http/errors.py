@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from stepfuse.actors.checkpoints.checkpoint import Mismatch
-from stepfuse.actors.names import UnknownModel
+from stepfuse.actors.models.names import UnknownModel
 from stepfuse.config.errors import OverloadedError, RequestError, StepfuseError, UnavailableError
 from stepfuse.config.log import log
 

@@ -12,7 +12,7 @@ import pytest
 
 import stepfuse
 from stepfuse import ConfigError, ModelError, Request, RequestError, Runtime, StepfuseError
-from stepfuse.actors import hosting
+from stepfuse.actors.models import hosting
 from stepfuse.config.progress import stage
 from support.adapters import write_adapter
 from support.hub import local_hub

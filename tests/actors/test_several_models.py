@@ -26,7 +26,7 @@ from stepfuse import (
     Runtime,
     UnavailableError,
 )
-from stepfuse.actors import text_side
+from stepfuse.actors.models import text_side
 from stepfuse.config.progress import pause
 from stepfuse.runtime.engine import assembly
 from stepfuse.runtime.engine.core import Engine
@@ -237,7 +237,7 @@ async def test_no_model_goes_unless_that_could_help(three, weights, tiny):
 
 
 async def test_a_newcomer_takes_the_moment_in_which_a_model_is_idle(three, weights, monkeypatch):
-    monkeypatch.setattr("stepfuse.actors.registry._RETRY_SECONDS", 600)
+    monkeypatch.setattr("stepfuse.actors.models.registry._RETRY_SECONDS", 600)
     async with three({"memory.budget": int(1.9 * weights), "memory.wait_seconds": 600}) as runtime:
         async with runtime.stream(endless()):
             waiting = asyncio.ensure_future(runtime.generate(ask("b")))

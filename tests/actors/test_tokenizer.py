@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from stepfuse import ModelError, Request
 from stepfuse.actors.chat.template import QUESTION, Template
-from stepfuse.actors.tokenizer import load_tokenizer
+from stepfuse.actors.models.tokenizer import load_tokenizer
 from stepfuse.actors.vocabulary import Vocabulary
 from support.models import CORPUS, EOS, VOCABULARY, byte_level
 from support.serving import opened

@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 from mlx_lm.utils import load_model
 
 from stepfuse import Config, ConfigError
-from stepfuse.actors.preflight import check_before_loading
+from stepfuse.actors.models.preflight import check_before_loading
 from stepfuse.runtime.distributed import group, wire
 from stepfuse.runtime.distributed.launcher import Launch
 from stepfuse.runtime.engine.rank_assembly import counted_layers

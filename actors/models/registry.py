@@ -13,15 +13,15 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
-from stepfuse.actors.adapters import AdapterRegistry
 from stepfuse.actors.batch import BatchActor
-from stepfuse.actors.capabilities import capabilities
-from stepfuse.actors.hosting import EngineHost
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.processor import InputProcessor
-from stepfuse.actors.loading import fetch_files
-from stepfuse.actors.names import ModelNames
-from stepfuse.actors.served import LoadedModel, ServedModel
+from stepfuse.actors.models.adapters import AdapterRegistry
+from stepfuse.actors.models.capabilities import capabilities
+from stepfuse.actors.models.hosting import EngineHost
+from stepfuse.actors.models.loading import fetch_files
+from stepfuse.actors.models.names import ModelNames
+from stepfuse.actors.models.served import LoadedModel, ServedModel
 from stepfuse.config.errors import ModelError, OverloadedError, StepfuseError, UnavailableError
 from stepfuse.config.log import log
 from stepfuse.config.models import configured_models, errors_of

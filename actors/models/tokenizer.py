@@ -63,7 +63,7 @@ def _with_backend(wrapper: Any) -> LoadedTokenizer:
     backend = getattr(source, "backend_tokenizer", None)
     if backend is not None and type(source).__module__.startswith("transformers."):
         return LoadedTokenizer(wrapper, backend, None)
-    from stepfuse.actors.conversion import converted, has_known_rules, own_tokens
+    from stepfuse.actors.models.tokenizer_conversion import converted, has_known_rules, own_tokens
 
     has_rules = backend is not None or has_known_rules(source)
     backend = converted(source) if backend is None else backend

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from stepfuse.actors.adapters import AdapterRegistry
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.processor import InputProcessor
+from stepfuse.actors.models.adapters import AdapterRegistry
 from stepfuse.actors.retrieval.inputs import PoolingInputs
 from stepfuse.config.errors import RequestError
 from stepfuse.config.models import ConfiguredModel

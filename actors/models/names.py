@@ -4,8 +4,8 @@ from functools import partial
 
 import anyio
 
-from stepfuse.actors.loading import kind_of_model
-from stepfuse.actors.served import ServedModel, wrong_kind
+from stepfuse.actors.models.loading import kind_of_model
+from stepfuse.actors.models.served import ServedModel, wrong_kind
 from stepfuse.config.errors import RequestError
 from stepfuse.config.models import ANY_NAME
 from stepfuse.runtime.models.pooling_spec import Kind

@@ -11,7 +11,7 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 
-from stepfuse.actors.adapters import check_adapter
+from stepfuse.actors.models.adapters import check_adapter
 from stepfuse.config import presets
 from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.loading import is_inline_template, read_text

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from stepfuse.actors.models.text_side import TextSide
+from stepfuse.actors.models.tokenizer import LoadedTokenizer, load_tokenizer
 from stepfuse.actors.retrieval.inputs import PoolingInputs
-from stepfuse.actors.text_side import TextSide
-from stepfuse.actors.tokenizer import LoadedTokenizer, load_tokenizer
 from stepfuse.config.errors import ConfigError, ModelError, RanksLost
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition, resolve

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from stepfuse.actors.inputs.model_info import ModelInfo
-from stepfuse.actors.served import LoadedModel
+from stepfuse.actors.models.served import LoadedModel
 
 
 def capabilities(model: LoadedModel) -> dict[str, Any]:

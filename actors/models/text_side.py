@@ -12,9 +12,9 @@ from stepfuse.actors.chat.format import ChatFormat
 from stepfuse.actors.chat.template import Template
 from stepfuse.actors.inputs.images import ImageProcessor
 from stepfuse.actors.inputs.model_info import ModelInfo
+from stepfuse.actors.models.tokenizer import LoadedTokenizer, load_tokenizer
 from stepfuse.actors.retrieval.inputs import PoolingInputs
 from stepfuse.actors.retrieval.judging import JudgingPrompt
-from stepfuse.actors.tokenizer import LoadedTokenizer, load_tokenizer
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.errors import ConfigError, ModelError, explain
 from stepfuse.config.log import log

@@ -1,0 +1,1 @@
+"""The served models: finding, checking, loading and unloading them, and their adapters."""
