@@ -17,7 +17,7 @@ from hypercorn.asyncio import run as hypercorn_run
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.config import Sockets
 
-from stepfuse.actors.models.loading import import_libraries
+from stepfuse.actors.models.startup import import_libraries
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api import signals
 from stepfuse.api.app import application

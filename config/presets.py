@@ -10,7 +10,6 @@ from stepfuse.config.errors import ConfigError
 from stepfuse.config.settings import (
     CompositionSettings,
     DraftMethod,
-    DraftSettings,
     KVSettings,
     Override,
     Settings,
@@ -127,7 +126,7 @@ def with_drafter(
     chosen: CompositionSettings, resolved: Composition, method: DraftMethod, block: int | None
 ) -> Composition:
     """The composition once the drafter's files are known. It may draft `block` tokens at once."""
-    table = chosen.draft if isinstance(chosen.draft, DraftSettings) else DraftSettings()
+    table = chosen.draft_table
     if block and (table.num_draft_tokens or 0) > block:
         raise ConfigError(
             f"composition.draft.num_draft_tokens can't be over {block}, this head's limit"

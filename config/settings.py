@@ -181,6 +181,11 @@ class CompositionSettings(Table, frozen=True, kw_only=True):
     kv: KVSettings | None = None
     paged_kv: PagedKV | bool | None = None
 
+    @property
+    def draft_table(self) -> DraftSettings:
+        """The `[composition.draft]` table. It is empty if `draft` is unset, true or false."""
+        return self.draft if isinstance(self.draft, DraftSettings) else DraftSettings()
+
 
 class NamedModel(ModelSettings, frozen=True, kw_only=True):
     """A `[models.NAME]` table."""

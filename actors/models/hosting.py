@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from stepfuse.actors.models.loading import ModelParts, Supervision, load
+from stepfuse.actors.models.loading import Supervision, load
+from stepfuse.actors.models.text_side import ModelParts
 from stepfuse.config.models import ConfiguredModel
 from stepfuse.config.progress import cancelled_by, in_slices
 from stepfuse.config.settings import Settings

@@ -4,7 +4,7 @@ from functools import partial
 
 import anyio
 
-from stepfuse.actors.models.loading import kind_of_model
+from stepfuse.actors.models.files import kind_of_model
 from stepfuse.actors.models.served import ServedModel, wrong_kind
 from stepfuse.config.errors import RequestError
 from stepfuse.config.models import ANY_NAME

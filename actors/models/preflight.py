@@ -17,7 +17,7 @@ from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.loading import is_inline_template, read_text
 from stepfuse.config.models import ConfiguredModel, configured_models, errors_of
 from stepfuse.config.paths import require_folder
-from stepfuse.config.settings import DraftSettings, Settings
+from stepfuse.config.settings import Settings
 from stepfuse.runtime.distributed.launcher import check_distributed, is_follower
 from stepfuse.runtime.models.files import locate
 
@@ -44,8 +44,8 @@ def _check_model(configured: ConfiguredModel) -> None:
         _check_template(model.chat_template)
     for name, folder in settings.adapters.items():
         check_adapter(name, folder, configured.names)
-    if isinstance(composition.draft, DraftSettings) and composition.draft.model:
-        _check_drafter(composition.draft.model)
+    if drafter := composition.draft_table.model:
+        _check_drafter(drafter)
     if composition.kv and composition.kv.override == "config":
         _check_kv_config(model.id)
 

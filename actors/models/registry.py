@@ -18,8 +18,8 @@ from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.processor import InputProcessor
 from stepfuse.actors.models.adapters import AdapterRegistry
 from stepfuse.actors.models.capabilities import capabilities
+from stepfuse.actors.models.files import fetch_files
 from stepfuse.actors.models.hosting import EngineHost
-from stepfuse.actors.models.loading import fetch_files
 from stepfuse.actors.models.names import ModelNames
 from stepfuse.actors.models.served import LoadedModel, ServedModel
 from stepfuse.config.errors import ModelError, OverloadedError, StepfuseError, UnavailableError

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -25,6 +25,12 @@ from stepfuse.runtime.models.files import read_json
 from stepfuse.runtime.models.pooling_spec import PoolingSpec
 
 
+class ModelParts(NamedTuple):
+    info: EngineInfo
+    """A `ModelInfo`, if the model has a decoder's vocabulary and template."""
+    pooling: PoolingInputs | None
+
+
 class TextSide:
     def __init__(self, folder: Path, settings: Settings, spec: PoolingSpec | None) -> None:
         self._folder, self._settings, self._spec = folder, settings, spec
@@ -41,11 +47,10 @@ class TextSide:
         if not (spec and spec.is_encoder):
             self._early = self._thread.submit(self._vocabulary, self._declared)
         if not (folder / "tokenizer.json").exists():
-            result_of(
-                self.tokenizer
-            )  # it may well be refused, which shouldn't wait for the weights
+            # It may well be refused, which shouldn't wait for the weights.
+            result_of(self.tokenizer)
 
-    def parts(self, info: EngineInfo) -> tuple[EngineInfo, PoolingInputs | None]:
+    def parts(self, info: EngineInfo) -> ModelParts:
         """Call it on the device thread, once the engine is open."""
         from stepfuse.runtime.models.vision import TEXT_MODELS
 
@@ -58,7 +63,7 @@ class TextSide:
             images = info.why_no_images or _image_processor(self._folder, self._config, settings)
             sighted = self._config.get("model_type") in TEXT_MODELS
             info = off_thread(partial(self._model_info, info, images, sighted))
-        return info, self._pooling(self._spec, tokenizer, info) if self._spec else None
+        return ModelParts(info, self._pooling(self._spec, tokenizer, info) if self._spec else None)
 
     def close(self) -> None:
         result_of(self._thread.submit(lambda: None))

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 from typer import Argument, Option
 
-from stepfuse.actors.models.loading import locate_model
+from stepfuse.actors.models.files import locate_model
 from stepfuse.api.bench import llama_cpp
 from stepfuse.api.bench.fidelity import divergence, measured
 from stepfuse.api.bench.launch import KINDS, Site, launch, parse_target, settings_file

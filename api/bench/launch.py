@@ -22,7 +22,8 @@ from anyio.abc import Process
 from anyio.lowlevel import checkpoint
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from stepfuse.actors.models.loading import composition_for, locate_model
+from stepfuse.actors.models.files import locate_model
+from stepfuse.actors.models.startup import composition_for
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.api.bench import llama_cpp
 from stepfuse.api.bench.loads import Job

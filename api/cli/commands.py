@@ -10,7 +10,7 @@ import tomli_w
 import typer
 from typer import Argument, Option
 
-from stepfuse.actors.models.loading import composition_for, drafts_with_head, follow_unless_first
+from stepfuse.actors.models.startup import composition_for, drafts_with_head, follow_unless_first
 from stepfuse.actors.supervisor import Runtime
 from stepfuse.actors.types import Delta, Request
 from stepfuse.api import server, signals

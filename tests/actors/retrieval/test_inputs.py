@@ -11,7 +11,7 @@ import pytest
 
 import stepfuse
 from stepfuse import ConfigError, GenerationError, ModelError, Request, RequestError
-from stepfuse.actors.models.loading import kind_of_model
+from stepfuse.actors.models.files import kind_of_model
 from stepfuse.actors.pooling import PoolingResult
 from stepfuse.actors.retrieval.requests import EmbedRequest
 from stepfuse.actors.types import Caller
