@@ -131,7 +131,7 @@ class Runtime:
         model = await self.registry.names.find(checked(name, str | None, "model"), kind)
         self._check_running()
         async with self.registry.using(model) as loaded:
-            loaded.require(kind)
+            model.require(kind)  # its load may have shown more
             yield loaded
 
     async def embed(

@@ -19,7 +19,7 @@ def capabilities(model: LoadedModel) -> dict[str, Any]:
     if pooling := model.pooling:
         found.setdefault("max_context", pooling.max_tokens)
         found |= {"max_input_tokens": pooling.max_tokens, "pooling": list(pooling.spec.modes)}
-    if pooling and model.kind == "embedding":
+    if pooling and pooling.spec.kind == "embedding":
         found |= {"dimensions": info.dimensions, "normalized": pooling.spec.normalises}
         found["prompts"] = pooling.spec.prompts
     return found

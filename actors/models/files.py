@@ -5,10 +5,9 @@ from pathlib import Path
 
 from stepfuse.actors.models.tokenizer import LoadedTokenizer, load_tokenizer
 from stepfuse.config.errors import ConfigError, ModelError
-from stepfuse.config.settings import ModelSettings, Settings
-from stepfuse.runtime.models.files import locate, locate_configs
+from stepfuse.config.settings import Settings
+from stepfuse.runtime.models.files import locate
 from stepfuse.runtime.models.heads.methods import method_for
-from stepfuse.runtime.models.pooling_spec import Kind, pooling_spec
 
 
 def locate_model(name: str, with_code: bool = False, revision: str | None = None) -> Path:
@@ -23,12 +22,6 @@ def fetch_files(settings: Settings) -> None:
     locate_model(chosen.id, chosen.trust_remote_code, chosen.revision)
     if (drafter := settings.composition.draft_table.model) and drafter != chosen.id:
         locate(drafter, chosen.trust_remote_code)
-
-
-def kind_of_model(chosen: ModelSettings) -> tuple[Kind, bool]:
-    """Also says whether it may generate text."""
-    spec = pooling_spec(locate_configs(chosen.id, chosen.revision), chosen.id)
-    return (spec.kind, not spec.is_encoder) if spec else ("generation", True)
 
 
 def locate_drafter(settings: Settings, own: Path, target: Future[LoadedTokenizer]) -> Path | None:

@@ -1,11 +1,12 @@
 """Finds the configured model that a request names. No name from a request is ever a path."""
 
+from contextlib import suppress
 from functools import partial
 
 import anyio
 
-from stepfuse.actors.models.files import kind_of_model
-from stepfuse.actors.models.served import ServedModel, wrong_kind
+from stepfuse.actors.models.abilities import read_abilities, wrong_kind
+from stepfuse.actors.models.served import ServedModel
 from stepfuse.config.errors import RequestError
 from stepfuse.config.models import ANY_NAME
 from stepfuse.runtime.models.pooling_spec import Kind
@@ -31,16 +32,24 @@ class ModelNames:
 
     async def find(self, name: str | None, kind: Kind) -> ServedModel:
         """Without a name, it is the default model, or else the first of that kind."""
-        model = await self._find(name, kind)
-        if model.kind and kind == "generation" and not model.may_generate:
-            raise wrong_kind(model.name, model.kind, kind)
+        if not (model := self.listed().get(name or "")):
+            model = await self._stand_in(name, kind)
+        elif kind != "generation":
+            await self.kind_of(model)  # so that it isn't loaded only to refuse
+        model.require(kind)
         return model
 
-    async def _find(self, name: str | None, kind: Kind) -> ServedModel:
-        if model := self.listed().get(name or ""):
-            if kind != "generation" and (own := await self.kind_of(model)) not in (kind, None):
-                raise wrong_kind(model.name, own or kind, kind)
-            return model
+    async def kind_of(self, model: ServedModel) -> Kind | None:
+        """It reads the model's small files, and none of its weights. None if that fails."""
+        if not model.abilities:
+            with suppress(Exception):  # its load will meet the same fault, and report it
+                read = partial(read_abilities, model.config.settings.model)
+                found = await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
+                model.abilities = model.abilities or found  # a load meanwhile knows better
+        return model.kind
+
+    async def _stand_in(self, name: str | None, kind: Kind) -> ServedModel:
+        """The model for a request that has no name, or one that isn't listed."""
         candidates = [each for each in self._models if not name or ANY_NAME in each.config.names]
         if not candidates:
             served = ", ".join(self.listed())
@@ -55,14 +64,3 @@ class ModelNames:
         if unread := [model for model in candidates if model.kind is None]:
             return unread[0]
         raise wrong_kind(candidates[0].name, candidates[0].kind or kind, kind)
-
-    async def kind_of(self, model: ServedModel) -> Kind | None:
-        """It reads the model's small files, and none of its weights. None if that fails."""
-        if model.kind is None:
-            try:
-                read = partial(kind_of_model, model.config.settings.model)
-                found = await anyio.to_thread.run_sync(read, abandon_on_cancel=True)
-            except Exception:  # its load will meet the same fault, and report it
-                return None
-            model.kind, model.may_generate = found
-        return model.kind

@@ -16,6 +16,7 @@ from anyio.abc import TaskGroup
 from stepfuse.actors.batch import BatchActor
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.processor import InputProcessor
+from stepfuse.actors.models.abilities import Abilities
 from stepfuse.actors.models.adapters import AdapterRegistry
 from stepfuse.actors.models.capabilities import capabilities
 from stepfuse.actors.models.files import fetch_files
@@ -194,8 +195,8 @@ class ModelRegistry:
         if isinstance(info, ModelInfo) and info.generates:
             processor = InputProcessor(info, config, model.adapters.current, self._batch.metrics)
         loaded = LoadedModel(model.name, config.settings, model.adapters, info, processor, pooling)
-        model.loaded, model.state, model.kind = loaded, "loaded", loaded.kind
-        model.capabilities, model.may_generate = capabilities(loaded), processor is not None
+        model.loaded, model.state, model.capabilities = loaded, "loaded", capabilities(loaded)
+        model.abilities = Abilities(pooling.spec.kind if pooling else "generation", bool(processor))
         model.loads, model.last_used = model.loads + 1, time.monotonic()
         if self._settings.models:
             log.info("loaded", model=model.name, seconds=round(model.last_used - began, 1))

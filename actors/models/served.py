@@ -5,21 +5,15 @@ from typing import Any, Literal
 
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.processor import InputProcessor
+from stepfuse.actors.models.abilities import Abilities, wrong_kind
 from stepfuse.actors.models.adapters import AdapterRegistry
 from stepfuse.actors.retrieval.inputs import PoolingInputs
-from stepfuse.config.errors import RequestError
 from stepfuse.config.models import ConfiguredModel
 from stepfuse.config.settings import Settings
 from stepfuse.runtime.engine.messages import EngineInfo, MemoryNeed
 from stepfuse.runtime.models.pooling_spec import Kind
 
 State = Literal["unloaded", "loading", "loaded", "unloading", "failed"]
-
-_DOES: dict[Kind, str] = {
-    "generation": "generates text",
-    "embedding": "makes embeddings",
-    "rerank": "reranks documents",
-}
 
 
 @dataclass(frozen=True)
@@ -35,10 +29,6 @@ class LoadedModel:
     pooling: PoolingInputs | None
 
     @property
-    def kind(self) -> Kind:
-        return self.pooling.spec.kind if self.pooling else "generation"
-
-    @property
     def generation(self) -> ModelInfo:
         assert isinstance(self.info, ModelInfo)
         return self.info
@@ -47,11 +37,6 @@ class LoadedModel:
     def inputs(self) -> InputProcessor:
         assert self.processor
         return self.processor
-
-    def require(self, kind: Kind) -> None:
-        """A decoder that embeds or reranks may generate as well."""
-        if kind != self.kind and not (kind == "generation" and self.processor):
-            raise wrong_kind(self.name, self.kind, kind)
 
 
 @dataclass(eq=False)
@@ -64,10 +49,8 @@ class ServedModel:
     """Requests that use it, or wait for it."""
     last_used: float = 0.0
     loads: int = 0
-    kind: Kind | None = None
+    abilities: Abilities | None = None
     """Known once its files have been read."""
-    may_generate: bool = True
-    """False once its files or a load have shown that it can't."""
     capabilities: dict[str, Any] = field(default_factory=dict)
     """As of its last load."""
     need: MemoryNeed = field(default_factory=MemoryNeed)
@@ -78,6 +61,10 @@ class ServedModel:
         return self.config.name
 
     @property
+    def kind(self) -> Kind | None:
+        return self.abilities.kind if self.abilities else None
+
+    @property
     def weight_bytes(self) -> int:
         return self.loaded.info.weight_bytes if self.loaded else 0
 
@@ -85,7 +72,7 @@ class ServedModel:
     def is_idle(self) -> bool:
         return self.loaded is not None and not self.users
 
-
-def wrong_kind(name: str, has: Kind, wanted: Kind) -> RequestError:
-    problem = f"model: {name} {_DOES[has]}, and this request needs one that {_DOES[wanted]}"
-    return RequestError(problem, "model", "wrong_model_kind")
+    def require(self, kind: Kind) -> None:
+        """Refuses a request of this kind, if the model is known not to serve it."""
+        if self.abilities and not self.abilities.include(kind):
+            raise wrong_kind(self.name, self.abilities.kind, kind)

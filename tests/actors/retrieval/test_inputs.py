@@ -11,7 +11,7 @@ import pytest
 
 import stepfuse
 from stepfuse import ConfigError, GenerationError, ModelError, Request, RequestError
-from stepfuse.actors.models.files import kind_of_model
+from stepfuse.actors.models.abilities import read_abilities
 from stepfuse.actors.pooling import PoolingResult
 from stepfuse.actors.retrieval.requests import EmbedRequest
 from stepfuse.actors.types import Caller
@@ -236,7 +236,7 @@ async def test_a_decoder_that_lost_its_pooling_folder_takes_the_last_token(
 async def test_the_hub_gives_the_kind_without_weights_and_then_every_module(pooling, tmp_path):
     with local_hub(tmp_path) as hub:
         hub.publish("org/vectors", pooling("bert-every-module"))
-        assert kind_of_model(ModelSettings(id="org/vectors")) == ("embedding", False)
+        assert read_abilities(ModelSettings(id="org/vectors")) == ("embedding", False)
         assert not [name for name in hub.downloaded if name.endswith(".safetensors")]
         async with opened("org/vectors") as runtime:
             assert (await runtime.embed(QUERY)).shape == (24,)
