@@ -7,10 +7,11 @@ import anyio
 import numpy as np
 
 from stepfuse.actors.batch import BatchActor, RowChannel
+from stepfuse.actors.inputs.arrival import Arrival
 from stepfuse.actors.models.served import LoadedModel
 from stepfuse.actors.retrieval.inputs import PooledInput
 from stepfuse.actors.retrieval.requests import EmbedRequest, RerankRequest
-from stepfuse.actors.types import Caller, RerankResult
+from stepfuse.actors.types import RerankResult
 from stepfuse.config.errors import GenerationError, RequestError, UnavailableError
 from stepfuse.config.log import log
 from stepfuse.runtime.cache.prefixes import common_length
@@ -37,21 +38,19 @@ class PoolingResult(NamedTuple):
 
 class PoolingActor:
     def __init__(
-        self, request: EmbedRequest | RerankRequest, model: LoadedModel, caller: Caller, number: int
+        self, request: EmbedRequest | RerankRequest, model: LoadedModel, arrival: Arrival
     ) -> None:
-        """`number` counts requests in their order of arrival."""
-        self._request, self._model, self._caller, self._number = request, model, caller, number
+        self._request, self._model, self._arrival = request, model, arrival
         self._rows: list[RowChannel] = []
         self._ending: str | None = None
 
     async def run(self, batch: BatchActor, workers: anyio.CapacityLimiter) -> PoolingResult:
-        began = time.monotonic()
         inputs, openings = await anyio.to_thread.run_sync(
             self._prepare, abandon_on_cancel=True, limiter=workers
         )
         if self._ending:
             raise UnavailableError(self._ending)
-        self._rows = batch.open(openings, self._caller.max_choices) if openings else []
+        self._rows = batch.open(openings, self._arrival.caller.max_choices) if openings else []
         vectors, tokens, cached, ending = bytearray(), 0, 0, "Abandoned"
         try:
             for row, own in zip(self._rows, inputs, strict=True):
@@ -69,7 +68,7 @@ class PoolingActor:
             self._close()
             usage = {"prompt_tokens": tokens, "cached_tokens": cached}
             batch.metrics.request_ended(self._model.name, usage)
-            seconds = round(time.monotonic() - began, 3)
+            seconds = round(time.monotonic() - self._arrival.time, 3)
             log.info("request ended", ending=ending, inputs=len(inputs), seconds=seconds, **usage)
         whole = np.frombuffer(vectors, np.float32).reshape(-1, self._model.info.dimensions or 1)
         return PoolingResult(self._model.name, self._shortened(whole), tokens)
@@ -83,7 +82,7 @@ class PoolingActor:
             row.close()
 
     def _prepare(self) -> tuple[list[PooledInput], list[Open]]:
-        request, model, caller = self._request, self._model, self._caller
+        request, model, arrival = self._request, self._model, self._arrival
         assert model.pooling
         if isinstance(request, RerankRequest):
             inputs = model.pooling.for_rerank(request)
@@ -94,19 +93,18 @@ class PoolingActor:
         is_whole, shared = model.pooling.spec.is_encoder, 0
         if inputs[1:] and not is_whole:
             shared = min(common_length(inputs[0].tokens, own.tokens) for own in inputs[1:])
-        scope = caller.scope if model.settings.memory.prefix_cache else f"request {self._number}"
         return inputs, [
             Open(
                 sampling=_UNSAMPLED,
                 seed=0,
                 choice=at,
                 prompt_length=len(own.tokens),
-                request=self._number,
+                request=arrival.number,
                 model=model.name,
-                caller=caller.name,
+                caller=arrival.caller.name,
                 priority=request.priority,
                 max_tokens=1,
-                scope=scope,
+                scope=arrival.scope,
                 may_persist=False,
                 block_length=len(own.tokens) if is_whole else 1,
                 pooling=Pooling(

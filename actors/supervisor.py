@@ -1,7 +1,6 @@
 """`Runtime`: supervises the models and the actors, and admits requests."""
 
 import os
-import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from itertools import count
@@ -20,6 +19,7 @@ from stepfuse.actors.checkpoints.checkpoint import Checkpoint, restored
 from stepfuse.actors.checkpoints.journal import Journal
 from stepfuse.actors.checks import checked
 from stepfuse.actors.choices import Choices
+from stepfuse.actors.inputs.arrival import Arrival, arriving
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.prepared import PreparedRequest
 from stepfuse.actors.inputs.totals import check_choices
@@ -178,7 +178,7 @@ class Runtime:
             raise RequestError("model: an adapter can only generate text", "model")
         async with self.using(request.model, kind) as model:
             self._check_running()
-            self._poolings.add(actor := PoolingActor(request, model, caller, next(self._numbers)))
+            self._poolings.add(actor := PoolingActor(request, model, self._arriving(caller)))
             try:
                 return await actor.run(self.batch, self._workers)
             finally:
@@ -200,12 +200,12 @@ class Runtime:
         self._check_running()
         for request in requests:
             check_request(request)
-        arrived, number = time.monotonic(), next(self._numbers)
+        arrival = self._arriving(caller)
         adapters = self.adapters  # as they are now: one may be unmounted while its model loads
         async with self.using(requests[0].model, "generation") as model:
             adapted = [_with_named_adapter(request, adapters) for request in requests]
-            prepared = await model.inputs.prepare(adapted, caller, number)
-            stream = await self._admit(prepared, model, caller, one_token_deltas, arrived)
+            prepared = await model.inputs.prepare(adapted, arrival)
+            stream = await self._admit(prepared, model, arrival, one_token_deltas)
         with closing(stream):
             yield stream
 
@@ -233,10 +233,10 @@ class Runtime:
         one_token_deltas: bool,
         caller: Caller = _ANYONE,
     ) -> AsyncIterator[Stream]:
-        arrived, number = time.monotonic(), next(self._numbers)
+        arrival = self._arriving(caller)
         async with self.using(name, "generation") as model:
-            prepared = await model.inputs.resume(start, images, caller, number)
-            stream = await self._admit(prepared, model, caller, one_token_deltas, arrived)
+            prepared = await model.inputs.resume(start, images, arrival)
+            stream = await self._admit(prepared, model, arrival, one_token_deltas)
         with closing(stream):
             yield stream
 
@@ -265,13 +265,15 @@ class Runtime:
         self.registry.stop(reason)
         self._batching.cancel()
 
+    def _arriving(self, caller: Caller) -> Arrival:
+        return arriving(caller, next(self._numbers), self.config.memory)
+
     async def _admit(
         self,
         prepared: PreparedRequest,
         model: LoadedModel,
-        caller: Caller,
+        arrival: Arrival,
         one_token_deltas: bool,
-        arrived: float,
     ) -> Stream:
         start, choices = prepared.start, Choices(prepared, one_token_deltas)
         if start.begun:
@@ -279,12 +281,12 @@ class Runtime:
         self._check_running()
         model.adapters.check(each.adapter for each in start.plans)
         rows = [row for prompt in prepared.prompts for row in prompt.rows]
-        channels = self.batch.open(rows, caller.max_choices)
-        stream = Stream(choices, channels, self.batch.metrics, arrived)
+        channels = self.batch.open(rows, arrival.caller.max_choices)
+        stream = Stream(choices, channels, self.batch.metrics, arrival.time)
         self._streams.add(stream)
         model.adapters.count((each.adapter for each in start.plans), 1)
         self.registry.hold(served := self.registry.names.listed()[model.name])
-        self._tasks.start_soon(self._run_stream, stream, served, rows[0].request)
+        self._tasks.start_soon(self._run_stream, stream, served, arrival.number)
         return stream
 
     def _check_running(self) -> None:

@@ -14,6 +14,7 @@ from stepfuse.actors.chat.messages import images_in
 from stepfuse.actors.chat.tools.declarations import declared
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Progress
 from stepfuse.actors.grammar.sources import Parse, normalise
+from stepfuse.actors.inputs.arrival import Arrival
 from stepfuse.actors.inputs.compiling import PromptCompiler
 from stepfuse.actors.inputs.images import PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
@@ -25,7 +26,7 @@ from stepfuse.actors.inputs.rows import open_messages
 from stepfuse.actors.inputs.totals import check_choices
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.plan import Plan
-from stepfuse.actors.types import Caller, Request
+from stepfuse.actors.types import Request
 from stepfuse.config.errors import RequestError
 from stepfuse.config.models import ConfiguredModel
 from stepfuse.runtime.engine.messages import Open
@@ -45,22 +46,20 @@ class InputProcessor:
     ) -> None:
         """`adapters` returns the hash of each mounted adapter, by name."""
         self._model, self._adapters, self._name = model, adapters, configured.name
-        self._config = config = configured.settings
+        self._limits = configured.settings.server.limits
         self._stored_name = "" if configured.table == "model" else configured.name
         self._workers, self._image_workers = anyio.CapacityLimiter(8), anyio.CapacityLimiter(4)
-        self._compiler = PromptCompiler(model, config.grammar, self._workers, metrics)
+        self._compiler = PromptCompiler(model, configured.settings.grammar, self._workers, metrics)
 
-    async def prepare(
-        self, requests: Sequence[Request], caller: Caller, number: int
-    ) -> PreparedRequest:
-        """The requests share one stream. `number` counts streams in their order of arrival."""
+    async def prepare(self, requests: Sequence[Request], arrival: Arrival) -> PreparedRequest:
+        """The requests share one stream."""
         model = self._model
         images = [await self._images_of(request) for request in requests]
         nonces = [secrets.randbits(63) for _ in requests]
 
         def plan() -> tuple[list[Plan], Parse | None, list[list[Open]]]:
             planned, parse = plans(requests, model, nonces, self._adapters(), images)
-            return planned, parse, self._rows(planned, images, caller, number)
+            return planned, parse, self._rows(planned, images, arrival)
 
         planned, parse, rows = await self.off_loop(plan)
         start = Checkpoint(  # a new request is a checkpoint with no progress yet
@@ -75,14 +74,14 @@ class InputProcessor:
         return PreparedRequest(start, prompts, parse)
 
     async def resume(
-        self, start: Checkpoint, sources: ImageSources, caller: Caller, number: int
+        self, start: Checkpoint, sources: ImageSources, arrival: Arrival
     ) -> PreparedRequest:
         await self.off_loop(lambda: check_checkpoint(start, self._model, self._adapters().values()))
         grammar, images = start.plans[0].grammar, [await self._images(sources)] * len(start.plans)
         # A checkpoint may come from a server with a longer context.
         context = self._model.max_context
         planned = [replace(p, max_tokens=min(p.max_tokens, p.room(context))) for p in start.plans]
-        rows = await self.off_loop(lambda: self._rows(planned, images, caller, number))
+        rows = await self.off_loop(lambda: self._rows(planned, images, arrival))
         prompts = await self._compiler.compile(planned, [None] * len(planned), rows)
         return PreparedRequest(start, prompts, parse=normalise(grammar)[1] if grammar else None)
 
@@ -96,12 +95,11 @@ class InputProcessor:
         return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._workers)
 
     def _rows(
-        self, planned: list[Plan], images: list[list[PreparedImage]], caller: Caller, number: int
+        self, planned: list[Plan], images: list[list[PreparedImage]], arrival: Arrival
     ) -> list[list[Open]]:
-        check_choices(sum(each.n for each in planned), "n", self._config.server.limits, caller)
-        shared = self._config.memory.prefix_cache
+        check_choices(sum(each.n for each in planned), "n", self._limits, arrival.caller)
         return [
-            open_messages(plan, own, (self._name, self._model), number, caller, shared)
+            open_messages(plan, own, self._model, self._name, arrival)
             for plan, own in zip(planned, images, strict=True)
         ]
 

@@ -5,26 +5,19 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from stepfuse.actors.checkpoints.checkpoint import Mismatch
+from stepfuse.actors.inputs.arrival import Arrival
 from stepfuse.actors.inputs.images import ImageProcessor, PreparedImage
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.plan import Plan
-from stepfuse.actors.types import Caller
 from stepfuse.runtime.engine.messages import Open
 from stepfuse.runtime.models.images import ImageInput
 
 
 def open_messages(
-    plan: Plan,
-    images: Sequence[PreparedImage],
-    named: tuple[str, ModelInfo],
-    request: int,
-    caller: Caller,
-    shared: bool,
+    plan: Plan, images: Sequence[PreparedImage], model: ModelInfo, name: str, arrival: Arrival
 ) -> list[Open]:
-    """Unless KV is `shared`, only the choices of one request share their prompt."""
-    name, model = named
-    scope = caller.scope if shared else f"request {request}"
-    scope += f" adapter {plan.adapter}" if plan.adapter else ""
+    """`name` is the model's."""
+    scope = arrival.scope + (f" adapter {plan.adapter}" if plan.adapter else "")
     sampling, block_length = plan.sampling, 1
     if plan.denoising and model.mask_token is not None:
         # A logprob is a sample's confidence, and the mask itself is never an answer.
@@ -40,9 +33,9 @@ def open_messages(
             seed=plan.seed,
             choice=choice,
             prompt_length=len(plan.prompt),
-            request=request,
+            request=arrival.number,
             model=name,
-            caller=caller.name,
+            caller=arrival.caller.name,
             priority=plan.priority,
             max_tokens=plan.max_tokens,
             scope=scope,

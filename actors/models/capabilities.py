@@ -8,10 +8,10 @@ from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.models.served import LoadedModel
 
 
-def capabilities(model: LoadedModel) -> dict[str, Any]:
+def capabilities(model: LoadedModel, caches_prefixes: bool) -> dict[str, Any]:
     info, found = model.info, {}
     if model.processor:
-        found = _of_generation(model.generation, model.settings.memory.prefix_cache)
+        found = _of_generation(model.generation, caches_prefixes)
     found |= {"device": info.device, "dtype": info.dtype, "weight_bytes": info.weight_bytes}
     found |= {"graph_replay": not info.why_no_replay, "why_no_graph_replay": info.why_no_replay}
     if info.distributed:

@@ -194,8 +194,9 @@ class ModelRegistry:
         processor = None
         if isinstance(info, ModelInfo) and info.generates:
             processor = InputProcessor(info, config, model.adapters.current, self._batch.metrics)
-        loaded = LoadedModel(model.name, config.settings, model.adapters, info, processor, pooling)
-        model.loaded, model.state, model.capabilities = loaded, "loaded", capabilities(loaded)
+        loaded = LoadedModel(model.name, model.adapters, info, processor, pooling)
+        model.loaded, model.state = loaded, "loaded"
+        model.capabilities = capabilities(loaded, config.settings.memory.prefix_cache)
         model.abilities = Abilities(pooling.spec.kind if pooling else "generation", bool(processor))
         model.loads, model.last_used = model.loads + 1, time.monotonic()
         if self._settings.models:

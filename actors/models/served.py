@@ -9,7 +9,6 @@ from stepfuse.actors.models.abilities import Abilities, wrong_kind
 from stepfuse.actors.models.adapters import AdapterRegistry
 from stepfuse.actors.retrieval.inputs import PoolingInputs
 from stepfuse.config.models import ConfiguredModel
-from stepfuse.config.settings import Settings
 from stepfuse.runtime.engine.messages import EngineInfo, MemoryNeed
 from stepfuse.runtime.models.pooling_spec import Kind
 
@@ -21,7 +20,6 @@ class LoadedModel:
     """Plain values, which stay usable after the model is unloaded."""
 
     name: str
-    settings: Settings
     adapters: AdapterRegistry
     info: EngineInfo
     processor: InputProcessor | None
