@@ -1,5 +1,6 @@
 """`Runtime`: supervises the models and the actors, and admits requests."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
@@ -59,8 +60,8 @@ class Runtime:
         self.batch = batch
         self.stopped: str | None = None
         """Why no request is admitted any more."""
-        self.loss: RanksLost | None = None
-        self.ranks_lost = anyio.Event()
+        self.ranks_lost: asyncio.Future[RanksLost] = asyncio.Future()
+        """It gets the error if a rank is lost, after which the process should end."""
         self._tasks, self._loop_guard = tasks, LoopGuard()
         self._streams: set[Stream] = set()
         self._poolings: set[PoolingActor] = set()
@@ -318,8 +319,7 @@ class Runtime:
                 except RanksLost as error:
                     log.error(str(error))
                     self.stop(str(error))
-                    self.loss = error
-                    self.ranks_lost.set()
+                    self.ranks_lost.set_result(error)
                 except Exception as error:
                     log.error("the batch actor stopped", exc_info=error)
                     self.stop(f"the batch actor stopped: {error!r}")

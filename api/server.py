@@ -1,5 +1,6 @@
 """Runs the application on hypercorn until a signal comes."""
 
+import asyncio
 import gc
 import logging
 import signal
@@ -120,8 +121,8 @@ async def serve(config: Config) -> None:
     with bind(config.server.host, config.server.port) as listener:
         async with opened(config) as runtime:
             await run(runtime, listener, partial(_until_end, runtime))
-            if runtime.loss:
-                raise runtime.loss
+            if runtime.ranks_lost.done():
+                raise runtime.ranks_lost.result()
 
 
 async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitable[object]]) -> None:
@@ -159,7 +160,7 @@ async def run(runtime: Runtime, listener: Listener, until: Callable[[], Awaitabl
 
 async def _until_end(runtime: Runtime) -> None:
     async def until_ranks_lost() -> None:
-        await runtime.ranks_lost.wait()
+        await asyncio.shield(runtime.ranks_lost)
         await anyio.sleep(_GOODBYE_SECONDS)  # /health says why meanwhile
         tasks.cancel_scope.cancel()
 
