@@ -276,18 +276,19 @@ class Runtime:
         arrival: Arrival,
         one_token_deltas: bool,
     ) -> Stream:
-        start, choices = prepared.start, Choices(prepared, one_token_deltas)
-        if start.begun:
+        choices = Choices(prepared, one_token_deltas)
+        if prepared.start.begun:
             await model.inputs.off_loop(choices.replay)
         self._check_running()
-        model.adapters.check(each.adapter for each in start.plans)
+        adapters = {plan.adapter for plan in prepared.start.plans if plan.adapter}
+        model.adapters.check(adapters)
         rows = [row for prompt in prepared.prompts for row in prompt.rows]
         channels = self.batch.open(rows, arrival.caller.max_choices)
         stream = Stream(choices, channels, self.batch.metrics, arrival.time)
         self._streams.add(stream)
-        model.adapters.count((each.adapter for each in start.plans), 1)
+        model.adapters.hold(adapters)
         self.registry.hold(served := self.registry.names.listed()[model.name])
-        self._tasks.start_soon(self._run_stream, stream, served, arrival.number)
+        self._tasks.start_soon(self._run_stream, stream, served, adapters, arrival.number)
         return stream
 
     def _check_running(self) -> None:
@@ -295,7 +296,9 @@ class Runtime:
             raise UnavailableError(self.stopped)
         self._loop_guard.check()
 
-    async def _run_stream(self, stream: Stream, model: ServedModel, number: int) -> None:
+    async def _run_stream(
+        self, stream: Stream, model: ServedModel, adapters: set[str], number: int
+    ) -> None:
         if "request_id" not in structlog.contextvars.get_contextvars():
             structlog.contextvars.bind_contextvars(request_id=number)
         try:
@@ -305,9 +308,7 @@ class Runtime:
             self._streams.discard(stream)
             self.registry.release(model)
             self.batch.metrics.request_ended(model.name, msgspec.structs.asdict(stream.usage))
-        if adapters := [each.adapter for each in stream.plans if each.adapter]:
-            model.adapters.count(adapters, -1)
-            await model.adapters.tidy()
+        await model.adapters.release(adapters)
 
     async def _run_batch(self, task_status: TaskStatus[None]) -> None:
         with self._batching:

@@ -66,33 +66,38 @@ class AdapterRegistry:
             read_lora, name, named_path(f"adapters.{name}", folder), self._shapes
         )
         async with self._turn:
-            await self._hold(self._held | {adapter.hash: adapter})
+            await self._set_held(self._held | {adapter.hash: adapter})
             self.names = self.names | {name: adapter.hash}
             self._unread.pop(name, None)
-        await self.tidy()
+        await self._tidy()
 
     async def unmount(self, name: str) -> None:
         if name not in self.offered:
             raise ConfigError(f"no adapter is mounted as {name!r}")
         self._unread.pop(name, None)
         self.names = {other: content for other, content in self.names.items() if other != name}
-        await self.tidy()
+        await self._tidy()
 
     def check(self, contents: Iterable[str]) -> None:
-        if any(content and content not in self.names.values() for content in contents):
+        if any(content not in self.names.values() for content in contents):
             raise RequestError("adapter: it is not mounted any more", "adapter")
 
-    def count(self, contents: Iterable[str], change: int) -> None:
-        for content in filter(None, contents):
-            self._users[content] += change
+    def hold(self, contents: Iterable[str]) -> None:
+        """They stay in the engine until they are released, even if they are unmounted."""
+        self._users.update(contents)
 
-    async def tidy(self) -> None:
-        """Drop what has no name and no user."""
+    async def release(self, contents: Collection[str]) -> None:
+        if contents:
+            self._users.subtract(contents)
+            await self._tidy()
+
+    async def _tidy(self) -> None:
+        """Drops what has no name and no user."""
         async with self._turn:
             needed = {*self.names.values(), *+self._users}
-            await self._hold({key: each for key, each in self._held.items() if key in needed})
+            await self._set_held({key: each for key, each in self._held.items() if key in needed})
 
-    async def _hold(self, adapters: dict[str, Lora]) -> None:
+    async def _set_held(self, adapters: dict[str, Lora]) -> None:
         if adapters.keys() != self._held.keys():
             with anyio.CancelScope(shield=True):
                 await self._keep(list(adapters.values()))
