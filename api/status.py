@@ -33,12 +33,12 @@ def routes(runtime: Runtime, has_access: Callable[[Scope], bool]) -> list[Route]
 
     async def model(request: Request) -> Response:
         name = request.path_params["name"]
-        found = await names.find(name, "generation")
+        found = await names.find_any_kind(name)
         return JSON(card(name or found.name, found))
 
     async def capabilities(request: Request) -> Response:
         if name := request.query_params.get("model"):
-            return JSON(runtime.capabilities["models"][(await names.find(name, "generation")).name])
+            return JSON(runtime.capabilities["models"][(await names.find_any_kind(name)).name])
         return JSON(runtime.capabilities)
 
     async def health(request: Request) -> Response:

@@ -39,6 +39,10 @@ class ModelNames:
         model.require(kind)
         return model
 
+    async def find_any_kind(self, name: str | None) -> ServedModel:
+        """For a route that only describes the model."""
+        return self.listed().get(name or "") or await self._stand_in(name, "generation")
+
     async def kind_of(self, model: ServedModel) -> Kind | None:
         """It reads the model's small files, and none of its weights. None if that fails."""
         if not model.abilities:

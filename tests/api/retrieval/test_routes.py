@@ -164,6 +164,8 @@ def test_keys_guard_the_routes_and_the_names_and_states_are_listed(tiny, pooling
             client.embeddings.create(model=str(pooling("bert")), input="a")
         client.embeddings.create(model="e", input="a")
         assert listed()[2] == ("e", "loaded", "embedding", LIMIT)
+        assert client.models.retrieve("e").kind == "embedding"
+        assert server.http.get("/v1/capabilities?model=e", headers=key).json()["dimensions"]
         assert server.http.get("/health").json() == {"status": "ok"}
         assert server.http.get("/health", headers=key).json()["models"]["e"] == "loaded"
 
