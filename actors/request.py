@@ -10,7 +10,7 @@ from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.buffer import BUFFER, ChoiceBuffer
 from stepfuse.actors.checkpoints.checkpoint import Progress
 from stepfuse.actors.denoiser import Denoiser
-from stepfuse.actors.grammar.state import GrammarState
+from stepfuse.actors.grammar.state import Burst, GrammarState
 from stepfuse.actors.inputs.prepared import PreparedPrompt
 from stepfuse.actors.output import Output, OutputProcessor
 from stepfuse.actors.proposers.acceptance import NO_OFFER, Offer
@@ -76,9 +76,11 @@ class RequestActor:
         self._plain_steps = 0 if proposal.proposed else self._plain_steps + 1
         ahead = self._plain_steps > self._patience(row.costs) and not self._finish
         free = self._grammar.burst() if ahead or proposal.drafts else None
-        limit = min(free.limit, self._left) if free else self._left
+        burst = free or (self._masked_burst() if ahead else None)
+        limit = min(burst.limit, self._left) if burst else self._left
         is_probe = proposal.drafts and self._drafter and self._drafter.is_probing
-        is_burst = free and not is_probe and not self._may_propose(row, proposal.rival)
+        is_burst = burst and not is_probe and self._drafts_in_burst(row, not free) is not None
+        matcher = burst.matcher if burst and is_burst else None
         step = Step(
             known=self._unsent(row),
             proposed=tuple(proposal.proposed),
@@ -86,14 +88,20 @@ class RequestActor:
             score=self._output.unscored,
             ahead=ahead,
             steps=min(limit, buffer.free) if is_burst else 1,
-            until=free.until if free else frozenset(),
+            next_masks=matcher.burst_masks(self._may_jump) if matcher else None,
+            until=burst.until if burst else frozenset(),
             draft=proposal.drafts,
             limit=limit,
         )
         outcome = await row.ask(step)
         self._settle(outcome, proposer, len(proposal.proposed))
         if outcome.continues:
-            await self._follow_burst(row, buffer, limit, Grant(step.steps, step.draft))
+            await self._follow_burst(row, buffer, step)
+
+    def _masked_burst(self) -> Burst | None:
+        """Only the actor's own jumps are scored."""
+        needs_scores = self._may_jump and self._plan.sampling.logprobs is not None
+        return None if needs_scores else self._grammar.masked_burst()
 
     def _patience(self, costs: Costs) -> float:
         """How many plain steps it takes for the row to run ahead. A wrong guess wastes its place
@@ -107,29 +115,31 @@ class RequestActor:
         tokens = self._tokens[row.sent :]
         return tokens if len(tokens) > _LONGEST_JUMP else tuple(tokens)
 
-    async def _follow_burst(
-        self, row: RowChannel, buffer: ChoiceBuffer, limit: int, grant: Grant
-    ) -> None:
+    async def _follow_burst(self, row: RowChannel, buffer: ChoiceBuffer, step: Step) -> None:
         """Commits a burst's outcomes after its first. It grants more as the reader keeps up, and
         changes the number of drafts as their gain changes."""
-        received = 1
+        received, limit, grant = 1, step.limit, Grant(step.steps, step.draft)
         while not self._finish:
             buffer.add(self._output.take())
             wanted, granted = min(limit, received + buffer.free), grant.steps
-            drafts, gain = self._drafter.offer(row.costs, False) if self._drafter else NO_OFFER
-            if granted and self._may_propose(row, gain):
-                row.send(grant := Grant(0))
-            elif granted and (wanted - granted >= _LEAST_EXTENSION or granted < wanted == limit):
+            drafts = self._drafts_in_burst(row, bool(step.next_masks)) if granted else None
+            if drafts is None:
+                if granted:
+                    row.send(grant := Grant(0))
+            elif wanted - granted >= _LEAST_EXTENSION or granted < wanted == limit:
                 row.send(grant := Grant(wanted, drafts))
-            elif granted and drafts != grant.draft:
+            elif drafts != grant.draft:
                 row.send(grant := Grant(granted, drafts))
             outcome, received = await row.outcome(), received + 1
             self._settle(outcome, None, 0)
             if not outcome.continues:
                 return
 
-    def _may_propose(self, row: RowChannel, rival: float) -> bool:
-        return any(each.may_propose(self._tokens, row.costs, rival) for each in self._proposers)
+    def _drafts_in_burst(self, row: RowChannel, masked: bool) -> int | None:
+        """Returns how many the engine is to make, or None if the actor may have proposals."""
+        drafts, gain = self._drafter.offer(row.costs, masked) if self._drafter else NO_OFFER
+        may_propose = (each.may_propose(self._tokens, row.costs, gain) for each in self._proposers)
+        return None if (masked and drafts) or any(may_propose) else drafts
 
     def _drafts(self, row: RowChannel) -> Offer:
         if not self._drafter:
@@ -144,12 +154,19 @@ class RequestActor:
         rest = self._parser.flush(self._grammar.rest())
         return self._output.last(rest, self._finish, self._parser.stopped)
 
+    @property
+    def _may_jump(self) -> bool:
+        composition = self._composition
+        return composition.grammar_jump or (composition.fill and self._grammar.filling)
+
     async def _jump(self) -> None:
         """Commit the tokens that have no alternative. The next step brings them as known."""
-        composition, grammar = self._composition, self._grammar
         for _ in range(_LONGEST_JUMP):
-            wanted = composition.grammar_jump or (composition.fill and grammar.filling)
-            if self._finish or not wanted or (token := await grammar.forced()) is None:
+            if (
+                self._finish
+                or not self._may_jump
+                or (token := await self._grammar.forced()) is None
+            ):
                 return
             self._commit(token, None, "forced")
             self._plain_steps = 0
@@ -185,6 +202,9 @@ class RequestActor:
             if not self._finish:
                 name = proposer.name if proposer and at < outcome.rejected_at else "sampled"
                 self._commit(token, outcome.logprobs[at] if outcome.logprobs else None, name)
+        for token in outcome.forced:
+            if not self._finish:
+                self._commit(token, None, "forced")
         if proposer:
             kept = min(outcome.rejected_at, before - self._left)
             proposer.settle(proposed, outcome.rejected_at)

@@ -2,8 +2,10 @@
 
 import json
 import re
-from dataclasses import dataclass
-from functools import lru_cache
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import anyio
@@ -12,6 +14,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from stepfuse.actors.grammar.cache import CompileCache
 from stepfuse.actors.grammar.mask_pool import THREADS, MaskPool
+from stepfuse.actors.grammar.pace import MaskPace
 from stepfuse.actors.grammar.schemas import overlapping_one_of, prepared
 from stepfuse.actors.grammar.sources import Grammar
 from stepfuse.actors.vocabulary import Vocabulary
@@ -19,21 +22,28 @@ from stepfuse.config.errors import RequestError
 from stepfuse.config.settings import GrammarSettings, Whitespace
 
 _CACHED = 128
+# A request waits this long at most for a cached grammar to be built once more.
+_QUICK_BUILD_SECONDS = 0.05
 # The defaults fail in mid-reply on an object with 500 optional properties.
 _WIDE: dict[str, Any] = {"max_items_in_row": 100_000, "step_max_items": 5_000_000}
 
 
 @dataclass
 class Compiled:
-    matcher: LLMatcher
-    """At the start of the grammar. Rows take copies."""
+    parsers: deque[LLMatcher]
+    """At the start of the grammar. A parser's copies share its lexer, which computes one mask at a
+    time. So a grammar that many requests use is built several times."""
     first: bytes
     """The mask there."""
     workers: anyio.CapacityLimiter
     pool: MaskPool | None
     """None on a machine with few cores."""
-    quick_masks: float = 0
-    """How many masks in a row, over all its rows, were quick enough for the event loop."""
+    builds_left: int
+    pace: MaskPace = field(default_factory=MaskPace)
+
+    def new_parser(self) -> LLMatcher:
+        self.parsers.rotate()
+        return self.parsers[0].deep_copy()
 
 
 class Compiler:
@@ -49,7 +59,15 @@ class Compiler:
     ) -> Compiled:
         """A `wide` grammar is one that we wrote from a schema, with its many alternatives."""
         key = (grammar.kind, grammar.text, whitespace)
-        return await self._cache.get(key, lambda: self._within_limits(grammar, whitespace, wide))
+        build, is_cached = (
+            partial(self._within_limits, grammar, whitespace, wide),
+            key in self._cache,
+        )
+        compiled = await self._cache.get(key, build)
+        if is_cached and compiled.builds_left:
+            compiled.builds_left -= 1
+            compiled.parsers += (await build()).parsers
+        return compiled
 
     def check_size(self, text: str, field: str) -> None:
         if len(text.encode(errors="replace")) > (size := self._settings.max_bytes):
@@ -75,6 +93,7 @@ class Compiler:
         raise RequestError(f"{grammar.field}: {problem}", grammar.field, "grammar_limit")
 
     def _build(self, grammar: Grammar, whitespace: Whitespace, wide: bool) -> Compiled:
+        began = time.thread_time()
         # The default fuel fails real schemas in mid-reply. This allows a mask about 0.3 s.
         limits = LLParserLimits(
             step_lexer_fuel=4_000_000, verbose_errors=False, **_WIDE if wide else {}
@@ -90,7 +109,9 @@ class Compiler:
         if problem:
             schema = json.loads(grammar.text) if grammar.kind == "json" else None
             raise RequestError(f"{grammar.field}: {_explained(problem, schema)}", grammar.field)
-        return Compiled(matcher, first, self._maskers, self._pool)
+        is_quick = time.thread_time() - began < _QUICK_BUILD_SECONDS
+        builds_left = 2 * THREADS - 1 if self._pool and is_quick else 0
+        return Compiled(deque([matcher]), first, self._maskers, self._pool, builds_left)
 
 
 def check_schema(schema: dict[str, Any]) -> None:

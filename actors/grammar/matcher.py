@@ -1,29 +1,29 @@
 """Follows one row's tokens through its llguidance grammar, and gives the masks."""
 
 import time
-from math import inf
+from collections.abc import Sequence
+from typing import Self
 
 import anyio
 from llguidance import LLMatcher
 
+from stepfuse.actors.grammar import pace
 from stepfuse.actors.grammar.compiler import Compiled
 from stepfuse.config.errors import GenerationError
-
-# A hop to a thread costs ten times a usual mask. So a grammar earns its way onto the event loop
-# with a run of quick masks, and one slow mask sends it back to the threads: for good, if very slow.
-_QUICK_SECONDS, _VERY_SLOW_SECONDS = 0.002, 0.02
-_QUICK_RUN = 32
-# The pool can't tell whose mask was slow. So it takes a much longer run to get in, and after a
-# very slow call, all of that call's grammars are timed one by one again.
-_POOLED_RUN = 512
+from stepfuse.runtime.engine.messages import Failure
 
 
 class Matcher:
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled
-        self._parser = compiled.matcher.deep_copy()
+        self._parser = compiled.new_parser()
         self._marked = False
         self._at_mark: LLMatcher | None = None
+
+    @property
+    def is_pooled(self) -> bool:
+        """Its masks are computed together with other rows'."""
+        return bool(self._compiled.pool) and self._compiled.pace.may_pool
 
     @property
     def complete(self) -> bool:
@@ -52,16 +52,18 @@ class Matcher:
         """Text that must come next, though perhaps in more than one split into tokens."""
         return self._parser.compute_ff_bytes()
 
+    def burst_masks(self, jumps: bool) -> "BurstMasks":
+        return BurstMasks(self._compiled, self._parser.deep_copy(), jumps)
+
     async def mask(self) -> bytes:
         compiled = self._compiled
         # Where text is forced, the mask takes less time than a turn in the pool would.
-        if compiled.pool and compiled.quick_masks >= _POOLED_RUN and not self.forced_bytes():
+        if compiled.pool and self.is_pooled and not self.forced_bytes():
             mask, seconds = await compiled.pool.mask(self._parser)
-            if seconds >= _VERY_SLOW_SECONDS:
-                compiled.quick_masks = min(compiled.quick_masks, _QUICK_RUN)
+            compiled.pace.note_pooled_call(seconds)
             self._check()
             return mask
-        if compiled.quick_masks >= _QUICK_RUN:
+        if compiled.pace.is_quick:
             return self._timed_mask()
         return await anyio.to_thread.run_sync(
             self._timed_mask, abandon_on_cancel=True, limiter=compiled.workers
@@ -72,19 +74,44 @@ class Matcher:
         mask = self._parser.compute_bitmask()
         # The wall clock counts waits for the interpreter, and in some sandboxes the thread's clock
         # moves only in ticks of 10 ms. So a mask is slow only if both say so.
-        if (seconds := time.monotonic() - began) >= _QUICK_SECONDS:
+        if (seconds := time.monotonic() - began) >= pace.QUICK_SECONDS:
             seconds = min(seconds, time.thread_time() - used)
-        compiled = self._compiled
-        if seconds < _QUICK_SECONDS:
-            compiled.quick_masks += 1
-        else:
-            compiled.quick_masks = min(
-                compiled.quick_masks, 0 if seconds < _VERY_SLOW_SECONDS else -inf
-            )
+        self._compiled.pace.note_mask(seconds)
         self._check()
         return mask
 
     def _check(self) -> None:
-        # An error is silent and permanent, and otherwise looks like a normal end.
-        if self._parser.is_error():
-            raise GenerationError(f"the grammar failed: {self._parser.get_error().splitlines()[0]}")
+        if problem := _problem(self._parser):
+            raise GenerationError(problem)
+
+
+class BurstMasks:
+    """A copy of a matcher, which the engine takes through a burst's tokens for their masks."""
+
+    def __init__(self, compiled: Compiled, parser: LLMatcher, jumps: bool) -> None:
+        self._compiled, self._parser, self._jumps = compiled, parser, jumps
+
+    def advance(self, token: int, room: int, until: frozenset[int]) -> list[int] | None:
+        parser, forced = self._parser, list[int]()
+        while parser.consume_token(token) and not parser.is_stopped():
+            # A mask allows only the first of these. The rest may change once that is taken.
+            coming = parser.compute_ff_tokens() if self._jumps and len(forced) < room else []
+            if not coming or coming[0] in until:
+                return forced if self._compiled.pace.may_pool else None
+            forced.append(token := coming[0])
+        return None
+
+    def masks_of(self, sources: Sequence[Self]) -> list[bytes | Failure]:
+        assert self._compiled.pool
+        masks, seconds = self._compiled.pool.masks([each._parser for each in sources])
+        for each in sources:
+            each._compiled.pace.note_pooled_call(seconds)
+        problems = (_problem(each._parser) for each in sources)
+        return [Failure(why) if why else mask for mask, why in zip(masks, problems, strict=True)]
+
+
+def _problem(parser: LLMatcher) -> str | None:
+    """An error is silent and permanent, and otherwise looks like a normal end."""
+    if parser.is_error():
+        return f"the grammar failed: {parser.get_error().splitlines()[0]}"
+    return None

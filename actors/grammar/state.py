@@ -77,6 +77,8 @@ class Burst(NamedTuple):
 
     limit: int
     until: frozenset[int]
+    matcher: Matcher | None = None
+    """Or else the mask is this matcher's, for as long."""
 
 
 class _Place(NamedTuple):
@@ -147,6 +149,15 @@ class GrammarState:
         if place.taken < rules.min_tokens:
             limit = min(limit, rules.min_tokens - place.taken)
         return Burst(limit, rules.burst_ends[place.stage]) if limit > 1 else None
+
+    def masked_burst(self) -> Burst | None:
+        """Returns None unless the grammar alone makes the next masks, and makes them quickly."""
+        rules, place = self._rules, self._place
+        matcher = self._matchers.get(place.stage)
+        bans_ends = place.taken < rules.min_tokens and place.stage is not Stage.CALLS
+        if not (matcher and matcher.is_pooled) or place.due or bans_ends:
+            return None
+        return Burst(sys.maxsize, rules.burst_ends[place.stage], matcher)
 
     async def mask(self) -> Mask:
         self._mask = self._mask or (await self._compute_mask(),)

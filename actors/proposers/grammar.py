@@ -54,10 +54,10 @@ class GrammarProposer:
     def __init__(self, script: TokenIndex, vocabulary: Vocabulary, prompt_length: int) -> None:
         self._script, self._vocabulary, self._read = script, vocabulary, prompt_length
         self._place = 0
-        self._acceptance = AcceptanceRate(0.8, weight=8)
+        self._acceptance, self._is_offering = AcceptanceRate(0.8, weight=8), False
 
     def may_propose(self, tokens: Sequence[int], costs: Costs, rival: float) -> bool:
-        return False
+        return self._is_offering
 
     async def propose(self, proposal: Proposal) -> None:
         tokens = proposal.tokens
@@ -68,7 +68,8 @@ class GrammarProposer:
         self._read, place = len(tokens), self._place
         chances = repeat(self._acceptance.chance, proposal.room)
         count = best_offer(chances, proposal.row.costs, "sporadic").tokens
-        for _ in range(count if proposal.grammar.matcher else 0):
+        self._is_offering = bool(count and proposal.grammar.matcher)
+        for _ in range(count if self._is_offering else 0):
             token, place = self._likely(proposal, place)
             if token is None or not await proposal.offer(token):
                 return

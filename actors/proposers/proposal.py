@@ -60,7 +60,7 @@ class Proposer(Protocol):
     name: str
 
     def may_propose(self, tokens: Sequence[int], costs: Costs, rival: float) -> bool:
-        """Whether it might offer anything after these tokens, while no grammar is in force.
+        """Whether it might offer anything after these tokens.
 
         A row takes a burst only for as long as none of its proposers might.
         """

@@ -125,6 +125,7 @@ class Engine:
                 replayed.capture_next()
         except Exception as error:
             self._recover(error)
+        self.target.renew_masks(self._answer)
 
     def stats(self) -> EngineStats:
         scheduler = self.target.scheduler

@@ -1,8 +1,9 @@
-"""The messages between request actors and the engine. They hold plain values only."""
+"""The messages between request actors and the engine. They hold nothing of MLX's."""
 
 import math
 import sys
 from collections.abc import Sequence
+from typing import Protocol, Self
 
 from msgspec import Struct
 
@@ -71,6 +72,19 @@ class MaskedSpan(Struct, frozen=True, kw_only=True):
     """Reveal from the left with no gap, and not the surest first."""
 
 
+class NextMasks(Protocol):
+    """Gives the masks of a burst inside a grammar. Once it is sent, only the engine uses it."""
+
+    def advance(self, token: int, room: int, until: frozenset[int]) -> list[int] | None:
+        """Takes a sampled token, and returns None if the burst must end with it.
+
+        Otherwise it returns those that it jumps next: at most `room`, and none of `until`.
+        """
+
+    def masks_of(self, sources: Sequence[Self]) -> "list[bytes | Failure]":
+        """Computes the next mask of each of a model's rows, in one call."""
+
+
 class Step(Message, frozen=True, kw_only=True):
     known: Sequence[int]
     """Tokens that aren't in the KV yet. They are never verified."""
@@ -86,6 +100,8 @@ class Step(Message, frozen=True, kw_only=True):
     """Sample its masked positions, and not the next token. `masks` are for the first of them."""
     steps: int = 1
     """Above 1, a burst: the engine goes on from its own samples, with the same mask each time."""
+    next_masks: NextMasks | None = None
+    """Or else with masks from this, after the first."""
     until: frozenset[int] = frozenset()
     """A burst ends early with any of these tokens. Drafts are cut before the first of them."""
     draft: int = 0
@@ -144,6 +160,8 @@ class Outcome(Message, frozen=True, kw_only=True):
     """After a block, where in it each of `tokens` belongs."""
     continues: bool = False
     """The burst goes on: the engine takes the last token as known, and another outcome follows."""
+    forced: Sequence[int] = ()
+    """In a burst that goes on, the tokens that the grammar forces next. They are known too."""
 
 
 class Pooled(Message, frozen=True):

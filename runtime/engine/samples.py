@@ -15,6 +15,9 @@ from stepfuse.runtime.sampling.arrays import Verification
 from stepfuse.runtime.sampling.sampler import Sampler, SamplingJob
 from stepfuse.runtime.sampling.types import NO_LOGPROBS, Logprob
 
+# With the token before it, a jump then fits the graphs that are for decoding.
+_LONGEST_JUMP = 15
+
 
 class Sampled(Struct, frozen=True, gc=False):
     row: Row
@@ -94,8 +97,13 @@ def verify(row: Row, samples: list[int], logprobs: list[Logprob]) -> Outcome:
         places = [masked_span.masked[at] for at in kept]
     else:
         samples, logprobs = samples[: accepted + 1], logprobs[: accepted + 1]
-    assert row.step
-    has_room = row.given < row.granted and len(sequence.tokens) + 1 < row.end
+    step = row.step
+    assert step
+    room = row.end - len(sequence.tokens) - 2  # between this sample and one more
+    forced: Sequence[int] | None = None
+    if row.given < row.granted and room >= 0 and samples[-1] not in step.until:
+        source, room = step.next_masks, min(room, _LONGEST_JUMP)
+        forced = source.advance(samples[-1], room, step.until) if source else ()
     return Outcome(
         tokens=tuple(samples),
         logprobs=tuple(logprobs),
@@ -108,7 +116,8 @@ def verify(row: Row, samples: list[int], logprobs: list[Logprob]) -> Outcome:
         target_length=sequence.length,
         draft_length=0,
         cached=row.cached or 0,
-        continues=has_room and samples[-1] not in row.step.until,
+        continues=forced is not None,
+        forced=forced or (),
     )
 
 

@@ -22,6 +22,8 @@ def step_fault(row: Row, step: Step, border: int, most_proposed: int) -> str | N
         return "can be a burst only without proposals or a block"
     if step.draft and (step.proposed or step.masked_span):
         return "can ask for drafts only without proposals or a block"
+    if step.next_masks and (step.draft or not step.masks):
+        return "that follows a grammar needs its first mask, and can't ask for drafts"
     if step.masked_span:
         return _span_fault(row, step, step.masked_span)
     if 0 <= border - len(row.sequence.tokens) - len(step.known) < len(step.proposed):

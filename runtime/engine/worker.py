@@ -12,6 +12,7 @@ from stepfuse.runtime.engine.building import Launch, build
 from stepfuse.runtime.engine.costs import CostModel
 from stepfuse.runtime.engine.drafting.drafter import Drafter
 from stepfuse.runtime.engine.drafting.rounds import DraftRounds
+from stepfuse.runtime.engine.masking import renew_masks
 from stepfuse.runtime.engine.messages import Failure, Outcome, Pooled, Prefill, Share, Step
 from stepfuse.runtime.engine.pooling import vectors_of
 from stepfuse.runtime.engine.rows import Logits, Row, Work
@@ -65,6 +66,8 @@ class ModelWorker:
         self._to_publish: list[Row] = []
         self._pooled: list[Row] = []
         self._with_nan: list[Row] = []
+        self._unmasked: list[Row] = []
+        """Their bursts go on, and their steps still have the last token's mask."""
         self._timing: tuple[int, bool, float] | None = None
         """The last forward's tokens, whether it had a prompt's, and its seconds so far."""
 
@@ -79,6 +82,13 @@ class ModelWorker:
             self.runner.batch.remove(row.sequence)
             row.logits = None
         return row
+
+    def renew_masks(self, answer: OnAnswer) -> None:
+        """Must be called between two rounds. It lets go of the interpreter for most of its time."""
+        rows, self._unmasked = self._unmasked, []
+        for row, failure in renew_masks(rows):
+            self.scheduler.set_step(row, None)
+            answer(row, failure)
 
     def accept(self, row: Row, step: Step) -> None:
         sequence = row.sequence
@@ -314,6 +324,11 @@ class ModelWorker:
         if outcome.continues:
             sequence.tokens.append(outcome.tokens[-1])
             sequence.length += following is not None
+            if outcome.forced:
+                sequence.tokens.extend(outcome.forced)
+                row.logits = None
+            if step.next_masks:
+                self._unmasked.append(row)
             if step.score:
                 row.step = replace(step, score=0)
         else:

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from stepfuse import Request
-from stepfuse.actors.grammar import compiler, mask_pool, matcher
+from stepfuse.actors.grammar import compiler, mask_pool, matcher, pace
+from stepfuse.actors.grammar.state import GrammarState
 from support.serving import assert_same, opened
 
 pytestmark = pytest.mark.anyio
@@ -33,9 +34,10 @@ def calls(monkeypatch):
 
     monkeypatch.setattr(mask_pool, "fill_next_token_bitmask_par", counting)
     monkeypatch.setattr(compiler, "THREADS", 2)
-    for name, value in {"_QUICK_RUN": 0, "_POOLED_RUN": 2, "_QUICK_SECONDS": 9}.items():
-        monkeypatch.setattr(matcher, name, value)
-    monkeypatch.setattr(matcher, "_VERY_SLOW_SECONDS", 9)
+    monkeypatch.setattr(GrammarState, "masked_burst", lambda _: None)
+    for name, value in {"QUICK_RUN": 0, "POOLED_RUN": 1.9, "QUICK_SECONDS": 9}.items():
+        monkeypatch.setattr(pace, name, value)
+    monkeypatch.setattr(pace, "VERY_SLOW_SECONDS", 9)
     return sizes
 
 
@@ -43,7 +45,7 @@ def calls(monkeypatch):
 async def test_pooled_masks_give_the_same_tokens(tiny, calls, size):
     async with opened(tiny(vocab_size=size)) as runtime:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(matcher, "_POOLED_RUN", 10**9)
+            patch.setattr(pace, "POOLED_RUN", 10**9)
             want = [await runtime.generate(request) for request in REQUESTS]
         assert not calls
         got = await asyncio.gather(*map(runtime.generate, REQUESTS))
@@ -65,8 +67,8 @@ async def test_after_a_slow_call_a_grammar_must_earn_its_place_again(tiny, calls
     monkeypatch.setattr(
         mask_pool, "fill_next_token_bitmask_par", lambda *given: time.sleep(0.02) or fill(*given)
     )
-    monkeypatch.setattr(matcher, "_VERY_SLOW_SECONDS", 0.01)
-    monkeypatch.setattr(matcher, "_POOLED_RUN", 15)
+    monkeypatch.setattr(pace, "VERY_SLOW_SECONDS", 0.01)
+    monkeypatch.setattr(pace, "POOLED_RUN", 14.9)
     async with opened(tiny()) as runtime:
         assert len((await runtime.generate(REQUESTS[0])).tokens) == 40
     assert calls == [1, 1]
@@ -80,7 +82,8 @@ async def compiled_regex(folder):
 
 async def test_a_cancelled_row_leaves_the_others_their_masks(tiny, calls):
     compiled = await compiled_regex(tiny())
-    compiled.quick_masks = 2
+    for _ in range(2):
+        compiled.pace.note_mask(0)
     gone, kept = (asyncio.create_task(matcher.Matcher(compiled).mask()) for _ in range(2))
     await asyncio.sleep(0)
     gone.cancel()
@@ -89,12 +92,34 @@ async def test_a_cancelled_row_leaves_the_others_their_masks(tiny, calls):
 
 
 @pytest.mark.parametrize(
-    ("wall", "thread", "quick"), [(1e-4, 0.01, 3), (0.01, 1e-4, 3), (0.01, 0.01, 0)]
+    ("wall", "thread", "quick"), [(1e-4, 0.01, True), (0.01, 1e-4, True), (0.01, 0.01, False)]
 )
 async def test_a_mask_is_slow_only_by_both_clocks(tiny, monkeypatch, wall, thread, quick):
     compiled = await compiled_regex(tiny())
     clocks = {"monotonic": count(0, wall).__next__, "thread_time": count(0, thread).__next__}
     monkeypatch.setattr(matcher, "time", SimpleNamespace(**clocks))
-    for _ in range(3):
+    for _ in range(pace.QUICK_RUN):
         await matcher.Matcher(compiled).mask()
-    assert compiled.quick_masks == quick
+    assert compiled.pace.is_quick == quick
+
+
+@pytest.mark.parametrize(
+    ("seconds", "may_pool"),
+    [([1e-4] * 9 + [0.005], True), ([1e-4, 0.005], False), ([1e-4] * 499 + [0.05], False)],
+)
+def test_the_pool_takes_a_grammar_that_is_quick_on_average(seconds, may_pool):
+    own = pace.MaskPace()
+    for each in seconds * (1000 // len(seconds)) + [0] * 100:
+        own.note_mask(each)
+    assert own.may_pool == may_pool
+
+
+async def test_a_grammar_that_is_used_again_gets_more_lexers(tiny, calls):
+    async with opened(tiny()) as runtime:
+        grammars = compiler.Compiler(runtime.model_info.vocabulary, runtime.config.grammar)
+        grammar, counts = compiler.Grammar("regex", "[ac]+b", "grammar"), []
+        for _ in range(6):
+            counts.append(len((compiled := await grammars.compile(grammar)).parsers))
+    assert counts == [1, 2, 3, 4, 4, 4]
+    copied = {id(compiled.new_parser() and compiled.parsers[0]) for _ in range(4)}
+    assert len(copied) == 4
