@@ -1,4 +1,4 @@
-"""Rank 0's end of a model that is shared out. To a `ModelRunner` it is a forward and its adapters.
+"""Rank 0's end of a model that is shared out. To a `ModelRunner` it is the forward.
 
 Commands wait in a list, and travel with the next message. So every rank changes its KV at the same
 point between two forwards as rank 0 did.
@@ -16,12 +16,10 @@ import mlx.core as mx
 import numpy as np
 
 from stepfuse.config.errors import RanksLost
-from stepfuse.runtime.cache.spec import CacheSpec
 from stepfuse.runtime.distributed.replica import Command, Replica, WireBatch
 from stepfuse.runtime.distributed.ring import Ring
 from stepfuse.runtime.distributed.wire import Kind, Message
-from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
-from stepfuse.runtime.models.lora import Lora
+from stepfuse.runtime.models.forward import Forward, ForwardBatch, ForwardOutput
 
 
 @dataclass(eq=False)
@@ -37,21 +35,22 @@ class _Answer:
     """None until it has come."""
 
 
-class Leader:
-    own = None
+class Leader(Forward):
+    runs_ahead = False
 
     def __init__(self, ring: Ring, replica: Replica) -> None:
         self.replica, self._ring = replica, ring
-        self.groups: Counter[CacheSpec] = Counter(replica.whole.layers)
-        self.slices_slots, self.shapes = replica.forward.slices_slots, replica.whole.adaptable
+        self.groups = Counter(replica.whole.layers)
+        self.slices_slots = replica.forward.slices_slots
+        self.stages = ring.size if ring.is_pipeline else 1
+        self.adapters: dict[str, int] = {}
+        """The number of each one that is mounted, by its hash."""
         self._commands: list[tuple[Any, ...]] = []
         self._freed: deque[int] = deque()
         """The numbers of copies that are gone. The collector may add one at any time."""
         self._spare_numbers: list[int] = []
         self._numbers = count()
         self._awaited: deque[_Answer] = deque()
-        self._adapters: dict[str, int] = {}
-        """The number of each one that is mounted, by its hash."""
         self._closed = False
 
     def number(self) -> int:
@@ -81,37 +80,23 @@ class Leader:
         ring.watchdog.hear()
         return output
 
-    def keep(self, adapters: list[Lora]) -> None:
-        """Mounts exactly these on all ranks. One that they have already isn't sent again."""
-        numbers = {
-            each.hash: self._adapters[each.hash] if each.hash in self._adapters else self._add(each)
-            for each in adapters
-        }
-        self.replica.mount(list(numbers.values()))
-        self._adapters = numbers
-        self._wait_for(self._ask(Kind.MOUNT, list(numbers.values())))
+    def tell(self, kind: Kind, body: Any = None, *tensors: mx.array) -> None:
+        """Sends a message, and waits until all ranks have obeyed it."""
+        self._wait_for(self._ask(kind, body, *tensors))
 
     def begin_serving(self) -> None:
-        self._wait_for(self._ask(Kind.READY))
+        self.tell(Kind.READY)
         self._ring.watchdog.begin_serving(self._ring.settings.timeout_seconds)
 
     def ping(self) -> None:
         """Shows all ranks that all are alive. It never raises."""
         if not self._closed:
             with suppress(RanksLost):
-                self._wait_for(self._ask(Kind.PING))
+                self.tell(Kind.PING)
 
     def close(self) -> None:
         self._closed = True
         del self.replica
-
-    def _add(self, adapter: Lora) -> int:
-        places, number = {name: at for at, name in enumerate(sorted(self.shapes))}, self.number()
-        sites = np.array([places[name] for name in adapter.sites])
-        tensors = tuple(mx.array(half) for pair in adapter.sites.values() for half in pair)
-        self.replica.add_adapter(number, sites, tensors)
-        self._wait_for(self._ask(Kind.ADAPTER, (number, sites), *tensors))
-        return number
 
     def _as_integers(self, batch: ForwardBatch, tokens: mx.array) -> WireBatch:
         mx.eval(tokens)
@@ -121,7 +106,7 @@ class Leader:
         progress = [batch.progress.get(at) for at in range(len(groups))]
         slots = None
         if batch.adapters:
-            slots = np.array([self._adapters[each] if each else -1 for each in batch.adapters])
+            slots = np.array([self.adapters[each] if each else -1 for each in batch.adapters])
         own = batch.sizes, batch.positions, batch.wanted
         return WireBatch(np.array(tokens), *own, groups, progress, batch.reach, slots)
 

@@ -1,9 +1,10 @@
-"""What rank 0's cache manager has in place of a pool's tensors: each call becomes a command."""
+"""What rank 0 has in place of a pool's tensors and of LoRA weights. Each call reaches all ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 from stepfuse.runtime.cache.block_pool import Block
@@ -11,6 +12,8 @@ from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.cache.tensors import StatePlace
 from stepfuse.runtime.distributed.leader import Leader, MirroredCopy
 from stepfuse.runtime.distributed.replica import Command
+from stepfuse.runtime.distributed.wire import Kind
+from stepfuse.runtime.models.lora import Lora
 
 
 @dataclass
@@ -65,6 +68,30 @@ class MirroredTensors:
         copy = self.leader.new_copy()
         self._command(command, copy.number, *arguments)
         return copy
+
+
+class MirroredAdapters:
+    def __init__(self, leader: Leader) -> None:
+        self._leader, self.shapes = leader, leader.replica.whole.adaptable
+
+    def keep(self, adapters: list[Lora]) -> None:
+        """Mounts exactly these on all ranks. One that they have already isn't sent again."""
+        leader, known = self._leader, self._leader.adapters
+        numbers = {
+            each.hash: known[each.hash] if each.hash in known else self._add(each)
+            for each in adapters
+        }
+        leader.replica.mount(list(numbers.values()))
+        leader.adapters = numbers
+        leader.tell(Kind.MOUNT, list(numbers.values()))
+
+    def _add(self, adapter: Lora) -> int:
+        leader, places = self._leader, {name: at for at, name in enumerate(sorted(self.shapes))}
+        number, sites = leader.number(), np.array([places[name] for name in adapter.sites])
+        tensors = tuple(mx.array(half) for pair in adapter.sites.values() for half in pair)
+        leader.replica.add_adapter(number, sites, tensors)
+        leader.tell(Kind.ADAPTER, (number, sites), *tensors)
+        return number
 
 
 def _indices(blocks: Sequence[Block]) -> np.ndarray:

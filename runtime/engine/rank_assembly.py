@@ -19,7 +19,7 @@ from stepfuse.runtime.cache.store import Store
 from stepfuse.runtime.cache.stores import stores_for
 from stepfuse.runtime.distributed.agreement import number_for
 from stepfuse.runtime.distributed.leader import Leader
-from stepfuse.runtime.distributed.mirrors import MirroredKind
+from stepfuse.runtime.distributed.mirrors import MirroredAdapters, MirroredKind
 from stepfuse.runtime.distributed.replica import Replica, WholeModel
 from stepfuse.runtime.distributed.ring import Ring
 from stepfuse.runtime.distributed.splitting import Open, Split, into_shards, into_stages
@@ -135,10 +135,8 @@ class RankAssembly:
             )
             options = replica.options._replace(kv_tensors=kv, state_tensors=states)
             stores += stores_for([spec] * count, composition, options, budget)
-        sizes = (loaded.vocabulary,) * 2
-        runner = ModelRunner(leader, loaded.network.head, leader, stores, budget, sizes)
-        runner.runs_ahead, runner.stages = False, self._ring.size if self._ring.is_pipeline else 1
-        return runner
+        head, sizes = loaded.network.head, (loaded.vocabulary,) * 2
+        return ModelRunner(leader, head, MirroredAdapters(leader), stores, budget, sizes)
 
     def begin_serving(self) -> None:
         """For rank 0, once it has warmed up."""

@@ -9,15 +9,12 @@ from stepfuse.runtime.cache import handover
 from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.hidden import HiddenStore
 from stepfuse.runtime.cache.sequence import Sequence
-from stepfuse.runtime.cache.spec import MAX_UNCOMMITTED, AttentionSpec, StateSpec
+from stepfuse.runtime.cache.spec import MAX_UNCOMMITTED, AttentionSpec, OwnSpec, StateSpec
 from stepfuse.runtime.cache.store import Store
-from stepfuse.runtime.distributed.leader import Leader
 from stepfuse.runtime.engine.input_batch import InputBatch, Span
 from stepfuse.runtime.engine.messages import MAX_PROPOSED, Open
-from stepfuse.runtime.models.adapters import LoraWeights
-from stepfuse.runtime.models.encoder import EncoderForward
-from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
-from stepfuse.runtime.models.packed import PackedForward
+from stepfuse.runtime.models.adapters import Adapters
+from stepfuse.runtime.models.forward import Forward, ForwardBatch, ForwardOutput
 from stepfuse.runtime.models.pooler import Pooler
 from stepfuse.runtime.models.replayed import ReplayedForward, ReplayedStates
 from stepfuse.runtime.sampling.arrays import NextTokens
@@ -29,9 +26,9 @@ WINDOW_CHUNK = 256
 class ModelRunner:
     def __init__(
         self,
-        forward: PackedForward | EncoderForward | Leader,
+        forward: Forward,
         head: Callable[[mx.array], mx.array],
-        loras: LoraWeights | Leader | None,
+        loras: Adapters | None,
         stores: list[Store],
         budget: Budget,
         vocabularies: tuple[int, int],
@@ -40,12 +37,10 @@ class ModelRunner:
         self.forward, self.loras, self.stores = forward, loras, stores
         self.pooler: Pooler | None = None
         self.replayed: ReplayedForward | None = None
-        self.packed, groups = not forward.own, list(enumerate(forward.groups))
-        self.slices_slots = not isinstance(forward, EncoderForward) and forward.slices_slots
-        self.runs_ahead = self.packed
-        """A forward may be built from samples that haven't been read."""
-        self.stages = 1
-        """How many of its forwards can be under way at once, each on another rank."""
+        self.slices_slots = forward.slices_slots
+        self.runs_ahead, self.stages = forward.runs_ahead, forward.stages
+        groups = list(enumerate(forward.groups))
+        self.packed = not any(isinstance(spec, OwnSpec) for _, spec in groups)
         self.rings = [at for at, spec in groups if isinstance(spec, AttentionSpec) and spec.window]
         """The groups of layers that have sliding windows."""
         recurrent = [at for at, spec in groups if isinstance(spec, StateSpec)]

@@ -6,7 +6,7 @@ zeroed outside its adapter's ranks, so any mix of adapters costs two products a 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,6 +19,16 @@ from stepfuse.runtime.models.projections import Projector
 
 Site = tuple[str, ...]
 """Layers that read one input, and whose outputs lie side by side."""
+
+
+class Adapters(Protocol):
+    """Where a model's adapters are mounted: in this process, or on all ranks."""
+
+    shapes: dict[str, tuple[int, int]]
+    """The inputs and outputs of each layer that an adapter may change."""
+
+    def keep(self, adapters: list[Lora]) -> None:
+        """Mounts exactly these."""
 
 
 class _Stack(NamedTuple):

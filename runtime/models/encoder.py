@@ -12,8 +12,7 @@ from stepfuse.config.errors import ModelError
 from stepfuse.config.progress import stage
 from stepfuse.runtime.backends.portable.encoder import ACTIVATIONS, AfterAttention, Norm, Queries
 from stepfuse.runtime.backends.portable.linear import Projection
-from stepfuse.runtime.cache.spec import CacheSpec
-from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput
+from stepfuse.runtime.models.forward import Forward, ForwardBatch, ForwardOutput
 from stepfuse.runtime.models.projections import Projector
 
 
@@ -54,17 +53,13 @@ class _Layer(NamedTuple):
     rope_base: float | None
 
 
-class EncoderForward:
-    """Stands where a decoder has a `PackedForward`."""
-
-    own = None
-
+class EncoderForward(Forward):
     def __init__(self, parts: EncoderParts, projector: Projector) -> None:
         """Empties `parts.layers` as it goes, so that the weights never exist twice."""
         if parts.activation not in ACTIVATIONS:
             raise ModelError(f"the activation {parts.activation} is not supported")
         dtype, backend = projector
-        self.groups: Counter[CacheSpec] = Counter()
+        self.groups = Counter()
         self._parts, self._ops = parts, backend.encoder_ops(dtype)
         self._piece = backend.device.encoder_piece
         self._embed: list[Projection | None] = [

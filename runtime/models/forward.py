@@ -1,6 +1,6 @@
 """What goes into a forward, and what comes out."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from stepfuse.runtime.backends.attention import PoolRows
 from stepfuse.runtime.cache.sequence import Sequence
+from stepfuse.runtime.cache.spec import CacheSpec
 from stepfuse.runtime.models.images import ImageInput
 from stepfuse.runtime.sampling.arrays import Verification
 
@@ -82,3 +83,20 @@ class ForwardOutput(NamedTuple):
     """Evaluating these in turn computes it a little at a time."""
     arrival: Callable[[], list[mx.array]] | None = None
     """Set if it is on its way through a pipeline. Waits for it, and returns its `states`."""
+
+
+class Forward:
+    """What a `ModelRunner` runs: a decoder, an encoder, or a model that ranks share."""
+
+    groups: Counter[CacheSpec]
+    """The number of layers in each group. A sequence's block tables are in this order."""
+    slices_slots = False
+    """Its attention is quicker when rows come in the order of their KV's slots."""
+    runs_ahead = True
+    """It may be built from samples that haven't been read."""
+    stages = 1
+    """How many forwards can be under way at once, each on another rank."""
+
+    def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
+        """The caller advances the sequences' lengths."""
+        raise NotImplementedError

@@ -20,7 +20,7 @@ from stepfuse.runtime.backends.mixers import MixerBackend
 from stepfuse.runtime.cache.block_pool import round_up
 from stepfuse.runtime.cache.spec import AttentionSpec, CacheSpec, OwnSpec
 from stepfuse.runtime.models.adapters import LoraWeights
-from stepfuse.runtime.models.forward import ForwardBatch, ForwardOutput, Recorder
+from stepfuse.runtime.models.forward import Forward, ForwardBatch, ForwardOutput, Recorder
 from stepfuse.runtime.models.own_cache import OwnCacheRows
 from stepfuse.runtime.models.seam import AttentionLayer, Layers, MixerLayer, Network, NetworkInputs
 from stepfuse.runtime.models.vision import VisionEncoder
@@ -47,7 +47,7 @@ class ForwardShape(NamedTuple):
     fills: bool
 
 
-class PackedForward:
+class PackedForward(Forward):
     def __init__(
         self,
         network: Network,
@@ -61,7 +61,6 @@ class PackedForward:
         self._recorder = recorder
         self._loras, self._loras_version, self._encoder = loras, loras.version, encoder
         self.groups = Counter(layers)
-        """The number of layers in each group. A sequence's block tables are in this order."""
         self.own = next((spec for spec in layers if isinstance(spec, OwnSpec)), None)
         """Set if the model keeps its own caches."""
         self._places = [
@@ -71,14 +70,13 @@ class PackedForward:
         ]
         self._network, (self._attention, self._mixers), self._compile = network, backends, compile
         self.slices_slots = bool(self._places) and not self._attention.in_place
-        """Its attention is quicker when rows come in the order of their KV's slots."""
+        self.runs_ahead = not self.own
         self._sightings: Counter[Hashable] = Counter()
         self._compiled: OrderedDict[tuple[ForwardShape, Hashable], Callable[..., Any]] = (
             OrderedDict()
         )
 
     def build(self, batch: ForwardBatch, tokens: mx.array) -> ForwardOutput:
-        """The caller advances the sequences' lengths."""
         size, wanted, pads = len(tokens), batch.wanted, self._attention.pads
         decoding = len(wanted) == size == len(batch.sizes)
         padded = pads and (decoding or size <= PADDED_TOKENS) and not batch.images
