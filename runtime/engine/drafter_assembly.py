@@ -49,11 +49,15 @@ class DraftChoice:
             try:
                 self.head = StoredHead(folder or target.folder, self.method, target)
             except ModelError as error:
-                self.refuse_head(error)
+                self._go_without(error)
 
     def refuse_head(self, reason: object) -> None:
-        """Raises, unless the model can simply go without."""
-        self.head = None
+        """Drops any head. That raises, unless the model can simply go without."""
+        if self.head:
+            self.head = None
+            self._go_without(reason)
+
+    def _go_without(self, reason: object) -> None:
         if not self._is_optional:
             raise ModelError(
                 f"composition.draft: can't use {NAMES[self.method]}: {reason}"

@@ -50,7 +50,7 @@ def _load(ring: Ring, settings: Settings, resources: SharedResources, stack: Exi
     source = ranks.open_share(source, open_model)
     own = footprint(f"rank {ring.rank}'s weights", source, backend)
     weights = stack.enter_context(resources.holding([own], source.dtype))
-    ranks.pack(Model(source), resolve(settings.composition, backend.device.kind), False, backend)
+    ranks.pack(Model(source), resolve(settings.composition, backend.device.kind), backend)
     backend.give_back_memory()
     if rounds:
         backend.round_activations()

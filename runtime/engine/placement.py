@@ -37,11 +37,14 @@ class Unpackable(Exception):
 class Loaded(NamedTuple):
     """A model whose weights are in memory. The KV budget can be set only once all models are."""
 
+    model: Model
+    """For a draft head, its target."""
+    layers: list[PooledSpec]
+    """Those that use our caches, with their codecs. A rank's share has the whole model's."""
     forward: PackedForward
     network: Network
     loras: LoraWeights
     stores: Callable[[Budget], list[Store]]
-    vocabulary: int
     backend: Backend
     plain: "Loaded | None" = None
     """The same packed network with plain KV, for probes."""
@@ -52,13 +55,20 @@ class Loaded(NamedTuple):
     options: StoreOptions | None = None
 
     def runner(self, budget: Budget, vocabulary: int) -> ModelRunner:
-        sizes, head = (self.vocabulary, vocabulary), self.network.head
+        sizes, head = (self.model.vocabulary, vocabulary), self.network.head
         return ModelRunner(self.forward, head, self.loras, self.stores(budget), budget, sizes)
 
 
 def window_slack(model: Model) -> int:
     """The most tokens that a row with sliding windows writes in one forward."""
     return max(WINDOW_CHUNK + MAX_PROPOSED, largest_uncut_image(model.folder, model.config))
+
+
+def is_direct(composition: Composition, layers: list[PooledSpec], backend: Backend) -> bool:
+    """Whether these layers are to run on the backend's `direct` form."""
+    if composition.paged_kv:
+        return composition.paged_kv.direct
+    return backend.direct_on_slabs and not backend.direct_obstacle(layers)
 
 
 def packed(
@@ -70,7 +80,6 @@ def packed(
     head: StoredHead | None = None,
 ) -> Loaded:
     """`layers` have their codecs. Raises Unpackable, and the model is then used up."""
-    assert model.survey
     network, loras = model.network(backend)
     backends = attention, mixers = backend.attention(), backend.mixers(model.dtype)
     short, slack = backend.device.short, window_slack(model)
@@ -78,31 +87,34 @@ def packed(
     options = StoreOptions(*tensors, recurrence, short, slack)
 
     def loaded(
-        own: Network, specs: list[PooledSpec], compile: bool, recorder: Recorder | None = None
+        own: Network,
+        specs: list[PooledSpec],
+        loras: LoraWeights,
+        recorder: Recorder | None = None,
+        compile: bool = composition.compiled_decode,
     ) -> Loaded:
-        own_loras = loras if own in (network, serving) else LoraWeights.none(model.dtype, backend)
-        forward = PackedForward(own, [*specs], backends, compile, own_loras, encoder, recorder)
+        forward = PackedForward(own, [*specs], backends, compile, loras, encoder, recorder)
         stores: Any = partial(stores_for, specs, composition, options)
-        return Loaded(forward, own, own_loras, stores, model.vocabulary, backend, options=options)
+        return Loaded(model, specs, forward, own, loras, stores, backend, options=options)
 
-    serving = model.share.serving(network)
+    plain = loaded(network, model.layers(), loras, compile=False)
     # The probe feeds a text in pieces, which means nothing to a model that sees it whole.
-    plain, compile = loaded(network, model.survey.layers, False), composition.compiled_decode
     with model.share.side_by_side():
         if model.sees != "whole" and (fault := probe.fault(model, plain.runner, backend)):
             raise Unpackable(f"packed, {fault}")
     if not head:
-        return loaded(serving, layers, compile)._replace(plain=plain)
+        return loaded(model.share.serving(network), layers, loras)._replace(plain=plain)
     if isinstance(network, StockNetwork) and not network.splits:
         raise ModelError(
             f"composition.draft: a {model.kind} model's output head can't be run apart from its "
             "layers, as a draft head needs: use a draft model"
         )
     spec, name = head.spec, head.states_name()
-    head_layers = layers if spec.shares_kv else head.attention(model.survey.layers)
+    head_layers = layers if spec.shares_kv else head.attention(model.layers())
     head_network = head.network(network, backend)
-    of_head = loaded(head_network, head_layers, compile, Recorder((), lambda outputs: outputs[0]))
-    target = loaded(network, layers, compile, Recorder(spec.layers, head_network.record))
+    no_loras = LoraWeights.none(model.dtype, backend)
+    of_head = loaded(head_network, head_layers, no_loras, Recorder((), lambda outputs: outputs[0]))
+    target = loaded(network, layers, loras, Recorder(spec.layers, head_network.record))
     hidden = partial(hidden_store, hidden_spec(spec.width, model.dtype), name, composition, options)
     return target._replace(
         stores=lambda budget: [*target.stores(budget), hidden(budget)],
@@ -123,7 +135,7 @@ def unpacked(model: Model, backend: Backend) -> Loaded:
     mx.eval(network.states(mx.array([PROBE_TOKENS]), used, ()))
     for mask_axes in (4, 5, None):
         forward = PackedForward(network, [OwnSpec(mask_axes)], backends, False, loras)
-        loaded = Loaded(forward, network, loras, stores, model.vocabulary, backend)
+        loaded = Loaded(model, [], forward, network, loras, stores, backend)
         if not (fault := probe.fault(model, loaded.runner, backend)):
             return loaded
     raise ModelError(f"this {model.kind} model can't be served: fed in pieces, {fault}")

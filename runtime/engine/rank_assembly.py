@@ -14,7 +14,6 @@ from stepfuse.config.presets import Composition
 from stepfuse.config.settings import Settings, byte_count
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.cache.block_pool import Budget
-from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.cache.store import Store
 from stepfuse.runtime.cache.stores import stores_for
 from stepfuse.runtime.distributed.agreement import number_for
@@ -53,10 +52,6 @@ class RankAssembly:
         ring, mode = self._ring, self._settings.distributed.split
         return RanksInfo(str(mode), ring.size, ring.group.backend, self._split.layers)
 
-    @property
-    def layers(self) -> list[PooledSpec]:
-        return self._whole.layers
-
     def open_share(self, whole: StoredModel, open_model: Open, beside: int = 0) -> StoredModel:
         """Uses `whole` up. This rank will hold `beside` bytes of other weights."""
         ring, backend = self._ring, whole.backend
@@ -81,15 +76,12 @@ class RankAssembly:
         log.info("sharing out the model", mode=self.info.mode, layers=self._split.layers)
         return source
 
-    def pack(
-        self, model: Model, composition: Composition, is_direct: bool, backend: Backend
-    ) -> placement.Loaded:
-        """All ranks take rank 0's word on `is_direct` and on compiling."""
+    def pack(self, model: Model, composition: Composition, backend: Backend) -> placement.Loaded:
+        """All ranks take rank 0's word on using the attention kernels, and on compiling."""
         assert model.survey
-        is_direct, compiles = map(
-            bool, self._ring.gather([is_direct, composition.compiled_decode])[0]
-        )
-        own = model.survey.coded(composition.kv, model.folder)
+        own = model.layers(composition.kv)
+        choices = placement.is_direct(composition, own, backend), composition.compiled_decode
+        is_direct, compiles = map(bool, self._ring.gather(choices)[0])
         every = self._split.survey.coded(composition.kv, model.folder)
         self._whole = self._whole._replace(layers=every)
         if is_direct and (obstacle := backend.direct_obstacle(own)):
@@ -105,7 +97,7 @@ class RankAssembly:
         self._replica = Replica(
             self._whole, model.share, loaded.forward, loaded.loras, loaded.options
         )
-        return loaded
+        return loaded._replace(layers=every)
 
     def tightest(self, budget: Budget) -> Budget:
         """Takes this rank's budget for KV, as if it had its machine to itself."""
@@ -135,7 +127,7 @@ class RankAssembly:
             )
             options = replica.options._replace(kv_tensors=kv, state_tensors=states)
             stores += stores_for([spec] * count, composition, options, budget)
-        head, sizes = loaded.network.head, (loaded.vocabulary,) * 2
+        head, sizes = loaded.network.head, (loaded.model.vocabulary,) * 2
         return ModelRunner(leader, head, MirroredAdapters(leader), stores, budget, sizes)
 
     def begin_serving(self) -> None:

@@ -10,8 +10,10 @@ from mlx.utils import tree_map, tree_map_with_path
 from mlx_lm.models.cache import make_prompt_cache
 
 from stepfuse.config.errors import ModelError
+from stepfuse.config.presets import Quantisation
 from stepfuse.config.progress import stage
 from stepfuse.runtime.backends.portable.backend import Backend
+from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.models import seam
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.denoisers import CONTEXTS
@@ -55,7 +57,7 @@ class Model:
         self._cast()
         self.survey: Survey | None = None
         self.obstacle = ""
-        """Why it can't be packed, if there is no survey."""
+        """Why it can't be packed, if it can't."""
         try:
             self.survey = survey(self._model)
         except ModelError as error:
@@ -67,6 +69,12 @@ class Model:
         with self.share.side_by_side():
             self._take_logits(stored, backend)
         self.vocabulary = self.probe_logits.shape[1]
+
+    def layers(self, scheme: Quantisation | None = None) -> list[PooledSpec]:
+        """With a `scheme`, they have their codecs. A model with no survey has none."""
+        if not self.survey:
+            return []
+        return self.survey.coded(scheme, self.folder) if scheme else self.survey.layers
 
     def network(self, backend: Backend) -> tuple[seam.LanguageModel, LoraWeights]:
         """Readies the weights for packed tokens. This or `stock` can be done once."""

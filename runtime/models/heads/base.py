@@ -100,7 +100,7 @@ class HeadModule(nn.Module):  # type: ignore[misc]
         object.__setattr__(self, "spec", spec)  # a module would take a tuple for parameters
 
     def attention(self, target: list[PooledSpec], dtype: mx.Dtype) -> list[PooledSpec]:
-        """Returns the KV that it attends over, given that of the target's layers."""
+        """Returns the layers of its own KV, given the target's."""
         return [_attention_spec(layer.self_attn, layer.window, dtype) for layer in self.layers]
 
     def network(self, target: LanguageModel, projector: Projector) -> HeadNetwork:
