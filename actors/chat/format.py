@@ -41,7 +41,6 @@ class ChatFormat:
         ends = [vocabulary.spellings[token].decode(errors="replace") for token in vocabulary.eos]
         learnt = learn(template, ends, found.reasoning.end if found.reasoning else "")
         own_syntax = found.calls or learnt.syntax
-        self.has_own_syntax = own_syntax is not None
         self.shows_tools = learnt.shows_tools
         syntax = own_syntax or families.HERMES
         self.reply = replace(found, calls=syntax)

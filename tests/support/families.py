@@ -1,5 +1,7 @@
 """Chat templates with each family's tool syntax, and the marker tokens that go with them."""
 
+from stepfuse.actors.chat.tools.families import HERMES
+
 _FRAME = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -83,3 +85,8 @@ def tool(name, required=None, **properties):
     required = list(properties) if required is None else required
     schema = {"type": "object", "properties": properties, "required": required}
     return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
+def has_own_syntax(chat):
+    """Whether its calls' syntax came from the template. SmolLM3's describes the built-in one."""
+    return chat.reply.calls is not HERMES or chat.shows_tools

@@ -13,6 +13,7 @@ from support.serving import text_string_to_metric_families
 # These take or give internal types.
 _INTERNAL = {
     *("Runtime.__init__", "Runtime.replay", "Runtime.stream_together"),
+    *("Runtime.using", "Runtime.pool", "Runtime.model_info"),
     *("Stream.__init__", "Stream.captured", "Stream.run", "Stream.take", "Stream.done"),
 }
 _PROTOCOLS = ("__init__", "__aiter__", "__anext__")

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepfuse.actors.chat.history import Fix
-from stepfuse.actors.chat.tools import families, learning
+from stepfuse.actors.chat.tools import learning
 from stepfuse.actors.grammar.masks import only_token
 from stepfuse.actors.grammar.state import GrammarState
 from support.dictation import ASK, Dictation
-from support.families import tool
+from support.families import has_own_syntax, tool
 from support.templates import NAMES, markers_of, needs_templates, write_tokenizer
 
 pytestmark = [needs_templates, pytest.mark.anyio]
@@ -82,7 +82,7 @@ def as_the_template_writes(own, name, calls):
 @each_template
 async def test_calls_that_the_template_renders_pass_and_are_read_back(model, name):
     own = model(name)
-    assert own.chat.has_own_syntax == (name not in BUILT_IN)
+    assert has_own_syntax(own.chat) == (name not in BUILT_IN)
     if name in BUILT_IN or name in WRITTEN:
         text = WRITTEN.get(name, WRITTEN["smollm3"])
         assert await own.read(text, tools=TOOLS) == ("", "", [("write", {"path": "x"})])
@@ -297,8 +297,7 @@ def row_for(name, chat):
 
     calls, marks = chat.reply.calls, chat.reply.reasoning
     form = ("pairs" if calls.pairs else "JSON") + ("" if calls.between is not None else ", one")
-    syntax = f"{code(calls.start)}, {form}" if chat.has_own_syntax else "built-in"
-    assert chat.has_own_syntax or calls == families.HERMES
+    syntax = f"{code(calls.start)}, {form}" if has_own_syntax(chat) else "built-in"
     fixes = chat.chat_fitting.fixes | chat.tool_fitting.fixes
     changes = [str(number) for number, fix in enumerate(Fix, 1) if fix in fixes]
     changes += [] if chat.shows_tools else ["T"]

@@ -12,7 +12,7 @@ from stepfuse.actors.grammar.masks import allows
 from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.actors.output import joined_calls
 from support.dictation import Dictation
-from support.families import FAMILIES, family, tool
+from support.families import FAMILIES, family, has_own_syntax, tool
 from support.serving import assert_same, opened
 
 pytestmark = pytest.mark.anyio
@@ -82,7 +82,7 @@ async def dictate(runtime, *texts, **fields):
 
 async def test_what_the_template_writes_passes_the_masks_and_is_read_back(served):
     name, runtime = served
-    assert runtime.model_info.chat.has_own_syntax == (name != "builtin")
+    assert has_own_syntax(runtime.model_info.chat) == (name != "builtin")
     text = as_the_template_writes(runtime, CALLS)
     said = await dictate(runtime, f"<think>\nHm. <\n</think>\n\nA <b>.\n{text}", tools=TOOLS)
     assert said == ("Hm. <", "A <b>.", CALLS)
