@@ -30,6 +30,8 @@ _PATHS = (
 )
 # These may not exist yet.
 _OWN_FOLDERS = ("memory.prefix_cache_dir", "checkpoints.dir")
+# Two swapped letters in a name of four score this much. Below it, difflib takes `kind` for `id`.
+_LEAST_LIKENESS = 0.75
 
 
 class Config(Settings, frozen=True, kw_only=True):
@@ -208,7 +210,10 @@ def _check_names(tables: dict[str, Any], root: type, scope: str, prefix: str = "
     for name, value in tables.items():
         key = prefix + name
         if key not in known:
-            raise ConfigError(f"{scope}{key} is not a setting; {_suggest(name, prefix, known)}")
+            advice = _advice_for_model(name, value, scope + prefix, scope)
+            raise ConfigError(
+                f"{scope}{key} is not a setting; {advice or _suggest(name, prefix, known)}"
+            )
         for kind in known[key]:
             if isinstance(kind, inspect.StructType) and isinstance(value, dict):
                 _check_names(value, root, scope, f"{key}.")
@@ -238,9 +243,32 @@ def _remedy(path: str, complaint: str) -> str:
         return "; a model's name goes in model.id"
     if path.startswith("models.") and complaint == "expected object, got str":
         return '; a model\'s table looks like [models.small], with id = "..." below it'
+    if path.rpartition(".")[2] == "adapters" and complaint == "expected str, got object":
+        return '; an adapter is name = "folder", and a name that has dots needs quotes'
     if path.startswith("server.api_keys["):
         return "; a key is one or more visible ASCII characters, with no spaces"
     return ""
+
+
+def _advice_for_model(name: str, value: Any, table: str, scope: str) -> str | None:
+    """What was meant by an unknown name, if `table` is `model.` or a `models.NAME.` itself."""
+    if table != (scope or "model."):
+        return None
+    parts = [scope.removeprefix("models.").removesuffix("."), name] if scope else [name]
+    while isinstance(value, dict) and value and not value.keys() & NamedModel.__struct_fields__:
+        part, value = next(iter(value.items()))
+        parts.append(part)
+    if isinstance(value, dict) and (value or not scope):
+        if parts[1:]:
+            return f'quote a model\'s name that has dots: [models."{".".join(parts)}"]'
+        return f"a further model's table is [models.{name}]"
+    if name in ("kind", "type", "task"):
+        return "a model's kind is read from its files"
+    if name in ("model", "name", "path"):
+        return "a model's name on the hub, or its folder, goes in id"
+    if name in ("preload", "idle_seconds"):
+        return "only a [models.NAME] takes it"
+    return None
 
 
 def _suggest(name: str, prefix: str, known: Iterable[str]) -> str:
@@ -248,5 +276,5 @@ def _suggest(name: str, prefix: str, known: Iterable[str]) -> str:
     siblings = [leaf for table, dot, leaf in parts if table + dot == prefix]
     spelled = name.lower().replace("-", "_")
     elsewhere = ["".join(part) for part in parts if part[2] == spelled and part[2] not in siblings]
-    near = elsewhere or difflib.get_close_matches(spelled, siblings, n=1)
+    near = elsewhere or difflib.get_close_matches(spelled, siblings, 1, _LEAST_LIKENESS)
     return f"did you mean {near[0]}?" if near else f"the choices are {', '.join(siblings)}"

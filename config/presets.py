@@ -9,6 +9,7 @@ from msgspec import Struct
 from stepfuse.config.errors import ConfigError
 from stepfuse.config.settings import (
     CompositionSettings,
+    DenoisingSettings,
     DraftMethod,
     KVSettings,
     Override,
@@ -185,6 +186,9 @@ def encoding(settings: Settings) -> Composition:
     asked = {f"composition.{name}": value for name, value in _set_values(chosen).items()}
     del asked["composition.preset"]
     rows = asked.pop("composition.max_rows", _ENCODER_ROWS)
+    usual = DenoisingSettings()
+    for name, value in _set_values(settings.denoising).items():
+        asked[f"denoising.{name}"] = value != getattr(usual, name)
     _refuse(asked | {"model.rope_scaling": settings.model.rope_scaling}, why)
     plain = dict.fromkeys(
         ("prefill_tail_split", "compiled_decode", "vector_greedy_sampling"), False

@@ -91,4 +91,8 @@ def _growth(part: Footprint, dtype: mx.Dtype) -> str:
 
 
 def size_text(count: int) -> str:
+    if count < 2**10:
+        return f"{count} byte{'s' * (count != 1)}"
+    if count < 2**20:
+        return f"{count / 2**10:.4g} KiB"
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.4g} MiB"

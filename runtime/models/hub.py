@@ -50,11 +50,10 @@ def download(
     try:
         return Path(fetch(tqdm_class=CancellableBar))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         names = f"the name, model.revision ({revision})" if revision else "the name"
         raise ModelError(
             f"{model_id} is not a folder, and the hub doesn't give it; check {names}, and "
-            f"HF_TOKEN if it is gated: {reason}"
+            f"HF_TOKEN if it is gated: {_reason(error)}"
         ) from None
 
 
@@ -86,6 +85,17 @@ def missing_shards(folder: Path) -> list[str]:
         )
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return []
+
+
+def _reason(error: BaseException) -> str:
+    """Why a download failed, without the class names and request ids of the hub's client."""
+    if str(error).startswith("Got: ") and error.__cause__:
+        error = error.__cause__
+    if (response := getattr(error, "response", None)) is not None:
+        status = f"it answered {response.status_code} {response.reason_phrase}".strip()
+        said = getattr(error, "server_message", None)
+        return f"{status} ({said.splitlines()[0]})" if said else status
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
 def _is_whole(folder: Path, with_code: bool) -> bool:

@@ -5,7 +5,7 @@ import pytest
 
 from stepfuse import Config, ConfigError
 from stepfuse.config.loading import parse_assignments, setting_types
-from stepfuse.config.presets import Composition, Paging, denoising, resolve
+from stepfuse.config.presets import Composition, Paging, denoising, encoding, resolve
 from stepfuse.config.settings import byte_count
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +28,18 @@ def test_toml_as_people_save_it(tmp_path, encoding, newline):
             "composition.max_row is not a setting; did you mean max_rows?",
         ),
         ("[server]\nmax-rows = 2", "did you mean composition.max_rows?"),
+        ("[models.e]\nkind = 'embedding'", "kind is read from its files"),
+        ("[models.e]\nmodel = 'org/name'", "or its folder, goes in id"),
+        ("[models.e]\nidle = 3", "models.e.idle is not a setting; the choices are"),
+        ("[models.e.samplng]\ntop_k = 3", "did you mean sampling?"),
+        ("[model.sampling]\ntop_k = 3", "did you mean sampling?"),
+        ("[model]\nidle_seconds = 3", "only a [models.NAME] takes it"),
+        ("[model.embed]\nid = 'org/name'", "table is [models.embed]"),
+        ("[model.rerank]", "table is [models.rerank]"),
+        ("[model.qwen2.5]\nid = 'org/name'", '[models."qwen2.5"]'),
+        ("[models.qwen2.5]\nid = 'org/name'", 'has dots: [models."qwen2.5"]'),
+        ("[models.qwen2.5-0.5b]\nid = 'org/name'", '[models."qwen2.5-0.5b"]'),
+        ("[adapters]\nv1.5 = 'folder'", "a name that has dots needs quotes"),
         ("[modle]", "did you mean model?"),
         ("[composition.paged_kv]\nblocksize = 2", "did you mean block_size?"),
         ("[composition]\npreset = 'atuo'", "did you mean auto?"),
@@ -175,3 +187,9 @@ def test_every_setting_is_documented():
     page, names = (ROOT / "docs" / "configuration.md").read_text(), list(setting_types())
     leaves = [name for name in names if not any(other.startswith(f"{name}.") for other in names)]
     assert [name for name in leaves if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(("name", "value"), [("threshold", 0), ("max_steps", 4)])
+def test_an_encoder_refuses_denoising_settings(name, value):
+    with pytest.raises(ConfigError, match=f"denoising.{name} can't be used: .* an encoder"):
+        encoding(Config.from_dict({"denoising": {name: value}}))

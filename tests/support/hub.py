@@ -22,6 +22,7 @@ def real(model):
 class Hub:
     def __init__(self):
         self.downloaded, self.requests = [], 0
+        self.status_if_absent = 404
         self._commits = {}
 
     def publish(self, repository, folder, branch="main", card=None):
@@ -67,7 +68,7 @@ def local_hub(cache):
                     hub.answer(self.command, unquote(urlsplit(self.path).path)),
                 )
             except KeyError:
-                status, headers, body = 404, {}, b""
+                status, headers, body = hub.status_if_absent, {}, b""
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, str(value))

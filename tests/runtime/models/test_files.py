@@ -131,3 +131,10 @@ def test_a_download_that_was_cut_short_is_named(tiny, tmp_path):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(ModelError, match=r"lacks model-2\.safetensors"), driving(folder):
         pass
+
+
+@pytest.mark.parametrize("answer", ["401 Unauthorized", "403 Forbidden", "404 Not Found"])
+def test_a_name_that_the_hub_refuses_ends_with_its_answer(hub, answer):
+    hub.status_if_absent = int(answer[:3])
+    with pytest.raises(ModelError, match=f"check the name, .* gated: it answered {answer}$"):
+        locate("harbour/misspelt")

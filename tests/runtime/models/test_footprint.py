@@ -157,3 +157,8 @@ def test_the_estimate_is_what_the_loaded_model_takes(tiny, kind, dtype, form):
     assert mx.get_active_memory() - before == pytest.approx(estimate.loaded, rel=0.1), network
     if ON_CPU and dtype == "float32":
         assert estimate.loaded < 1.05 * file_size(folder), "no weight is widened, or held twice"
+
+
+def test_a_size_is_given_in_a_unit_that_suits_it():
+    texts = [footprint.size_text(count) for count in (1, 8, 1536, 2**20, 2**30)]
+    assert texts == ["1 byte", "8 bytes", "1.5 KiB", "1 MiB", "1.00 GiB"]
