@@ -2,19 +2,28 @@
 
 import json
 import os
+import re
 import socket
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import psutil
 
 from stepfuse.config.errors import ConfigError, ModelError
-from stepfuse.runtime.distributed.launcher import ADDRESSES, BackendName, Hosts, Launch, free_ports
+from stepfuse.runtime.distributed.launcher import (
+    ADDRESSES,
+    CONNECT_SECONDS,
+    BackendName,
+    Hosts,
+    Launch,
+    free_ports,
+    read_hosts,
+)
 
 _SLEEP_MICROSECONDS = 1000
 
@@ -39,7 +48,7 @@ def join(launch: Launch) -> Group:
             "--backend ring"
         )
     if launch.backend == "ring":
-        return join_ring(_read_hosts(Path(os.environ[ADDRESSES["ring"]])), launch.rank)
+        return join_ring(read_hosts(launch.rank), launch.rank)
     sums = _init(launch.backend)
     first = os.environ[ADDRESSES[launch.backend]].partition(":")[0]
     ring = join_ring(_exchange_addresses(sums, first), launch.rank)
@@ -50,7 +59,7 @@ def join_ring(hosts: Hosts, rank: int) -> Group:
     with tempfile.NamedTemporaryFile("w") as file:
         print(json.dumps(hosts), file=file, flush=True)
         with _variable("MLX_HOSTFILE", file.name), _variable("MLX_RANK", str(rank)):
-            ring = _init("ring")
+            ring = _init("ring", partial(_ring_failure, hosts, rank))
     left, right = _sockets("laddr", hosts[rank]), _sockets("raddr", hosts[(rank + 1) % len(hosts)])
     if not (left and right):
         raise ConfigError("distributed: this process had already joined another of MLX's rings")
@@ -80,21 +89,30 @@ def _variable(name: str, value: str) -> Iterator[None]:
             os.unsetenv(name)
 
 
-def _init(backend: BackendName) -> Any:
+def _init(backend: BackendName, explain: Callable[[str], str] = str) -> Any:
     try:
         return mx.distributed.init(strict=True, backend=backend)
     except (RuntimeError, ValueError) as error:
-        raise ModelError(f"distributed: the ranks couldn't connect: {error}") from None
+        problem = explain(str(error))
+        raise ModelError(f"distributed: the ranks couldn't connect: {problem}") from None
 
 
-def _read_hosts(file: Path) -> Hosts:
-    try:
-        hosts: Hosts = json.loads(file.read_bytes().strip() or "[]")  # it is empty for one host
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"MLX_HOSTFILE: can't read {file}: {error}") from None
-    if len(hosts) < 2:
-        raise ConfigError("distributed.mode needs two ranks or more, and mlx.launch started one")
-    return hosts
+def _ring_failure(hosts: Hosts, rank: int, said: str) -> str:
+    """Adds the address and a remedy to MLX's message, which has only an error's number."""
+    code = re.search(r"\(error: (\d+)\)", said)
+    why, after = os.strerror(int(code[1])) if code else said, (rank + 1) % len(hosts)
+    if "Couldn't connect" in said:
+        return (
+            f"rank {rank} tried to reach rank {after} at {', '.join(hosts[after])} for about "
+            f"{CONNECT_SECONDS} seconds ({why}). Start rank {len(hosts) - 1} after the others, "
+            "and check that address and any firewall"
+        )
+    if "Couldn't bind" in said:
+        return (
+            f"rank {rank} can't listen at {', '.join(hosts[rank])} ({why}). It must be an address "
+            "of this machine, with a free port"
+        )
+    return said
 
 
 def _exchange_addresses(group: Any, first: str) -> Hosts:

@@ -12,7 +12,7 @@ from stepfuse.config.log import log
 from stepfuse.config.process import owns_process
 from stepfuse.config.settings import Settings
 from stepfuse.runtime.backends import startup
-from stepfuse.runtime.distributed.launcher import Launch, launch
+from stepfuse.runtime.distributed.launcher import Launch, describe_wait, launch
 from stepfuse.runtime.distributed.local import LocalRanks, Order, loopback_hosts
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def join_launched(found: Launch, settings: Settings) -> "Group":
     from stepfuse.runtime.distributed.watchdog import joining
 
     seconds = settings.distributed.start_seconds
-    log.info(f"waiting for the other ranks, for distributed.start_seconds ({seconds:g}) at most")
+    log.info(describe_wait(found, seconds))
     with joining(seconds):
         return join(found)
 

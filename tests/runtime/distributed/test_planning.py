@@ -1,5 +1,7 @@
 """What is decided about ranks without any: messages, stages, budgets and refusals."""
 
+import errno
+import json
 import os
 from itertools import combinations, pairwise
 
@@ -11,10 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from mlx_lm.utils import load_model
 
-from stepfuse import Config, ConfigError
+from stepfuse import Config, ConfigError, ModelError
 from stepfuse.actors.models.preflight import check_before_loading
 from stepfuse.runtime.distributed import group, wire
-from stepfuse.runtime.distributed.launcher import Launch
+from stepfuse.runtime.distributed.launcher import Launch, check_distributed, describe_wait
 from stepfuse.runtime.engine.rank_assembly import counted_layers
 from stepfuse.runtime.models.layer_graph import LayerGraph, trace_layers
 from stepfuse.runtime.models.stages import share_out
@@ -125,3 +127,57 @@ def test_a_backend_that_this_build_lacks_is_refused():
     backend = next(name for name in ("nccl", "jaccl") if not mx.distributed.is_available(name))
     with pytest.raises(ConfigError, match=f"no {backend} backend; use mlx.launch --backend ring"):
         group.join(Launch(backend, 0))
+
+
+HOSTS = [["127.0.0.1:7000"], ["127.0.0.1:7001"], ["127.0.0.1:7002"]]
+
+
+@pytest.fixture
+def host_file(tmp_path, monkeypatch):
+    (file := tmp_path / "hosts.json").write_text(json.dumps(HOSTS))
+    monkeypatch.setenv("MLX_HOSTFILE", str(file))
+    return file
+
+
+@pytest.mark.parametrize(
+    ("hosts", "message"),
+    [
+        ([{"ssh": "first", "ips": ["127.0.0.1"]}] * 2, "hosts.json must be .* mlx.launch"),
+        ([["127.0.0.1"]] * 2, "hosts.json must be .*:32323"),
+        (HOSTS[:1], "needs two ranks or more"),
+        (HOSTS[:2], "MLX_RANK is 2, and .*hosts.json has the ranks 0 to 1"),
+    ],
+)
+def test_a_wrong_host_file_is_named(host_file, hosts, message):
+    host_file.write_text(json.dumps(hosts))
+    with pytest.raises(ConfigError, match=message):
+        group.join(Launch("ring", 2))
+
+
+def test_only_the_last_rank_says_that_it_gives_up_early(host_file):
+    *others, last = (describe_wait(Launch("ring", rank), 3600) for rank in range(3))
+    assert all(each.endswith("(3600) at most; start rank 2 last") for each in others)
+    assert "rank 0 at 127.0.0.1:7000, for about 30 seconds" in last
+
+
+@pytest.mark.parametrize(
+    ("said", "message"),
+    [
+        ("connect", "reach rank 0 at 127.0.0.1:7000 .*refused.* Start rank 2 after the others"),
+        ("bind socket", "rank 2 can't listen at 127.0.0.1:7002"),
+    ],
+)
+def test_a_failure_to_join_has_the_address(monkeypatch, said, message):
+    def fail(**_):
+        raise RuntimeError(f"[ring] Couldn't {said} (error: {errno.ECONNREFUSED})")
+
+    monkeypatch.setattr(mx.distributed, "init", fail)
+    with pytest.raises(ModelError, match=message):
+        group.join_ring(HOSTS, 2)
+
+
+@pytest.mark.parametrize(("environment", "settings"), [(RING, {}), (RING, TENSOR), ({}, {})])
+def test_a_rank_with_no_mode_warns(monkeypatch, caplog, environment, settings):
+    monkeypatch.setattr(os, "environ", os.environ | environment)
+    check_distributed(Config.from_dict({}, settings))
+    assert ("distributed.mode is not" in caplog.text) == bool(environment and not settings)
