@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 import msgspec
 from msgspec import inspect
 
-from stepfuse.config.errors import RequestError, explain
+from stepfuse.config.errors import RequestError, explain, loggable, loggable_refusal
 
 T = TypeVar("T")
 
@@ -21,12 +21,15 @@ def checked(value: Any, kind: Any, field: str = "") -> Any:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         path, complaint = explain(error)
+        # msgspec's other complaints quote the value.
+        logged = complaint if complaint.startswith(("expected ", "is required")) else "is invalid"
         if complaint.startswith("invalid enum value"):
-            complaint += f"; it takes {', '.join(_choices(inspect.type_info(kind), path))}"
+            choices = f"; it takes {', '.join(_choices(inspect.type_info(kind), path))}"
+            complaint, logged = complaint + choices, logged + choices
         param = (field + path if path.startswith("[") else f"{field}.{path}").strip(".")
-        raise RequestError(f"{param}: {complaint}", param) from None
+        raise loggable(RequestError(f"{param}: {complaint}", param), logged) from None
     except UnicodeEncodeError:
-        raise RequestError(
+        raise loggable_refusal(
             f"{field or 'the request'}: is not valid Unicode", field or None
         ) from None
 

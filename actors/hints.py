@@ -1,4 +1,4 @@
-"""Logs the hints that requests give and that are dropped. docs/http.md lists their kinds."""
+"""Logs what is dropped from requests: the hints that docs/http.md lists, and likely mistakes."""
 
 from functools import lru_cache
 
@@ -9,3 +9,9 @@ from stepfuse.config.log import log
 def dropped(kind: str) -> None:
     """Logs each kind once, since agents send the same hints with every request."""
     log.info("dropping a hint, here and in later requests", hint=kind)
+
+
+@lru_cache(maxsize=256)
+def warn_once(problem: str) -> None:
+    """For a likely mistake in a request that is served anyway. It must not quote the request."""
+    log.warning(problem)

@@ -12,7 +12,7 @@ from stepfuse.actors.models.served import LoadedModel
 from stepfuse.actors.retrieval.inputs import PooledInput
 from stepfuse.actors.retrieval.requests import EmbedRequest, RerankRequest
 from stepfuse.actors.types import RerankResult
-from stepfuse.config.errors import GenerationError, RequestError, UnavailableError
+from stepfuse.config.errors import GenerationError, UnavailableError, loggable_refusal
 from stepfuse.config.log import log
 from stepfuse.runtime.cache.prefixes import common_length
 from stepfuse.runtime.engine.messages import Open, Pooling, Step
@@ -87,7 +87,7 @@ class PoolingActor:
         if isinstance(request, RerankRequest):
             inputs = model.pooling.for_rerank(request)
         elif (request.dimensions or 0) > (most := model.info.dimensions or 0):
-            raise RequestError(f"dimensions: this model's vectors have {most}", "dimensions")
+            raise loggable_refusal(f"dimensions: this model's vectors have {most}", "dimensions")
         else:
             inputs = model.pooling.for_embedding(request)
         is_whole, shared = model.pooling.spec.is_encoder, 0

@@ -34,7 +34,13 @@ from stepfuse.actors.pooling import PoolingActor, PoolingResult
 from stepfuse.actors.retrieval.requests import EmbedRequest, RerankRequest
 from stepfuse.actors.stream import Stream
 from stepfuse.actors.types import Caller, Request, RerankResult, Result
-from stepfuse.config.errors import ConfigError, RanksLost, RequestError, UnavailableError
+from stepfuse.config.errors import (
+    ConfigError,
+    RanksLost,
+    RequestError,
+    UnavailableError,
+    loggable_refusal,
+)
 from stepfuse.config.loading import Config
 from stepfuse.config.log import log
 from stepfuse.runtime.engine.thread import DeviceThread
@@ -176,7 +182,7 @@ class Runtime:
         field = "texts" if kind == "embedding" else "documents"
         check_choices(len(getattr(request, field)), field, self.config.server.limits, caller)
         if request.model in self.adapters:
-            raise RequestError("model: an adapter can only generate text", "model")
+            raise loggable_refusal("model: an adapter can only generate text", "model")
         async with self.using(request.model, kind) as model:
             self._check_running()
             self._poolings.add(actor := PoolingActor(request, model, self._arriving(caller)))

@@ -24,7 +24,7 @@ from stepfuse.api.http.known import SAMPLING
 from stepfuse.api.http.renaming import renamed
 from stepfuse.api.http.replies import Decode
 from stepfuse.api.http.targets import Target
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 
 # So that a chat's body can be counted as it is.
 _AFTER_THE_PROMPT = (*SAMPLING, "n", "stop", "stream", "max_tokens", "max_completion_tokens")
@@ -59,9 +59,9 @@ async def tokenize(raw: bytes, runtime: Runtime, target: Target) -> dict[str, An
     name = "add_special" if body.add_special_tokens is None else "add_special_tokens"
     framed = getattr(body, name)
     if body.add_special not in (None, framed):
-        raise RequestError("add_special contradicts add_special_tokens", "add_special")
+        raise loggable_refusal("add_special contradicts add_special_tokens", "add_special")
     if framed and body.messages is not None:
-        raise RequestError(f"{name}: a chat template writes its own", name)
+        raise loggable_refusal(f"{name}: a chat template writes its own", name)
     check_generation_prompt(body.add_generation_prompt, body.continue_final_message)
     reasoning_budget(effort := body.reasoning_effort, "reasoning_effort")
     request = Request(
@@ -90,11 +90,11 @@ async def detokenize(raw: bytes, _: Runtime, target: Target) -> dict[str, Any]:
 def _detokenized(target: Target, raw: bytes) -> str:
     body, model = checked(fields_in(raw, _Tokens.__struct_fields__), _Tokens), target.model
     if len(body.tokens) > (most := max(_MOST_TO_DECODE, model.max_context)):
-        raise RequestError(f"tokens: a request has at most {most}", "tokens")
+        raise loggable_refusal(f"tokens: a request has at most {most}", "tokens")
     check_ids(body.tokens, model, "tokens")
     size = sum(len(model.vocabulary.spellings[token]) for token in body.tokens)
     if size > (most := 4 * max_characters(model.max_context)):
-        raise RequestError(f"tokens: their text has over {most} bytes", "tokens")
+        raise loggable_refusal(f"tokens: their text has over {most} bytes", "tokens")
     return model.vocabulary.text_of(body.tokens)
 
 

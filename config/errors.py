@@ -1,6 +1,7 @@
 """The errors that stepfuse raises on purpose."""
 
 import re
+from typing import TypeVar
 
 import msgspec
 
@@ -40,6 +41,32 @@ class RanksLost(UnavailableError):
 
 class GenerationError(StepfuseError):
     """An admitted request failed."""
+
+
+E = TypeVar("E", bound=StepfuseError)
+
+
+def loggable(error: E, instead: str | None = None) -> E:
+    """Lets the log have this error's message, or the text given `instead`.
+
+    What is logged may have field names, numbers and the server's own names, but no request's text.
+    """
+    vars(error)["_logged"] = instead
+    return error
+
+
+def loggable_refusal(
+    message: str, param: str | None = None, code: str | None = None
+) -> RequestError:
+    """A `RequestError` whose message quotes no request's text."""
+    return loggable(RequestError(message, param, code))
+
+
+def logged_reason(error: StepfuseError) -> str:
+    """What the log may say of an error. Any message may quote a prompt, unless known not to."""
+    if "_logged" in vars(error) or isinstance(error, UnavailableError | ConfigError | ModelError):
+        return vars(error).get("_logged") or str(error)
+    return "only in the reply, since it may quote the request"
 
 
 def explain(error: msgspec.ValidationError) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from stepfuse.actors.chat.template import QUESTION, Template
 from stepfuse.actors.chat.tools import families
 from stepfuse.actors.chat.tools.learning import TOOLS, learn
 from stepfuse.actors.vocabulary import Vocabulary
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, loggable_refusal
 from stepfuse.config.log import log
 
 # Arguments of the renderer itself. A request must not set them, least of all its own template.
@@ -95,7 +95,7 @@ class ChatFormat:
         try:
             turns, tools, variables, documents = self._vocabulary.as_plain_text(given)
         except RecursionError:
-            raise RequestError("the request is nested too deeply", "messages") from None
+            raise loggable_refusal("the request is nested too deeply", "messages") from None
         begun = _begun(turns) if continues else ""
         turns = paired([self._protected(turn) for turn in turns])
         if documents and "text" not in self._shown_of_documents:
@@ -171,7 +171,7 @@ def _begun(turns: list[Turn]) -> str:
         or IMAGE in last["content"]
     ):
         problem = "a reply can go on only from an assistant's text, after another message"
-        raise RequestError(f"continue_final_message: {problem}", "continue_final_message")
+        raise loggable_refusal(f"continue_final_message: {problem}", "continue_final_message")
     return str(last["content"])
 
 

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from stepfuse.actors.checks import checked
 from stepfuse.actors.json_size import MAX_OBJECTS, JsonSize, json_size
 from stepfuse.actors.limits import MAX_MESSAGES
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, loggable_refusal
 
 IMAGE = f"\U000f0000{secrets.token_hex(8)}\U000f0000"
 """Stands for an image inside a turn's text. No request can guess it."""
@@ -87,7 +87,7 @@ def text_length(value: Any, most: int) -> int:
 def turns_of(messages: Any) -> list[Turn]:
     parsed = checked(messages, Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)], "messages")
     if not parsed:
-        raise RequestError("messages: needs at least one message", "messages")
+        raise loggable_refusal("messages: needs at least one message", "messages")
     _check_arguments(parsed)
     turns, called = [], {}
     for at, message in enumerate(parsed):  # some clients use the same ids in every turn
@@ -120,16 +120,16 @@ def _check_arguments(messages: list[_Message]) -> None:
         return
     sizes = [json_size(text.encode(errors="replace")) for text in texts]
     if excess := JsonSize(*map(sum, zip(*sizes, strict=True))).excess:
-        raise RequestError(f"messages: the calls' arguments have {excess}", "messages")
+        raise loggable_refusal(f"messages: the calls' arguments have {excess}", "messages")
 
 
 def _turn(message: _Message, where: str, called: dict[str, str]) -> Turn:
     for name in ("function_call", "audio", *["tool_calls"] * (message.role != "assistant")):
         if getattr(message, name):
-            raise RequestError(f"{where}.{name} is not supported", f"{where}.{name}")
+            raise loggable_refusal(f"{where}.{name} is not supported", f"{where}.{name}")
     content = message.refusal if message.content is None else message.content
     if content is None and message.role != "assistant":
-        raise RequestError(f"{where}.content: is required", f"{where}.content")
+        raise loggable_refusal(f"{where}.content: is required", f"{where}.content")
     optional = {
         "name": message.name or called.get(message.tool_call_id or ""),
         "reasoning_content": message.reasoning_content or message.reasoning,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stepfuse.actors.chat.messages import IMAGE, Turn
-from stepfuse.config.errors import ConfigError, RequestError
+from stepfuse.config.errors import ConfigError, RequestError, loggable
 from stepfuse.config.loading import is_inline_template, read_text
 
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -66,8 +66,8 @@ class Template:
         try:
             return str(self._apply(turns, tokenize=False, **variables))
         except Exception as error:  # a template is a program, and can raise anything
-            problem = f"the chat template refused the messages: {error}"
-            raise RequestError(problem, "messages") from None
+            problem = "the chat template refused the messages"
+            raise loggable(RequestError(f"{problem}: {error}", "messages"), problem) from None
 
     def attempt(self, turns: Sequence[Turn], tools: Sequence[Any] = (), **variables: Any) -> str:
         """The rendering, or nothing if the template refuses."""

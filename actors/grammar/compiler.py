@@ -18,7 +18,7 @@ from stepfuse.actors.grammar.pace import MaskPace
 from stepfuse.actors.grammar.schemas import overlapping_one_of, prepared
 from stepfuse.actors.grammar.sources import Grammar
 from stepfuse.actors.vocabulary import Vocabulary
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, loggable, loggable_refusal
 from stepfuse.config.settings import GrammarSettings, Whitespace
 
 _CACHED = 128
@@ -72,7 +72,7 @@ class Compiler:
     def check_size(self, text: str, field: str) -> None:
         if len(text.encode(errors="replace")) > (size := self._settings.max_bytes):
             problem = f"{field}: is over {size} bytes (grammar.max_bytes)"
-            raise RequestError(problem, field, "grammar_limit")
+            raise loggable_refusal(problem, field, "grammar_limit")
 
     async def _within_limits(
         self, grammar: Grammar, whitespace: Whitespace, wide: bool
@@ -90,7 +90,7 @@ class Compiler:
                     limiter=anyio.CapacityLimiter(1),
                 )
         problem = f"took over {seconds:g} s to compile (grammar.compile_seconds)"
-        raise RequestError(f"{grammar.field}: {problem}", grammar.field, "grammar_limit")
+        raise loggable_refusal(f"{grammar.field}: {problem}", grammar.field, "grammar_limit")
 
     def _build(self, grammar: Grammar, whitespace: Whitespace, wide: bool) -> Compiled:
         began = time.thread_time()
@@ -108,7 +108,8 @@ class Compiler:
             problem = str(error) or type(error).__name__
         if problem:
             schema = json.loads(grammar.text) if grammar.kind == "json" else None
-            raise RequestError(f"{grammar.field}: {_explained(problem, schema)}", grammar.field)
+            refusal = RequestError(f"{grammar.field}: {_explained(problem, schema)}", grammar.field)
+            raise loggable(refusal, "the grammar can't be compiled")
         is_quick = time.thread_time() - began < _QUICK_BUILD_SECONDS
         builds_left = 2 * THREADS - 1 if self._pool and is_quick else 0
         return Compiled(deque([matcher]), first, self._maskers, self._pool, builds_left)

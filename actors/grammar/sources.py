@@ -12,7 +12,8 @@ import msgspec
 
 from stepfuse.actors.grammar.formats import DATE
 from stepfuse.actors.grammar.shapes import subschemas
-from stepfuse.config.errors import RequestError
+from stepfuse.actors.hints import warn_once
+from stepfuse.config.errors import RequestError, loggable_refusal
 
 Parse = Callable[[str], Any]
 
@@ -23,6 +24,22 @@ _LARK_REFUSED = re.compile(
     r'|"(x-guidance)"\s*:',
     re.MULTILINE,
 )
+# JSON Schema's keywords that can rule a value out, and those that can't.
+_ASSERTIONS = {
+    *("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "format", "pattern"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "minLength", "maxLength", "multipleOf"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "uniqueItems"),
+    *("minItems", "maxItems", "minProperties", "maxProperties", "required", "propertyNames"),
+    *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
+_ANNOTATIONS = {
+    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
+    *("$schema", "$id", "$anchor", "$comment", "$defs", "definitions"),
+}
+# The keys under which OpenAI's and Anthropic's requests hold a schema.
+_WRAPPERS = ("schema", "json_schema", "parameters", "input_schema")
 
 
 class Grammar(msgspec.Struct, frozen=True):
@@ -33,10 +50,25 @@ class Grammar(msgspec.Struct, frozen=True):
 
 
 def json_grammar(schema: Any, field: str = "grammar") -> Grammar:
+    if isinstance(schema, dict) and (advice := _advice_if_not_a_schema(schema)):
+        place = re.sub(r"\[\d+\]", "[]", field)
+        warn_once(f"{place}: no keyword of this schema constrains the JSON; {advice}")
     try:
         return Grammar("json", json.dumps(schema, allow_nan=False), field)
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{field}: the schema is not JSON: {error}", field) from None
+
+
+def _advice_if_not_a_schema(schema: dict[str, Any]) -> str | None:
+    """Unknown keys are annotations, so a dict that has no others allows any JSON."""
+    if schema.keys() & _ASSERTIONS or schema.keys() <= _ANNOTATIONS:
+        return None
+    if key := next((key for key in _WRAPPERS if isinstance(schema.get(key), dict)), None):
+        return f'it looks like a wrapper, so give only the value of its "{key}"'
+    return (
+        'if its keys are the fields, write {"type": "object", "properties": {"FIELD": {"type": '
+        '"string"}}, "required": ["FIELD"]}'
+    )
 
 
 def lark_grammar(text: str, field: str = "grammar") -> Grammar:
@@ -47,7 +79,7 @@ def lark_grammar(text: str, field: str = "grammar") -> Grammar:
 
 def choice_grammar(choices: Sequence[str], field: str = "grammar") -> Grammar:
     if not choices:
-        raise RequestError(f"{field}: needs at least one choice", field)
+        raise loggable_refusal(f"{field}: needs at least one choice", field)
     return Grammar("regex", "|".join(map(re.escape, choices)), field)
 
 

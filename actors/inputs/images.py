@@ -10,7 +10,7 @@ import numpy as np
 
 from stepfuse.actors.inputs.image_sources import opened
 from stepfuse.actors.spool import Spool
-from stepfuse.config.errors import ModelError, RequestError
+from stepfuse.config.errors import ModelError, RequestError, loggable_refusal
 from stepfuse.config.settings import MediaSettings
 from stepfuse.runtime.models.images import ImageAttention, ImageInput, ImageStyle
 
@@ -59,7 +59,7 @@ class ImageProcessor:
         """`sources` has each image with the field that it came in."""
         if len(sources) > (most := self._settings.max_images):
             field = sources[most][0]
-            raise RequestError(
+            raise loggable_refusal(
                 f"{field}: a request has at most {most} images (media.max_images)", field
             )
         prepared, spool = [], Spool()

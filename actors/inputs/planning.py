@@ -24,7 +24,7 @@ from stepfuse.actors.inputs.totals import Totals
 from stepfuse.actors.limits import MAX_FILL, MAX_PREDICTION
 from stepfuse.actors.plan import FillRule, Plan, Stop
 from stepfuse.actors.types import Request
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, loggable_refusal
 from stepfuse.config.settings import DenoisingSettings
 from stepfuse.runtime.sampling.types import Sampling
 
@@ -127,7 +127,7 @@ def _checked(
             f"adapter: {options.adapter!r} is not mounted; those that are: {names}", "adapter"
         )
     if has_images and options.prompt_logprobs:
-        raise RequestError("prompt_logprobs can't be combined with images", "prompt_logprobs")
+        raise loggable_refusal("prompt_logprobs can't be combined with images", "prompt_logprobs")
     denoising = _denoising(request, options, model)
     drops_space = request.messages is not None and model.vocabulary.adds_space
     drops_space &= not (grammar or request.continue_final_message)
@@ -162,14 +162,16 @@ def _check_together(
     request: Request, options: _Options, grammar: Grammar | None, tools: Tools | None
 ) -> None:
     if request.continue_final_message and grammar:
-        raise RequestError(f"{grammar.field} can't apply to a reply that has begun", grammar.field)
+        raise loggable_refusal(
+            f"{grammar.field} can't apply to a reply that has begun", grammar.field
+        )
     if options.ignore_eos and (grammar or tools):
         other = grammar.field if grammar else "tools"
-        raise RequestError(f"ignore_eos can't be combined with {other}", "ignore_eos")
+        raise loggable_refusal(f"ignore_eos can't be combined with {other}", "ignore_eos")
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
-        raise RequestError("min_tokens: is more than the reply may have", "min_tokens")
+        raise loggable_refusal("min_tokens: is more than the reply may have", "min_tokens")
     if not (request.propose is None or callable(request.propose)):
-        raise RequestError("propose: expected a function", "propose")
+        raise loggable_refusal("propose: expected a function", "propose")
 
 
 def _denoising(request: Request, options: _Options, model: ModelInfo) -> DenoisingSettings | None:
@@ -179,7 +181,7 @@ def _denoising(request: Request, options: _Options, model: ModelInfo) -> Denoisi
         if getattr(request, name):
             method = "denoises" if denoises else "is autoregressive"
             problem = f"{name} is not supported by this model, which {method}"
-            raise RequestError(problem, name, "unsupported_parameter")
+            raise loggable_refusal(problem, name, "unsupported_parameter")
     if not denoises:
         return None
     chosen = {name: value for name, value in options.denoising.items() if value is not None}
@@ -187,21 +189,25 @@ def _denoising(request: Request, options: _Options, model: ModelInfo) -> Denoisi
     settings = checked(values, DenoisingSettings, "denoising")
     if settings.block_length > (limit := max(_LONGEST_BLOCK, model.denoising.block_length)):
         field = "denoising.block_length"
-        raise RequestError(f"{field}: can be {limit} at most, unless the setting is larger", field)
+        raise loggable_refusal(
+            f"{field}: can be {limit} at most, unless the setting is larger", field
+        )
     return settings
 
 
 def _fill(rules: tuple[FillRule, ...], model: ModelInfo) -> tuple[FillRule, ...]:
     if rules and not model.composition.fill:
-        raise RequestError("fill needs the setting composition.fill", "fill")
+        raise loggable_refusal("fill needs the setting composition.fill", "fill")
     if sum(len(rule.text) for rule in rules) > MAX_FILL:
-        raise RequestError(f"fill: the rules' texts can have {MAX_FILL} characters in all", "fill")
+        raise loggable_refusal(
+            f"fill: the rules' texts can have {MAX_FILL} characters in all", "fill"
+        )
     vocabulary = model.vocabulary
     for at, rule in enumerate(rules):
         check_unicode(rule.after + rule.text, f"fill[{at}]")
         if vocabulary.decode(vocabulary.guidance.tokenize_str(rule.text)) != rule.text:
             field = f"fill[{at}].text"
-            raise RequestError(f"{field}: has text that the model has no tokens for", field)
+            raise loggable_refusal(f"{field}: has text that the model has no tokens for", field)
     return rules
 
 
@@ -210,7 +216,7 @@ def _prediction(text: str, add_space: bool, model: ModelInfo) -> tuple[int, ...]
     if len(text) > (most := min(context * model.vocabulary.longest_token, MAX_PREDICTION)):
         problem = f"is longer than the context, {context} tokens"
         problem = f"is over {most} characters" if most == MAX_PREDICTION else problem
-        raise RequestError(f"prediction: {problem}", "prediction")
+        raise loggable_refusal(f"prediction: {problem}", "prediction")
     check_unicode(text, "prediction")
     pieces = _PIECE.findall(" " * add_space + text) if text else ()
     return tuple(chain.from_iterable(map(model.vocabulary.guidance.tokenize_str, pieces)))

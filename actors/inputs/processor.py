@@ -27,7 +27,7 @@ from stepfuse.actors.inputs.totals import check_choices
 from stepfuse.actors.metrics import Metrics
 from stepfuse.actors.plan import Plan
 from stepfuse.actors.types import Request
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 from stepfuse.config.models import ConfiguredModel
 from stepfuse.runtime.engine.messages import Open
 
@@ -113,7 +113,7 @@ class InputProcessor:
             return []
         if isinstance(processor := self._model.image_processor, str):
             field = sources[0][0]
-            raise RequestError(f"{field}: an image can't be taken: {processor}", field)
+            raise loggable_refusal(f"{field}: an image can't be taken: {processor}", field)
         return await anyio.to_thread.run_sync(
             processor.prepare, sources, abandon_on_cancel=True, limiter=self._image_workers
         )

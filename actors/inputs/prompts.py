@@ -13,7 +13,7 @@ from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.tokenizing import tokenized
 from stepfuse.actors.limits import max_characters, max_prompt_tokens
 from stepfuse.actors.types import Request
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, loggable_refusal
 
 
 class _Options(Struct):
@@ -47,10 +47,10 @@ def prompt_tokens(
         {name: getattr(request, name) for name in _Options.__struct_fields__}, _Options
     )
     if (options.prompt is None) == (request.messages is None):
-        raise RequestError("a request needs either a prompt or messages", "prompt")
+        raise loggable_refusal("a request needs either a prompt or messages", "prompt")
     for name in _OF_CHATS:
         if getattr(request, name) and request.messages is None:
-            raise RequestError(f"{name} needs messages", name)
+            raise loggable_refusal(f"{name} needs messages", name)
     if isinstance(options.prompt, str):
         return Prompt(encoded(options.prompt, "prompt", model, framed))
     if options.prompt is not None:
@@ -66,7 +66,7 @@ def prompt_tokens(
     if images and isinstance(model.image_processor, ImageProcessor):
         first, *rest = text.split(model.image_processor.mark)
         if len(rest) != len(images):
-            raise RequestError("messages: the chat template leaves an image out", "messages")
+            raise loggable_refusal("messages: the chat template leaves an image out", "messages")
         text = first + "".join(image.text + part for image, part in zip(images, rest, strict=True))
     # A chat template writes its own BOS.
     return Prompt(encoded(text, "messages", model), reasoning, reply)
@@ -100,7 +100,7 @@ def fitted(
             prompt = prompt[: len(prompt) - len(closing)]
         after += closing
     if not prompt:
-        raise RequestError(f"{field}: is empty", field)
+        raise loggable_refusal(f"{field}: is empty", field)
     if len(prompt) >= model.max_context:
         raise _too_long(f"{len(prompt)} tokens", field, model)
     if len(prompt) + len(after) >= model.max_context:
@@ -113,7 +113,7 @@ def check_unicode(text: str, field: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise RequestError(f"{field}: is not valid Unicode", field) from None
+        raise loggable_refusal(f"{field}: is not valid Unicode", field) from None
 
 
 def check_ids(ids: Collection[int], model: ModelInfo, field: str) -> None:
@@ -128,4 +128,4 @@ def _too_long(size: str, field: str, model: ModelInfo) -> RequestError:
     problem = (
         f"{field}: {limit} {model.max_context} tokens with the reply, and the prompt has {size}"
     )
-    return RequestError(problem, field, "context_length_exceeded")
+    return loggable_refusal(problem, field, "context_length_exceeded")

@@ -5,7 +5,7 @@ from collections.abc import Container
 from stepfuse.actors.checkpoints.checkpoint import Checkpoint, Mismatch, damaged
 from stepfuse.actors.inputs.model_info import ModelInfo
 from stepfuse.actors.inputs.prompts import check_ids
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 
 
 def check_checkpoint(checkpoint: Checkpoint, model: ModelInfo, adapters: Container[str]) -> None:
@@ -34,7 +34,7 @@ def check_checkpoint(checkpoint: Checkpoint, model: ModelInfo, adapters: Contain
             raise damaged("it has tools, and no syntax for their calls")
         if max(1, len(done.tokens)) > plan.room(model.max_context):
             problem = f"the generation is longer than the context, {model.max_context} tokens"
-            raise RequestError(problem, "checkpoint", "context_length_exceeded")
+            raise loggable_refusal(problem, "checkpoint", "context_length_exceeded")
         scored = len(done.tokens) if plan.sampling.logprobs is not None else 0
         if len(done.logprobs) != scored or len(done.tokens) > plan.max_tokens:
             raise damaged("its lengths don't agree")

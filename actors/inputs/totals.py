@@ -10,7 +10,7 @@ from stepfuse.actors.limits import (
 )
 from stepfuse.actors.plan import Plan
 from stepfuse.actors.types import Caller
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 from stepfuse.config.settings import Limits
 
 _REMEDY = "send fewer prompts or choices in a request"
@@ -34,18 +34,18 @@ class Totals:
         )
         check_tokens(sums["tokens"], self._context, field)
         if sums["choice_tokens"] > (most := max(MAX_CHOICE_TOKENS, self._context)):
-            raise RequestError(f"n: the prompts' tokens times n can be {most}; {_REMEDY}", "n")
+            raise loggable_refusal(f"n: the prompts' tokens times n can be {most}; {_REMEDY}", "n")
         if sums["logprobs"] > MAX_PROMPT_LOGPROBS:
             problem = f"a request can have {MAX_PROMPT_LOGPROBS} of its prompts, with alternatives"
-            raise RequestError(f"logprobs: {problem}; ask for fewer, or {_REMEDY}", "logprobs")
+            raise loggable_refusal(f"logprobs: {problem}; ask for fewer, or {_REMEDY}", "logprobs")
         if sums["biases"] > MAX_BIASES:
             problem = f"its entries times the choices can be {MAX_BIASES}; {_REMEDY}"
-            raise RequestError(f"logit_bias: {problem}", "logit_bias")
+            raise loggable_refusal(f"logit_bias: {problem}", "logit_bias")
 
 
 def check_tokens(total: int, context: int, field: str) -> None:
     if total > (most := max_prompt_tokens(context)):
-        raise RequestError(f"{field}: a request's prompts can have {most} tokens in all", field)
+        raise loggable_refusal(f"{field}: a request's prompts can have {most} tokens in all", field)
 
 
 def check_choices(count: int, field: str, limits: Limits, caller: Caller) -> None:
@@ -54,4 +54,4 @@ def check_choices(count: int, field: str, limits: Limits, caller: Caller) -> Non
         if limit and count > limit:
             unit = "choices" if field == "n" else "inputs"
             problem = f"{field}: a request can have {limit} {unit} (server.limits.{name})"
-            raise RequestError(problem, field)
+            raise loggable_refusal(problem, field)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, loggable_refusal
 from stepfuse.config.settings import ModelSettings
 from stepfuse.runtime.models.files import locate_configs
 from stepfuse.runtime.models.pooling_spec import Kind, pooling_spec
@@ -31,4 +31,4 @@ def read_abilities(chosen: ModelSettings) -> Abilities:
 
 def wrong_kind(name: str, has: Kind, wanted: Kind) -> RequestError:
     problem = f"model: {name} {_DOES[has]}, and this request needs one that {_DOES[wanted]}"
-    return RequestError(problem, "model", "wrong_model_kind")
+    return loggable_refusal(problem, "model", "wrong_model_kind")

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 
 import anyio
 
-from stepfuse.config.errors import ConfigError, RequestError
+from stepfuse.config.errors import ConfigError, loggable_refusal
 from stepfuse.config.models import ConfiguredModel
 from stepfuse.config.paths import named_path
 from stepfuse.runtime.engine.messages import EngineInfo
@@ -80,7 +80,7 @@ class AdapterRegistry:
 
     def check(self, contents: Iterable[str]) -> None:
         if any(content not in self.names.values() for content in contents):
-            raise RequestError("adapter: it is not mounted any more", "adapter")
+            raise loggable_refusal("adapter: it is not mounted any more", "adapter")
 
     def hold(self, contents: Iterable[str]) -> None:
         """They stay in the engine until they are released, even if they are unmounted."""

@@ -7,7 +7,7 @@ import anyio
 
 from stepfuse.actors.models.abilities import read_abilities, wrong_kind
 from stepfuse.actors.models.served import ServedModel
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, loggable
 from stepfuse.config.models import ANY_NAME
 from stepfuse.runtime.models.pooling_spec import Kind
 
@@ -56,9 +56,7 @@ class ModelNames:
         """The model for a request that has no name, or one that isn't listed."""
         candidates = [each for each in self._models if not name or ANY_NAME in each.config.names]
         if not candidates:
-            served = ", ".join(self.listed())
-            problem = f"model {str(name)[:200]!r} is not served; the served names are {served}"
-            raise UnknownModel(problem, "model", "model_not_found")
+            raise self._unknown(str(name))
         if kind == "generation" and not (name and candidates[1:]):
             return candidates[0]
         for model in candidates:
@@ -68,3 +66,11 @@ class ModelNames:
         if unread := [model for model in candidates if model.kind is None]:
             return unread[0]
         raise wrong_kind(candidates[0].name, candidates[0].kind or kind, kind)
+
+    def _unknown(self, name: str) -> UnknownModel:
+        if own := [each.name for each in self._models if each.config.settings.model.id == name]:
+            problem = f"is served under another name; ask for {' or '.join(map(repr, own))}"
+        else:
+            problem = f"is not served; the served names are {', '.join(self.listed())}"
+        error = UnknownModel(f"model {name[:200]!r} {problem}", "model", "model_not_found")
+        return loggable(error, f"the model {problem}")

@@ -12,7 +12,7 @@ from stepfuse.actors.inputs.totals import check_tokens
 from stepfuse.actors.limits import max_characters
 from stepfuse.actors.retrieval.judging import JudgingPrompt
 from stepfuse.actors.retrieval.requests import EmbedRequest, RerankRequest
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, loggable_refusal
 from stepfuse.runtime.cache.prefixes import Tokens
 from stepfuse.runtime.models.pooling_spec import PoolingSpec
 
@@ -84,7 +84,7 @@ class PoolingInputs:
 
     def for_rerank(self, request: RerankRequest) -> list[PooledInput]:
         if not request.query:
-            raise RequestError("query: is empty", "query")
+            raise loggable_refusal("query: is empty", "query")
         documents = {f"documents[{at}]": text for at, text in enumerate(request.documents)}
         pairs = self._judged if self._judging else self._paired
         inputs, total = [], 0
@@ -98,7 +98,7 @@ class PoolingInputs:
     ) -> Iterator[tuple[list[int], int | None]]:
         """For a cross-encoder. Yields the tokens, and where those of the second type begin."""
         if request.instruction is not None:
-            raise RequestError("instruction: this reranker takes none", "instruction")
+            raise loggable_refusal("instruction: this reranker takes none", "instruction")
         frame, limit = self._frame, self._limit(request)
         room = self._room(limit, frame.size)
         query = next(self._encoded({"query": self.spec.default_prompt + request.query}, limit))
@@ -136,7 +136,7 @@ class PoolingInputs:
         """They are taken as they are. If they are cut, they keep the tokenizer's closing ones."""
         ids, limit = checked(given, list[int], field), self._limit(request)
         if request.prompt_name is not None:
-            raise RequestError("prompt_name: it needs texts, and not token ids", "prompt_name")
+            raise loggable_refusal("prompt_name: it needs texts, and not token ids", "prompt_name")
         if outside := [each for each in ids if not 0 <= each < self._vocabulary][:1]:
             raise RequestError(
                 f"{field}: the token {outside[0]} is not among this model's {self._vocabulary}. "
@@ -150,7 +150,7 @@ class PoolingInputs:
 
     def _input(self, ids: list[int], field: str, skipped: int) -> PooledInput:
         if len(ids) <= skipped:
-            raise RequestError(f"{field}: is empty", field)
+            raise loggable_refusal(f"{field}: is empty", field)
         if max(ids) >= self._vocabulary:
             name = self._tokenizer.id_to_token(max(ids))
             raise RequestError(f"{field}: the model has no embedding for {name!r}", field)
@@ -180,7 +180,9 @@ class PoolingInputs:
     def _prompt(self, request: EmbedRequest) -> str:
         name, prompts = request.prompt_name, self.spec.prompts
         if name is not None and name not in prompts:
-            raise RequestError(f"prompt_name: the model has {', '.join(prompts)}", "prompt_name")
+            raise loggable_refusal(
+                f"prompt_name: the model has {', '.join(prompts)}", "prompt_name"
+            )
         return self.spec.default_prompt if name is None else prompts[name]
 
     def _limit(self, request: EmbedRequest | RerankRequest) -> int:
@@ -189,7 +191,7 @@ class PoolingInputs:
     def _room(self, limit: int, taken: int) -> int:
         if limit <= taken:
             problem = f"max_tokens: the tokenizer adds {taken} tokens, so no text is left"
-            raise RequestError(problem, "max_tokens")
+            raise loggable_refusal(problem, "max_tokens")
         return limit - taken
 
     def _check_text(self, text: str, field: str) -> None:
@@ -213,7 +215,7 @@ class PoolingInputs:
 
 
 def _too_long(field: str, problem: str) -> RequestError:
-    return RequestError(f"{field}: {problem}", field, "context_length_exceeded")
+    return loggable_refusal(f"{field}: {problem}", field, "context_length_exceeded")
 
 
 def _frame(tokenizer: Tokenizer, is_pair: bool) -> _Frame:

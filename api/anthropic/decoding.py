@@ -16,10 +16,11 @@ from stepfuse.api.http.bodies import (
     reasoning_budget,
     type_of,
     unsupported,
+    unsupported_value,
 )
 from stepfuse.api.http.known import SAMPLING
 from stepfuse.api.http.targets import Target
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 
 # Claude Code begins its system prompt with this line, and changes it with every request.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -123,7 +124,7 @@ def decode(raw: bytes, target: Target) -> Decoded:
             for turn in _turns(message, f"messages[{at}].content", toolbox)
         ]
     if not body.messages:
-        raise RequestError("messages: needs at least one message", "messages")
+        raise loggable_refusal("messages: needs at least one message", "messages")
     names = {"stop": "stop_sequences", "continue_final_message": "messages"}
     names["tool_choice.function"] = "tool_choice"
     for at, (where, turn) in enumerate(turns):
@@ -140,7 +141,7 @@ def decode(raw: bytes, target: Target) -> Decoded:
     budget = _budget(body.thinking, output.effort)
     variables = {"enable_thinking": budget != 0}
     if output.format and body.output_format:
-        raise RequestError(
+        raise loggable_refusal(
             "output_format can't be combined with output_config.format", "output_format"
         )
     form = output.format or body.output_format
@@ -224,7 +225,7 @@ def _chat_part(block: Any, field: str) -> dict[str, Any]:
     if kind == "text":
         return {"type": "text", "text": checked(block, _Text, field).text}
     if kind not in ("image", "document"):
-        raise unsupported(f"{field}.type", f"can't be {kind} here")
+        raise unsupported_value(f"{field}.type", kind, " here")
     attached = checked(block, _Attachment, field)
     source = attached.source
     if (attached.citations or {}).get("enabled"):
@@ -240,4 +241,4 @@ def _chat_part(block: Any, field: str) -> dict[str, Any]:
         case "document", "text":
             lines = (attached.title, attached.context, source.data)
             return {"type": "text", "text": "\n".join(filter(None, lines))}
-    raise unsupported(f"{field}.source.type", f"can't be {source.type} for this {kind}")
+    raise unsupported_value(f"{field}.source.type", source.type, f" for this {kind}")

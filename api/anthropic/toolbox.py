@@ -8,7 +8,7 @@ from msgspec import Struct
 from stepfuse.actors.chat.tools.declarations import Extras, described
 from stepfuse.actors.checks import checked
 from stepfuse.actors.hints import dropped
-from stepfuse.api.http.bodies import type_of, unsupported
+from stepfuse.api.http.bodies import type_of, unsupported_value
 
 _HOSTED = re.compile(r"(web_search|web_fetch|code_execution|tool_search_tool|advisor)_\w+")
 
@@ -54,8 +54,8 @@ class Toolbox:
                 dropped(f"the hosted tool {hosted[1]}")
                 continue
             if tool.type not in (None, "custom"):
-                problem = f"can't be {tool.type}: only your own tools are served"
-                raise unsupported(f"tools[{at}].type", problem)
+                why = ": only your own tools are served"
+                raise unsupported_value(f"tools[{at}].type", tool.type, why)
             listed = is_demanded or not (defers and tool.defer_loading)
             if listed and tool.defer_loading:
                 dropped("defer_loading")

@@ -12,8 +12,8 @@ from stepfuse.actors.checks import checked
 from stepfuse.actors.json_size import MAX_DEPTH, json_size
 from stepfuse.actors.limits import MAX_MESSAGES
 from stepfuse.api.http.errors import Refused
-from stepfuse.api.http.known import IDLE, INERT, SYNONYMS
-from stepfuse.config.errors import RequestError
+from stepfuse.api.http.known import IDLE, INERT, REMEDIES, SYNONYMS
+from stepfuse.config.errors import RequestError, loggable, loggable_refusal
 from stepfuse.config.log import log
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def decoded_size(body: bytes) -> int:
     if size.excess:
         raise Refused(413, f"the body has {size.excess}")
     if size.depth > MAX_DEPTH:
-        raise RequestError(f"the body's JSON is nested more than {MAX_DEPTH} deep")
+        raise loggable_refusal(f"the body's JSON is nested more than {MAX_DEPTH} deep")
     return len(body) + _BYTES_A_VALUE * size.values
 
 
@@ -57,9 +57,9 @@ def object_in(raw: bytes) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(raw.removeprefix(BOM))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+        raise loggable_refusal(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise RequestError("the body must be a JSON object")
+        raise loggable_refusal("the body must be a JSON object")
     return fields
 
 
@@ -69,27 +69,38 @@ def fields_in(raw: bytes, served: Container[str]) -> dict[str, Any]:
     fields = {name: value for name, value in object_in(raw).items() if value is not None}
     for name, most in _MOST_ITEMS.items():
         if name in served and isinstance(items := fields.get(name), list) and len(items) > most:
-            raise RequestError(f"{name}: a request has at most {most}, not {len(items)}", name)
+            raise loggable_refusal(f"{name}: a request has at most {most}, not {len(items)}", name)
     if fields.get("seed") == -1:  # what llama.cpp's clients send for a random one
         del fields["seed"]
     others = sorted(name for name in fields if name not in served and name not in INERT)
     for name in others:
         if name in IDLE and fields[name] not in IDLE[name]:
-            kin = (other for group in SYNONYMS if name in group for other in group)
-            hint = next((f"; see {other}" for other in kin if other in served), "")
-            raise unsupported(name, f"is not supported on this route{hint}")
+            raise unsupported(name, f"is not supported on this route{_remedy(name, served)}")
     if unknown := [name for name in others if name not in IDLE]:
         log.warning("ignoring unknown fields", fields=[name[:40] for name in unknown[:20]])
     return fields
 
 
+def _remedy(name: str, served: Container[str]) -> str:
+    if name in REMEDIES and REMEDIES[name][0] in served:
+        return f"; {REMEDIES[name][1]}"
+    kin = (other for group in SYNONYMS if name in group for other in group)
+    return next((f"; see {other}" for other in kin if other in served), "")
+
+
 def unsupported(field: str, problem: str = "is not supported") -> RequestError:
-    return RequestError(f"{field} {problem}", field, "unsupported_parameter")
+    """`problem` is logged. To quote the request, use `unsupported_value`."""
+    return loggable_refusal(f"{field} {problem}", field, "unsupported_parameter")
+
+
+def unsupported_value(field: str, value: object, rest: str = "") -> RequestError:
+    error = unsupported(field, f"can't be {value}{rest}")
+    return loggable(error, f"can't have this value{rest}")
 
 
 def reasoning_budget(effort: Any, field: str) -> int | None:
     if effort is not None and effort not in EFFORTS:
-        raise RequestError(f"{field}: expected one of {', '.join(EFFORTS)}", field)
+        raise loggable_refusal(f"{field}: expected one of {', '.join(EFFORTS)}", field)
     return _BUDGETS.get(effort)
 
 

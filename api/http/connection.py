@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from stepfuse.actors.types import Caller
 from stepfuse.api.http.bodies import decoded_size, on_body
 from stepfuse.api.http.errors import Refused, error_response
-from stepfuse.config.errors import OverloadedError, StepfuseError
+from stepfuse.config.errors import OverloadedError, StepfuseError, loggable
 from stepfuse.config.log import log
 from stepfuse.config.settings import ServerSettings
 
@@ -132,7 +132,7 @@ class _Client:
                 if self._answered:
                     raise
                 log.error("a route failed", exc_info=error)
-                await self.refuse(StepfuseError("internal error"))
+                await self.refuse(loggable(StepfuseError("internal error")))
             tasks.cancel_scope.cancel()
 
     async def _until_gone(self) -> None:

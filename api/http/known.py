@@ -78,3 +78,11 @@ SYNONYMS = [
     ("tools", "functions"),
 ]
 """A refusal points to the first name in its group that the route serves."""
+
+_STATELESS = "no response is stored, so send the whole history in input"
+REMEDIES = {
+    "previous_response_id": ("input", _STATELESS),
+    "conversation": ("input", _STATELESS),
+    "top_k": ("top_n", "use top_n"),
+}
+"""What to do in place of a refused field, on a route that serves the field named first."""

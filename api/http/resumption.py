@@ -26,7 +26,7 @@ from stepfuse.api.http.bodies import on_body
 from stepfuse.api.http.encoding import Event
 from stepfuse.api.http.errors import Refused
 from stepfuse.api.http.replies import Delivery, Exchange
-from stepfuse.config.errors import RequestError, UnavailableError
+from stepfuse.config.errors import UnavailableError, loggable_refusal
 
 _KEY, _LAST = "Idempotency-Key", "Last-Event-ID"
 # The time that a superseded connection gets to take its error event.
@@ -43,7 +43,7 @@ class _Holder:
 
 def resumable(request: Request) -> bool:
     if _LAST in request.headers and _KEY not in request.headers:
-        raise RequestError(f"{_LAST} needs an {_KEY}", _LAST)
+        raise loggable_refusal(f"{_LAST} needs an {_KEY}", _LAST)
     return _KEY in request.headers
 
 
@@ -58,7 +58,7 @@ class Resumptions:
         key = _key(headers, caller)
         request = await on_body(partial(_hash_of, exchange), scope["body"])
         if _LAST in headers and not exchange.streamed:
-            raise RequestError(f"{_LAST} needs stream to be true", _LAST)
+            raise loggable_refusal(f"{_LAST} needs stream to be true", _LAST)
         # A request that is refused must not disturb the one that has the key.
         if found := await self._journal.find(key):
             _check(found[0], request)
@@ -159,7 +159,7 @@ class _Journalled(Delivery):
 
 def _counts_in(last: str | None, choices: int) -> list[int]:
     if last is not None and not re.fullmatch(rf"[0-9]{{1,10}}(\.[0-9]{{1,10}}){{{choices}}}", last):
-        raise RequestError(f"{_LAST} is not the id of one of this reply's events", _LAST)
+        raise loggable_refusal(f"{_LAST} is not the id of one of this reply's events", _LAST)
     return list(map(int, last.split("."))) if last else [0] * (choices + 1)
 
 
@@ -170,12 +170,12 @@ def _check_repeats(plans: list[Plan]) -> None:
             f"with an {_KEY}, the prompts times the size of all else, such as a prediction or a "
             f"grammar, can be {_MOST_REPEATED} bytes; send fewer prompts in a request"
         )
-        raise RequestError(f"prompt: {problem}", "prompt")
+        raise loggable_refusal(f"prompt: {problem}", "prompt")
 
 
 def _key(headers: Headers, caller: Caller) -> bytes:
     if not 0 < len(headers[_KEY]) <= 255:
-        raise RequestError(f"{_KEY} must have 1 to 255 characters", _KEY)
+        raise loggable_refusal(f"{_KEY} must have 1 to 255 characters", _KEY)
     return hashlib.sha256(json.dumps([caller.key, headers[_KEY]]).encode()).digest()
 
 

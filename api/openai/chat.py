@@ -14,7 +14,7 @@ from stepfuse.api.http.encoding import Event
 from stepfuse.api.http.targets import Target
 from stepfuse.api.openai.envelope import Envelope, scored
 from stepfuse.api.openai.fields import Body, decode
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 
 
 class _ChatBody(Body, kw_only=True):
@@ -39,9 +39,9 @@ class ChatExchange(Envelope):
         kinds = ("chat.completion", "chat.completion.chunk")
         super().__init__(body, f"chatcmpl-{request_id}", target, kinds)
         if body.top_logprobs and not body.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+            raise loggable_refusal("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.token_sources and not (body.stream and body.logprobs):
-            raise RequestError("token_sources needs stream and logprobs", "token_sources")
+            raise loggable_refusal("token_sources needs stream and logprobs", "token_sources")
         check_generation_prompt(body.add_generation_prompt, body.continue_final_message)
         if body.verbosity != "medium":
             dropped("verbosity")

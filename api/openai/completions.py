@@ -14,7 +14,7 @@ from stepfuse.api.http.encoding import Event
 from stepfuse.api.http.targets import Target
 from stepfuse.api.openai.envelope import Envelope
 from stepfuse.api.openai.fields import Body, decode
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 
 
 class _CompletionBody(Body, kw_only=True):
@@ -32,7 +32,7 @@ class CompletionExchange(Envelope):
         if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
             prompts = [prompts]
         if len(prompts) > (limit := target.limits.queue):
-            raise RequestError(
+            raise loggable_refusal(
                 f"prompt: a request can have {limit} (server.limits.queue)", "prompt"
             )
         scored = body.echo and body.logprobs is not None

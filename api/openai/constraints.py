@@ -9,7 +9,7 @@ from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, choice_grammar, json_grammar, lark_grammar
 from stepfuse.actors.json_size import json_size
 from stepfuse.api.http.bodies import unsupported
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, loggable_refusal
 
 _KINDS = ("json", "regex", "choice", "grammar")
 FIELDS = ("response_format", "structured_outputs", *(f"guided_{kind}" for kind in _KINDS))
@@ -34,7 +34,7 @@ def grammar_in(fields: dict[str, Any]) -> Grammar | None:
         grammars += filter(None, [_openai(fields["response_format"])])
     if len(grammars) > 1:
         first, second = grammars[0].field, grammars[1].field
-        raise RequestError(f"{first} can't be combined with {second}", first)
+        raise loggable_refusal(f"{first} can't be combined with {second}", first)
     return grammars[0] if grammars else None
 
 
@@ -43,7 +43,7 @@ def _openai(value: Any) -> Grammar | None:
     form = checked(value, _ResponseFormat, field)
     if form.schema is not None or (form.type == "json_schema") != (form.json_schema is not None):
         problem = 'a schema goes in {"type": "json_schema", "json_schema": {"schema": ...}}'
-        raise RequestError(f"{field}: {problem}", field)
+        raise loggable_refusal(f"{field}: {problem}", field)
     if form.json_schema:
         return json_grammar(form.json_schema.schema, field)
     return json_grammar({"type": "object"}, field) if form.type == "json_object" else None
@@ -53,7 +53,7 @@ def _vllm(kind: str, value: Any, field: str) -> Grammar:
     match kind:
         case "json":
             if isinstance(value, str) and (excess := json_size(value.encode()).excess):
-                raise RequestError(f"{field}: the schema has {excess}", field, "grammar_limit")
+                raise loggable_refusal(f"{field}: the schema has {excess}", field, "grammar_limit")
             try:
                 schema = json.loads(value) if isinstance(value, str) else value
             except (ValueError, RecursionError) as error:

@@ -9,7 +9,7 @@ from stepfuse.actors.checks import checked
 from stepfuse.api.http.bodies import fields_in
 from stepfuse.api.http.known import SAMPLING
 from stepfuse.api.openai import constraints
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 
 _PASSED = (*SAMPLING, "n", "stop")
 
@@ -43,7 +43,7 @@ def decode(raw: bytes, kind: type[B]) -> tuple[B, dict[str, Any]]:
     body = checked(fields, kind)
     cap = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     if fields.get(cap, 0) < 0:
-        raise RequestError(f"{cap}: expected int >= 0", cap)
+        raise loggable_refusal(f"{cap}: expected int >= 0", cap)
     shared = {name: fields[name] for name in _PASSED if name in fields}
     return body, shared | {
         "max_tokens": fields.get(cap),
@@ -60,4 +60,4 @@ def _bias(body: Body) -> dict[int, float] | None:
     try:
         return {int(token): bias for token, bias in (body.logit_bias or {}).items()}
     except ValueError:
-        raise RequestError("logit_bias: its keys must be token ids", "logit_bias") from None
+        raise loggable_refusal("logit_bias: its keys must be token ids", "logit_bias") from None

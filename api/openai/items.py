@@ -11,12 +11,12 @@ from stepfuse.actors.types import Request
 from stepfuse.api.http.bodies import (
     fields_in,
     reasoning_budget,
-    unsupported,
+    unsupported_value,
 )
 from stepfuse.api.http.known import SAMPLING
 from stepfuse.api.http.targets import Target
 from stepfuse.api.openai.toolbox import Declared, Toolbox, flat_name
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 
 _PASSED = (*SAMPLING, "stop")
 _LOGPROBS = "message.output_text.logprobs"
@@ -126,7 +126,7 @@ def decode(raw: bytes, target: Target) -> Decoded:
     body = checked(fields, _Body)
     for at, name in enumerate(body.include):
         if name not in _INCLUDES:
-            raise unsupported(f"include[{at}]", f"can't be {name}")
+            raise unsupported_value(f"include[{at}]", name)
     toolbox = Toolbox()
     toolbox.add(body.tools, "tools")
     turns = _turns(body, toolbox)
@@ -166,7 +166,9 @@ def decode(raw: bytes, target: Target) -> Decoded:
 
 def _grammar(form: _Format | None) -> Grammar | None:
     if form and (form.type == "json_schema") != (form.schema is not None):
-        raise RequestError('text.format: a schema goes with "type": "json_schema"', "text.format")
+        raise loggable_refusal(
+            'text.format: a schema goes with "type": "json_schema"', "text.format"
+        )
     if not form or form.type == "text":
         return None
     return json_grammar({"type": "object"} if form.schema is None else form.schema, "text.format")
@@ -231,7 +233,7 @@ def _turn(item: Any, where: str, toolbox: Toolbox) -> dict[str, Any]:
             thought = checked(item, _Thought, where)
             texts = (part.text for part in thought.content or thought.summary or ())
             return {"role": "assistant", "reasoning_content": "\n".join(texts)}
-    raise unsupported(f"{where}.type", f"can't be {kind}")
+    raise unsupported_value(f"{where}.type", kind)
 
 
 def _calling(call: _Call | _CustomCall, arguments: str | dict[str, Any]) -> dict[str, Any]:
@@ -250,6 +252,6 @@ def _content(content: str | list[Any], where: str) -> str | list[dict[str, Any]]
             image = {"url": part.image_url, "detail": part.detail}
             parts.append({"type": "image_url", "image_url": image})
         else:
-            problem = f"can't be {part.type}: a part is text, or an image with an image_url"
-            raise unsupported(f"{where}[{at}].type", problem)
+            why = ": a part is text, or an image with an image_url"
+            raise unsupported_value(f"{where}[{at}].type", part.type, why)
     return parts

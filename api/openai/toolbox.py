@@ -12,7 +12,7 @@ from stepfuse.actors.chat.tools.declarations import Extras, described
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, lark_grammar
 from stepfuse.actors.hints import dropped
-from stepfuse.api.http.bodies import type_of, unsupported
+from stepfuse.api.http.bodies import type_of, unsupported_value
 
 _HOSTED = re.compile(
     r"(web_search|file_search|code_interpreter|image_generation|mcp|tool_search)(_preview)?[_0-9]*"
@@ -90,7 +90,7 @@ class Toolbox:
         if isinstance(choice, str):
             return choice
         if (kind := type_of(choice, "tool_choice")) not in ("function", "custom"):
-            raise unsupported("tool_choice.type", f"can't be {kind}: name one of your own tools")
+            raise unsupported_value("tool_choice.type", kind, ": name one of your own tools")
         named = checked(choice, _Named, "tool_choice")
         name = flat_name(named.name, named.namespace)
         inside = [flat for flat, own in self.declared.items() if own.name == name]
@@ -118,7 +118,7 @@ class Toolbox:
         self, tool: dict[str, Any], where: str, namespace: str | None, about: str, listed: bool
     ) -> dict[str, Any]:
         if (kind := type_of(tool, where)) not in ("function", "custom", "tool_search"):
-            raise unsupported(f"{where}.type", f"can't be {kind}: only your own tools are served")
+            raise unsupported_value(f"{where}.type", kind, ": only your own tools are served")
         named = checked(tool, _Named, where)
         function, texts, grammar = tool, [about, named.description], None
         if kind == "custom":

@@ -12,7 +12,7 @@ from stepfuse.actors.types import Caller
 from stepfuse.api.http.bodies import on_body
 from stepfuse.api.http.renaming import renamed
 from stepfuse.api.retrieval.fields import Body, retrieval_fields
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 
 MAX_INPUTS = 2048
 _NAMES = {"texts": "input", "max_tokens": "truncate_prompt_tokens"}
@@ -49,13 +49,15 @@ async def embeddings(raw: bytes, runtime: Runtime, caller: Caller, _request_id: 
 def _decoded(raw: bytes) -> tuple[_Body, EmbedRequest]:
     body = checked(retrieval_fields(raw, _Body.__struct_fields__), _Body)
     if not body.input:
-        raise RequestError("input: is empty", "input")
+        raise loggable_refusal("input: is empty", "input")
     texts = (
         [body.input]
         if isinstance(body.input, str) or isinstance(body.input[0], int)
         else body.input
     )
     if len(texts) > MAX_INPUTS:
-        raise RequestError(f"input: a request has at most {MAX_INPUTS}, not {len(texts)}", "input")
+        raise loggable_refusal(
+            f"input: a request has at most {MAX_INPUTS}, not {len(texts)}", "input"
+        )
     own = {"texts": texts, "dimensions": body.dimensions, "prompt_name": body.prompt_name}
     return body, checked(body.shared() | own, EmbedRequest)

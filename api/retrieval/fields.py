@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from stepfuse.api.http.bodies import fields_in, unsupported
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 
 # Other servers' fields that would change a reply, each with the values that ask for nothing.
 _IDLE: dict[str, tuple[Any, ...]] = {
@@ -35,7 +35,7 @@ class Body(Struct, kw_only=True):
         count = self.truncate_prompt_tokens
         asked = {self.truncate, self.truncation, None if count is None else True} - {None}
         if len(asked) > 1:
-            raise RequestError(
+            raise loggable_refusal(
                 "truncate: the fields that ask for it contradict each other", "truncate"
             )
         cut = {"truncate": True in asked, "max_tokens": None if count == -1 else count}

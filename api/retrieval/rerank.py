@@ -9,7 +9,7 @@ from stepfuse.actors.types import Caller
 from stepfuse.api.http.bodies import on_body, unsupported
 from stepfuse.api.http.renaming import renamed
 from stepfuse.api.retrieval.fields import Body, retrieval_fields
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import loggable_refusal
 
 _MOST_RANK_FIELDS = 32
 
@@ -59,7 +59,7 @@ def _decoded(raw: bytes) -> tuple[_Body, RerankRequest]:
     if body.max_chunks_per_doc not in (None, 1):
         raise unsupported("max_chunks_per_doc", "can only be 1, which cuts a long document")
     if not 0 < len(fields := list(dict.fromkeys(body.rank_fields))) <= _MOST_RANK_FIELDS:
-        raise RequestError(f"rank_fields: takes 1 to {_MOST_RANK_FIELDS} names", "rank_fields")
+        raise loggable_refusal(f"rank_fields: takes 1 to {_MOST_RANK_FIELDS} names", "rank_fields")
     texts = [_text(each, fields, f"documents[{at}]") for at, each in enumerate(body.documents)]
     own = {name: getattr(body, name) for name in ("query", "instruction", "max_tokens_per_doc")}
     own |= {"documents": texts, "top_n": body.top_n or None}  # vLLM's clients send 0 for all

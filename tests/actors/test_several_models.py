@@ -89,8 +89,9 @@ async def test_each_answers_as_it_does_alone_and_loads_once(three, tiny):
 
 async def test_only_configured_names_are_served(three, tiny):
     async with three() as runtime:
-        for name in (str(tiny(seed=1)), "org/model", "../b"):
-            with pytest.raises(RequestError, match="is not served") as refusal:
+        said = dict.fromkeys(("org/model", "../b"), "is not served")
+        for name, message in (said | {str(tiny(seed=1)): "another name; ask for 'b'"}).items():
+            with pytest.raises(RequestError, match=message) as refusal:
                 await runtime.generate(ask(name))
             assert refusal.value.code == "model_not_found"
         with pytest.raises(RequestError, match="model: expected str"):

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from stepfuse.actors.checks import checked
 from stepfuse.actors.grammar.sources import Grammar, json_grammar
 from stepfuse.actors.types import Request
-from stepfuse.config.errors import RequestError
+from stepfuse.config.errors import RequestError, loggable_refusal
 
 
 class Function(Struct, frozen=True):
@@ -70,7 +70,7 @@ def declared(request: Request) -> tuple[list[dict[str, Any]], Tools | None]:
             raise RequestError(f"{where}.name: {name} is declared twice", f"{where}.name")
         if tool.function.input_schema is not None:
             field = f"{where}.input_schema"
-            raise RequestError(f"{field}: in this protocol it is named parameters", field)
+            raise loggable_refusal(f"{field}: in this protocol it is named parameters", field)
         schema = json_grammar(tool.function.parameters or {}, f"{where}.parameters")
         functions[name] = Function(name, schema.text, schema.field, bool(tool.function.strict))
         extras = tool.function.extras if isinstance(tool.function.extras, Extras) else Extras()
@@ -83,7 +83,7 @@ def declared(request: Request) -> tuple[list[dict[str, Any]], Tools | None]:
             raise RequestError(f"tool_choice: {name} is not among the tools", "tool_choice")
         functions, parallel = {name: functions[name]}, False
     elif choice == "required" and not functions:
-        raise RequestError("tool_choice: required needs tools", "tool_choice")
+        raise loggable_refusal("tool_choice: required needs tools", "tool_choice")
     if choice == "none" or not functions:
         return [], None
     callable_ = Tools(

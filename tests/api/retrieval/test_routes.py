@@ -160,7 +160,7 @@ def test_keys_guard_the_routes_and_the_names_and_states_are_listed(tiny, pooling
             ("m", "loaded", "generation", 32768),
             ("e", "unloaded", "embedding", None),
         ]
-        with pytest.raises(openai.NotFoundError, match="the served names are"):
+        with pytest.raises(openai.NotFoundError, match="another name; ask for 'e'"):
             client.embeddings.create(model=str(pooling("bert")), input="a")
         client.embeddings.create(model="e", input="a")
         assert listed()[2] == ("e", "loaded", "embedding", LIMIT)
@@ -185,3 +185,49 @@ def test_a_resumable_request_loads_its_model_after_a_restart(tiny, tmp_path):
         assert server.runtime.capabilities["models"]["b"]["state"] == "unloaded"
         whole = server.http.post("/v1/completions", json=body, headers=headers).json()
     assert (whole["id"] in first, whole["usage"]["completion_tokens"]) == (True, 200)
+
+
+def refused(server, caplog, path, body):
+    """The reply's message, and the log's line."""
+    with caplog.at_level("INFO", "stepfuse"):
+        message = server.http.post(path, json=body).json()["error"]["message"]
+    (line,) = (each for each in caplog.messages if each.startswith("request refused"))
+    return message, line
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "remedy"),
+    [
+        ("/v1/v1/messages", {}, "the route is /v1/messages, so drop /v1"),
+        ("/v1/v2/rerank", {}, "the route is /v2/rerank, so drop /v1"),
+        ("/chat/completions", {}, "the route is /v1/chat/completions, so add /v1"),
+        ("/v1/responses", {"input": "a", "previous_response_id": "r"}, "whole history in input"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "top_k": 1}, "use top_n"),
+    ],
+)
+def test_a_refusal_and_its_log_line_give_the_remedy(server, caplog, path, body, remedy):
+    assert all(remedy in said for said in refused(server, caplog, path, body))
+
+
+def test_the_log_has_the_numbers_of_an_input_that_is_too_long(server, caplog):
+    message, line = refused(server, caplog, "/v1/embeddings", {"input": "secret " * LIMIT})
+    assert "route='POST /v1/embeddings' status=400 code=context_length_exceeded" in line
+    assert message in line
+    assert f"the model takes {LIMIT}" in line
+    assert "secret" not in line
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "reason"),
+    [
+        ("/v1/embeddings", {"input": "a", "encoding_format": "secret"}, "it takes base64, float"),
+        ("/v1/responses", {"input": [{"type": "secret"}]}, "can't have this value"),
+        ("/v1/completions", {"prompt": "a", "guided_regex": "(secret"}, "can't be compiled"),
+        ("/v1/completions", {"prompt": "a", "adapter": "secret"}, "only in the reply"),
+    ],
+)
+def test_what_a_refusal_quotes_is_not_logged(server, caplog, path, body, reason):
+    message, line = refused(server, caplog, path, body)
+    assert "secret" in message
+    assert reason in line
+    assert "secret" not in caplog.text
