@@ -59,11 +59,11 @@ soak seconds="600":
 heavy *words:
     cd tests && python -m support.heavy {{ words }}
 
-# For a new kind of machine, such as a Mac: parity with mlx-lm, the matrix, and then the benchmark.
-verify:
-    pytest tests/runtime/models/test_parity.py tests/runtime/backends/test_attention.py tests/runtime/sampling/test_sampler.py \
-        tests/api/test_real_model.py tests/test_matrix.py
-    just bench --target batch-generator
+# Arguments go to the benchmark.
+[doc("For a new kind of machine, such as a Mac: parity, the matrix and speed, in a report to paste")]
+[no-exit-message]
+verify *arguments:
+    cd tests && exec python -m support.verify {{ model }} {{ arguments }}
 
 # Runs the tests of the CUDA kernels under one of compute-sanitizer's tools.
 sanitize tool *arguments="tests/runtime/backends":
