@@ -51,7 +51,7 @@ cluster *arguments:
     done
     just route --worker-urls http://127.0.0.1:8001 http://127.0.0.1:8002
 
-# 256 unruly clients against a tiny model. Fails on a 5xx, a request that never ends, or a leak.
+# 256 unruly clients against four tiny models. Fails on a 5xx, a request that never ends, or a leak.
 soak seconds="600":
     cd tests && python -m support.soak {{ seconds }}
 

@@ -76,11 +76,11 @@ def live_bytes():
     (batch,) = (each for each in gc.get_objects() if type(each) is BatchActor)
 
     def empty_caches():
-        (model,) = batch.engines._models.values()
-        model.engine.reset()
-        for worker in model.engine._workers:
-            worker.runner.forward._compiled.clear()
-            worker.runner.forward._sightings.clear()
+        for model in batch.engines._models.values():
+            model.engine.reset()
+            for worker in model.engine._workers:
+                for name in ("_compiled", "_sightings"):  # an encoder has neither
+                    getattr(worker.runner.forward, name, {}).clear()
         batch.metrics.recent.clear()
 
     asyncio.run(batch.device.call(empty_caches))
