@@ -156,7 +156,7 @@ def test_a_signal_ends_the_running_command_and_the_report_is_printed(run_with, n
     status, lines = run_with("pass", f"os.kill({os.getpid()}, {number}); time.sleep(60)", "pass")
     assert (status, psutil.Process().children()) == (1, before)
     rows = {"f0 x 1 0 0 passed", "f1 x 1 0 0 INTERRUPTED", "f2 x 0 0 0 NOT RUN"}
-    assert {*rows, "benchmark: NOT RUN"} <= {*lines}
+    assert {*rows, "benchmark: NOT RUN", "stepfuse verify: FAILED (interrupted)"} <= {*lines}
 
 
 def test_the_machine_is_described_even_if_mlx_does_not_start(monkeypatch):

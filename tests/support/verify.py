@@ -39,7 +39,7 @@ _DECODERS = [
 ]
 _NOT_DENSE = {
     "sliding window": "sliding_window or gemma2 or gemma3 or gemma4 or cohere2",
-    "hybrid, recurrent": "hybrid or mamba or qwen3_5 or falcon_h1 or kimi or jamba or recurrent",
+    "hybrid/recurrent": "hybrid or mamba or qwen3_5 or falcon_h1 or kimi or jamba or recurrent",
     "experts": "experts or qwen3_moe or mixtral or llama4",
     "latent attention": "latent or deepseek",
     "sinks": "sinks or gpt_oss",
@@ -68,7 +68,7 @@ FAMILIES = [
     ),
     Family("real weights", "mlx-lm", ["tests/api/test_real_model.py"], "not reported_faults"),
     Family(
-        "attention, sampler",
+        "attention/sampler",
         "float64",
         ["tests/runtime/backends/test_attention.py", "tests/runtime/sampling/test_sampler.py"],
     ),

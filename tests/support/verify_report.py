@@ -38,8 +38,8 @@ def report(machine, families, benchmark, bench_arguments, stopped=None):
     missed = [
         name for name, section in (results | {"benchmark": speed}).items() if not section.passed
     ]
-    problems = [stopped] * bool(stopped) + [f"not passed: {', '.join(missed)}"] * bool(missed)
-    verdict = f"FAILED ({'; '.join(problems)})" if problems else "PASSED"
+    problem = stopped or (missed and f"not passed: {', '.join(missed)}")
+    verdict = f"FAILED ({problem})" if problem else "PASSED"
     lines = [
         "```text",
         f"stepfuse verify: {verdict}",
@@ -52,7 +52,7 @@ def report(machine, families, benchmark, bench_arguments, stopped=None):
         *speed.lines,
         "```",
     ]
-    return Section(lines, not problems)
+    return Section(lines, not problem)
 
 
 def anonymous(text):
