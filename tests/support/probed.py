@@ -7,6 +7,7 @@ import runpy
 import subprocess
 import sys
 import threading
+import traceback
 import tracemalloc
 from collections import Counter
 from contextlib import contextmanager
@@ -22,7 +23,9 @@ def probed(model, *settings):
 
     def call(name, *arguments):
         print(json.dumps([name, arguments]), file=process.stdin, flush=True)
-        return json.loads(process.stdout.readline())
+        result, error = json.loads(process.stdout.readline())
+        assert not error, error
+        return result
 
     program = [sys.executable, "-P", str(Path(__file__))]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -102,7 +105,11 @@ def plant_a_leak():
 def _answer():
     for line in sys.stdin:
         name, arguments = json.loads(line)
-        print(json.dumps(globals()[name](*arguments)), flush=True)
+        try:
+            answer = globals()[name](*arguments), None
+        except Exception:  # or the caller would wait for ever
+            answer = None, traceback.format_exc()
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":
