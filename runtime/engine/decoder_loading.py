@@ -33,6 +33,7 @@ from stepfuse.runtime.models.stored import StoredModel, open_target, rounds_acti
 from stepfuse.runtime.models.vision import VisionEncoder, why_no_images
 
 _TARGET, _DRAFT_MODEL = "its weights", "the draft model"
+_HEAD, _VISION = "the draft head", "the vision encoder"
 
 
 class LoadedDecoder(NamedTuple):
@@ -76,9 +77,10 @@ def load_decoder(
         no_images = no_images or "it is shared out by distributed.mode, and images need one process"
         source = ranks.open_share(source, open_model, sum(each.held for each in others))
     if not no_images:
-        others.append(Footprint("the vision encoder", size := source.encoder_bytes(), size))
+        others.append(Footprint(_VISION, size := source.encoder_bytes(), size))
     # No model's weights are read unless all will fit.
-    weights = _hold(source, others, draft, resources, stack)
+    held = stack.enter_context(ExitStack())
+    parts = _hold(source, others, draft, resources, held)
 
     model, draft_model = Model(source), Model(draft.model) if draft.model else None
     composition = _composition(model, draft_model, draft.head, settings, backend)
@@ -107,6 +109,12 @@ def load_decoder(
         composition = with_drafter(settings.composition, composition, draft.method, block)
         log.info(f"drafting with {NAMES[draft.method]}")
 
+    # A head or an encoder that has been dropped leaves its share of the budget to KV.
+    dropped = {name for name, kept in ((_HEAD, draft.head), (_VISION, vision)) if not kept}
+    weights = sum(part.held for part in parts if part.name not in dropped)
+    held.close()
+    held.enter_context(resources.counting(weights))
+
     mx.clear_cache()
     backend.give_back_memory()
     if rounds:  # only now, since the probes compare with float products
@@ -128,15 +136,15 @@ def _hold(
     draft: DraftChoice,
     resources: SharedResources,
     stack: ExitStack,
-) -> int:
-    """Counts the weights against the memory, and reads those of any head. Returns their size."""
+) -> list[Footprint]:
+    """Counts the weights against the memory, and reads those of any head. Returns what counts."""
     backend, dtype = target.backend, target.dtype
     footprints = [footprint(_TARGET, target, backend), *others]
     if head := draft.head:
         with ExitStack() as own:
             try:
-                parts = [*footprints, footprint("the draft head", head, backend)]
-                weights = own.enter_context(resources.holding(parts, dtype))
+                parts = [*footprints, footprint(_HEAD, head, backend)]
+                own.enter_context(resources.holding(parts, dtype))
                 head.read()
             except NoRoomForModel:
                 raise
@@ -144,8 +152,9 @@ def _hold(
                 draft.refuse_head(error)
             else:
                 stack.push(own.pop_all())
-                return weights
-    return stack.enter_context(resources.holding(footprints, dtype))
+                return parts
+    stack.enter_context(resources.holding(footprints, dtype))
+    return footprints
 
 
 def _composition(

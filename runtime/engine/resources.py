@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -75,8 +75,12 @@ class SharedResources:
                 f"the model doesn't fit: its weights take {size_text(need.weights)}, and "
                 f"memory.budget is {size_text(budget.limit)}"
             )
-        with budget.holding(need.weights) if budget else ExitStack():
+        with self.counting(need.weights):
             yield need.weights
+
+    def counting(self, weights: int) -> AbstractContextManager[None]:
+        """Counts weights that are known to fit."""
+        return self.budget.holding(weights) if self.budget else nullcontext()
 
     def give_back(self) -> None:
         """Returns to the system what a model that is gone has left."""

@@ -9,15 +9,18 @@ import pytest
 from msgspec.structs import replace
 from PIL import Image, ImageDraw
 
-from stepfuse import Request, RequestError
+from stepfuse import ModelError, Request, RequestError
 from stepfuse.actors import spool
 from stepfuse.actors.inputs import image_sources
 from stepfuse.config.settings import MediaSettings
 from stepfuse.runtime.backends import startup
+from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.engine import encoding
 from stepfuse.runtime.models import slicing, vision
 from stepfuse.runtime.models.files import locate
+from stepfuse.runtime.models.stored import StoredModel
 from stepfuse.runtime.models.vision import VisionEncoder
+from support.engines import driving
 from support.hub import real
 from support.models import SMOLVLM
 from support.serving import assert_same, engine_of, opened, serving
@@ -300,3 +303,18 @@ def test_over_http_with_its_limits(qwen, tiny, host):
         image_sources.opened(f"http://{address}/image", MediaSettings())
     with serving(tiny()) as server:
         assert "llama models are served for text only" in post(server, png)
+
+
+def test_an_encoder_that_cannot_be_read_leaves_its_memory_to_kv(qwen, monkeypatch):
+    def sizes():
+        with driving(qwen["qwen2_vl"], {"memory.budget": 2**26}) as driver:
+            return driver.info.weight_bytes, driver.info.kv_budget
+
+    def unreadable(*_):
+        raise ModelError("it lacks a tensor")
+
+    weights, kv = sizes()
+    encoder = StoredModel(qwen["qwen2_vl"], "float32", current_backend()).encoder_bytes()
+    monkeypatch.setattr(VisionEncoder, "__init__", unreadable)
+    assert encoder
+    assert sizes() == (weights - encoder, kv + encoder)

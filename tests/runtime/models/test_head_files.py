@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 
 from stepfuse import ConfigError, ModelError
 from stepfuse.runtime.backends.selection import current_backend
-from stepfuse.runtime.engine import resources
+from stepfuse.runtime.engine import probe, resources
 from stepfuse.runtime.models.heads.stored import StoredHead
 from stepfuse.runtime.models.stored import StoredModel
 from support.engines import driving
@@ -191,6 +191,17 @@ def test_the_preset_logs_and_skips_a_head_that_is_missing_or_unusable(
 
     monkeypatch.setattr(resources, "require_room", require_room)
     assert "doesn't fit" in reason(pair.model)
+
+
+def test_a_head_that_is_dropped_at_the_probe_leaves_its_memory_to_kv(headed, monkeypatch):
+    def sizes(settings):
+        faults = iter(["its logits differ"])
+        monkeypatch.setattr(probe, "fault", lambda *_: next(faults, None))
+        with driving(headed("qwen3.5").model, AUTO | {"memory.budget": 2**26} | settings) as driver:
+            assert not driver.info.composition.draft
+            return driver.info.weight_bytes, driver.engine.memory.budget.shared_free()
+
+    assert sizes({}) == sizes({"composition.draft": False})
 
 
 OLDER_EAGLE = {"architectures": ["LlamaForCausalLM"], "tensors": renamed("hidden_norm", "other")}
