@@ -35,6 +35,9 @@ class HiddenStore:
     def bytes_for(self, length: int) -> int:
         return self.inner.bytes_for(length)
 
+    def expect(self, lengths: Iterable[int]) -> None:
+        self.inner.expect(lengths)
+
 
 class _Saved(NamedTuple):
     inner: Copyable

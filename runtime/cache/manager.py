@@ -10,8 +10,6 @@ from stepfuse.config.progress import pause
 from stepfuse.runtime.cache.block_pool import BlockPool, Budget, Growth, NoRoom
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens, common_length
 from stepfuse.runtime.cache.sequence import Sequence
-from stepfuse.runtime.cache.slabs import SlabStore
-from stepfuse.runtime.cache.states import StateStore
 from stepfuse.runtime.cache.store import BlockTable, CacheEntry, KVCopy, Saved, Store
 
 # Waiting a forward for another row to compute a shared prefix must save at least this many tokens.
@@ -102,9 +100,8 @@ class KVCacheManager:
     def expect(self, starting: list[Sequence]) -> None:
         """Growing a slab row by row would fill and copy it once for every size on the way."""
         for store in self._stores:
-            if isinstance(store, SlabStore | StateStore):
-                own = (each for each in starting if any(store is its for its in each.stores))
-                store.expect(len(each.tokens) for each in own)
+            own = (each for each in starting if any(store is its for its in each.stores))
+            store.expect(len(each.tokens) for each in own)
 
     def reserve(self, sequence: Sequence, end: int, reusable: int = 0) -> bool:
         """Make room up to `end`, evicting as needed. False if only preemption would help.

@@ -38,6 +38,9 @@ class OwnCacheStore:
     def pools(self) -> Iterable[BlockPool]:
         return ()
 
+    def expect(self, lengths: Iterable[int]) -> None:
+        pass
+
     def bytes_for(self, length: int) -> int:
         length += -length % KVCache.step
         return self._fixed + sum(size * min(length, most) for size, most in self._growing)

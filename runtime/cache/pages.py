@@ -30,6 +30,9 @@ class PageStore(Ring):
     def bytes_for(self, length: int) -> int:
         return self.pages_for(length) * self.block_size * self.storage_spec.token_bytes
 
+    def expect(self, lengths: Iterable[int]) -> None:
+        pass
+
     def pages_for(self, length: int) -> int:
         return -(-min(length, self.ring or length) // self.block_size)
 

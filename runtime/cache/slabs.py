@@ -51,7 +51,6 @@ class SlabStore(Ring):
         return 0 if self.ring else length_class(length, self.short)
 
     def expect(self, lengths: Iterable[int]) -> None:
-        """Rows of these lengths are about to start."""
         coming = Counter(map(self.class_for, lengths))
         for kind in {*coming, *self.slabs}:
             slab = self.slab(kind)

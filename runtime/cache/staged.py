@@ -23,6 +23,11 @@ class StagedStore:
         coded = self.coded.bytes_for(length) if length > self.border else 0
         return self.plain.bytes_for(min(length, self.border)) + coded
 
+    def expect(self, lengths: Iterable[int]) -> None:
+        lengths = list(lengths)
+        self.plain.expect(min(length, self.border) for length in lengths)
+        self.coded.expect(length for length in lengths if length > self.border)
+
 
 class _Saved(NamedTuple):
     inner: Copyable

@@ -18,6 +18,9 @@ class StatelessStore:
     def pools(self) -> Iterable[BlockPool]:
         return ()
 
+    def expect(self, lengths: Iterable[int]) -> None:
+        pass
+
     def bytes_for(self, length: int) -> int:
         return 0
 

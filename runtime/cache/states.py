@@ -49,7 +49,6 @@ class StateStore:
         return self.storage_spec.token_bytes
 
     def expect(self, lengths: Iterable[int]) -> None:
-        """Rows of these lengths are about to start."""
         coming = len(list(lengths))
         self.pool.expected = len(self.pool) + coming if coming else 0
 

@@ -115,6 +115,9 @@ class Store(Protocol):
     def bytes_for(self, length: int) -> int:
         """Returns what a row of this length costs when it is alone."""
 
+    def expect(self, lengths: Iterable[int]) -> None:
+        """Rows of these lengths are about to start, so a pool can grow once for all of them."""
+
 
 class PooledStore(Store, Protocol):
     def new_entry(self) -> BlockTable: ...

@@ -59,3 +59,20 @@ def test_spare_memory_goes_back_once_it_has_not_been_needed_for_a_while(tiny, mo
             driver.tick()
             sizes.append(driver.stats.kv_bytes)
         assert sizes == [8 * alone, 8 * alone, alone]
+
+
+@pytest.mark.parametrize(("kind", "slabs"), [("plain", 1), ("staged", 2), ("with a head", 2)])
+def test_each_slab_grows_once_for_rows_that_start_together(tiny, headed, kind, slabs):
+    model, settings = tiny(), {}
+    if kind == "staged":
+        settings = {"composition.kv.override": 8, "composition.kv.quantized_kv_start": 4}
+    elif kind == "with a head":
+        model, head = headed("eagle3").model, headed("eagle3").head
+        settings = {"composition.draft.model": head}
+    with driving(model, settings | {"memory.prefix_cache": False}) as driver:
+        budget = driver.engine.memory.budget
+        before = budget.resizes
+        for seed in range(8):
+            driver.start(tokens_for(seed, 6))
+        driver.tick()
+        assert budget.resizes - before == slabs
