@@ -88,7 +88,7 @@ def round_bytes(folder: Path, drafter: Path, asked: DraftMethod, drafts: int) ->
     has_own = "lm_head" in head.module or head.spec.shares_kv
     shared = 0 if has_own else _size(text.get("lm_head", text.model.embed_tokens))
     verify = StepBytes(model.module, model.config, layers)
-    draft = StepBytes(head.module, model.config, head.attention(layers))
+    draft = StepBytes(head.module, model.config, head.module.attended(layers, head.dtype))
     return lambda rows: verify(rows, 1 + drafts) + once + forwards * (draft(rows) + shared)
 
 

@@ -65,6 +65,10 @@ class AssistantModule(HeadModule):
     def attention(self, target: list[PooledSpec], dtype: mx.Dtype) -> list[PooledSpec]:
         return []
 
+    def attended(self, target: list[PooledSpec], dtype: mx.Dtype) -> list[PooledSpec]:
+        sources = {layer.self_attn.source for layer in self.model.layers}
+        return [target[at] for at in sorted(sources)]
+
     def network(self, target: LanguageModel, projector: Projector) -> HeadNetwork:
         return AssistantNetwork(self, target, projector)
 

@@ -103,6 +103,10 @@ class HeadModule(nn.Module):  # type: ignore[misc]
         """Returns the layers of its own KV, given the target's."""
         return [_attention_spec(layer.self_attn, layer.window, dtype) for layer in self.layers]
 
+    def attended(self, target: list[PooledSpec], dtype: mx.Dtype) -> list[PooledSpec]:
+        """Returns the layers of KV that its forward reads, which may be the target's."""
+        return self.attention(target, dtype)
+
     def network(self, target: LanguageModel, projector: Projector) -> HeadNetwork:
         """Uses the module up."""
         raise NotImplementedError

@@ -232,6 +232,14 @@ def test_the_floor_of_a_round_counts_the_drafters_forwards(tiny, headed):
     assert round_bytes(tiny(), tiny(), "auto", 2)([9]) == 3 * step_bytes(tiny())([9])
 
 
+def test_the_floor_counts_the_models_kv_that_an_assistant_reads(headed):
+    pair = headed("assistant")
+    whole, verify = round_bytes(pair.model, pair.head, "auto", 3), step_bytes(pair.model)
+    for_kv = whole([100]) - whole([0]) - (verify([100]) - verify([0]))
+    in_window, in_full = 12 * (2 * 2 * 64), 100 * (2 * 2 * 128)
+    assert for_kv == 3 * 4 * (in_window + in_full)
+
+
 @pytest.mark.parametrize("head", ["mtp", "eagle3", "dflash"])
 def test_a_random_head_fits_its_model(tiny, tmp_path, head):
     model = tiny("hybrid", num_hidden_layers=8)
