@@ -125,7 +125,8 @@ def _assemble(
         drafter = drafter_for(head, runners, samplers[1], memory, composition, device)
     costs, border = CostModel(device.token_cost), composition.kv.quantized_kv_start
     chunks = ChunkSizer(device.chunk, costs)
-    scheduler = Scheduler(composition, memory, chunks, runner.row_chunk or context, border)
+    row_chunk, stages = runner.row_chunk or context, runner.forward.stages
+    scheduler = Scheduler(composition, memory, chunks, row_chunk, border, stages, drafter)
     worker = ModelWorker(runner, scheduler, costs, memory, samplers[0], drafter)
     patience = settings.memory.wait_seconds
     engine = Engine(worker, composition, memory, backend, decoder.vision, patience)

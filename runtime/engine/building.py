@@ -43,7 +43,7 @@ def build(
     arrays: OnDevice,
 ) -> Launch:
     """Advances the rows' lengths. Rows that run ahead take their token from `samples`."""
-    if runner.slices_slots:
+    if runner.forward.slices_slots:
         work.sort(key=lambda item: (item.known, item.row.sequence.slot_order))
     spans: list[Span] = []
     codes: list[int] = []

@@ -37,8 +37,6 @@ class ModelRunner:
         self.forward, self.loras, self.stores = forward, loras, stores
         self.pooler: Pooler | None = None
         self.replayed: ReplayedForward | None = None
-        self.slices_slots = forward.slices_slots
-        self.runs_ahead, self.stages = forward.runs_ahead, forward.stages
         groups = list(enumerate(forward.groups))
         self.packed = not any(isinstance(spec, OwnSpec) for _, spec in groups)
         self.rings = [at for at, spec in groups if isinstance(spec, AttentionSpec) and spec.window]

@@ -42,6 +42,8 @@ class Scheduler:
         chunks: ChunkSizer,
         row_chunk: int,
         border: int = 0,
+        stages: int = 1,
+        drafter: KVHolder | None = None,
     ) -> None:
         """No row brings over `row_chunk` known tokens, or tokens on both sides of `border`."""
         self.chunks, self.border = chunks, border
@@ -60,11 +62,11 @@ class Scheduler:
         """The rows that hold KV."""
         self.starved: dict[Row, Starved] = {}
         """The rows that have a step and no place, until another model is unloaded."""
-        self.drafter: KVHolder | None = None
+        self.drafter = drafter
         """Its KV is the first to be given up."""
         self.is_encoded: Callable[[ImageInput], bool] = lambda _: True
         """A row waits until this holds for the images in its next chunk."""
-        self.stages = 1
+        self.stages = stages
         """Decoding rows are spread over this many forwards, one for each stage of a pipeline."""
         self._composition, self._memory, self._row_chunk = composition, memory, row_chunk
         self._queue = FairQueue()

@@ -45,7 +45,7 @@ class ModelWorker:
         sampler: Sampler,
         drafter: Drafter | None = None,
     ) -> None:
-        self.drafter = scheduler.drafter = drafter
+        self.drafter = drafter
         self._drafting = DraftRounds(drafter, scheduler, sampler.arrays) if drafter else None
         self.runner, self.scheduler, self.costs = runner, scheduler, costs
         self.rows: dict[int, Row] = {}
@@ -61,7 +61,6 @@ class ModelWorker:
         self._unlaunched: Launch | None = None
         self.in_flight: deque[tuple[Launch, float]] = deque()
         """The forwards on their way through a pipeline, and when each began."""
-        scheduler.stages = runner.stages
         self._sliced_seconds = 0.0
         self._to_publish: list[Row] = []
         self._pooled: list[Row] = []
@@ -115,7 +114,7 @@ class ModelWorker:
             return True
         self.involved = placed = self.scheduler.placed()
         if not (ready := self._ready()):
-            if len(self.in_flight) < self.runner.stages and (work := self._plan(None)):
+            if len(self.in_flight) < self.runner.forward.stages and (work := self._plan(None)):
                 self.involved = [item.row for item in work]
                 self._unlaunched = self._build(work, None)
                 self._start(began)
@@ -209,7 +208,7 @@ class ModelWorker:
 
         Beside other models it never does, so that no round's work runs on in another's turn.
         """
-        if not self.runner.runs_ahead or self.scheduler.chunks.beside_models:
+        if not self.runner.forward.runs_ahead or self.scheduler.chunks.beside_models:
             return []
         ahead = set()
         for row in ready:

@@ -30,7 +30,7 @@ class ChainDrafter(Drafter):
         feeds = {job: job.codes(_unseen(job.state)) for job in jobs}
         sampled = None
         while jobs:
-            if self.runner.slices_slots:
+            if self.runner.forward.slices_slots:
                 jobs.sort(key=lambda job: self._attended(job).slot_order)
             codes = [feeds[job][: self._most_fed(job, len(feeds[job]))] for job in jobs]
             wanted = [own == feeds[job] for job, own in zip(jobs, codes, strict=True)]
