@@ -145,7 +145,6 @@ class Outcome(Message, frozen=True, kw_only=True):
     """The accepted proposals and one more token, which is not in the KV yet."""
     logprobs: tuple[Logprob, ...]
     known_logprobs: Logprobs
-    rejected: bool
     rejected_at: int
     """The number of proposals that were accepted."""
     drafted: int = 0
@@ -153,7 +152,6 @@ class Outcome(Message, frozen=True, kw_only=True):
     draft_catchup_token: int | None
     """After full acceptance, the last proposal: a drafter has not seen it yet."""
     target_length: int
-    draft_length: int
     cached: int
     """Tokens of the row's first Step that a prefix hit supplied."""
     revealed: tuple[int, ...] = ()

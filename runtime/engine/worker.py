@@ -333,7 +333,7 @@ class ModelWorker:
         else:
             self.scheduler.set_step(row, None)
         if self.drafter:
-            outcome = replace(outcome, draft_length=self.drafter.settle(row, outcome))
+            self.drafter.settle(row, outcome.tokens)
         answer(row, outcome)
         # Whatever may raise comes last, so that no row is left half answered.
         self.runner.rewind(sequence)

@@ -12,7 +12,6 @@ from stepfuse.runtime.cache.sequence import Sequence
 from stepfuse.runtime.engine.costs import CostModel
 from stepfuse.runtime.engine.drafting.jobs import DraftRequest, Drafts, DraftState, Job
 from stepfuse.runtime.engine.input_batch import NO_SETTINGS, Draw, Span
-from stepfuse.runtime.engine.messages import Outcome
 from stepfuse.runtime.engine.rows import DECODE_SPAN, Row
 from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.models.heads.base import Block
@@ -111,12 +110,10 @@ class Drafter:
         """Whether it can draft these rows' next round before their samples are read."""
         return False
 
-    def settle(self, row: Row, outcome: Outcome) -> int:
-        """Drops the drafts that the row didn't keep. Returns the length of its KV for the row."""
-        if not (state := self._states.get(row)):
-            return 0
-        self._settle(row, state, outcome.tokens)
-        return state.sequence.length
+    def settle(self, row: Row, tokens: tuple[int, ...]) -> None:
+        """Drops the drafts that the row didn't keep. `tokens` are those of its outcome."""
+        if state := self._states.get(row):
+            self._settle(row, state, tokens)
 
     def preempt(self, row: Row) -> None:
         self._release(row)

@@ -36,9 +36,10 @@ def test_rejection_at_each_position_and_full_acceptance(tiny, kind, layout):
                 proposed[accepted] = (proposed[accepted] + 1) % VOCABULARY
             outcome = driver.ask(row, got[-1:], proposed=tuple(proposed))
             got += outcome.tokens
-            assert (outcome.rejected, outcome.rejected_at) == (accepted < 4, accepted)
+            assert outcome.rejected_at == accepted
             assert outcome.target_length == before + accepted + 1
-            assert outcome.draft_length == before + min(accepted + 1, 4)
+            state = driver.engine.drafter._states[driver.engine.target.rows[row]]
+            assert state.sequence.length == before + min(accepted + 1, 4)
             assert outcome.draft_catchup_token == (proposed[-1] if accepted == 4 else None)
         assert got == want[: len(got)]
 

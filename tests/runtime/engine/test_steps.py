@@ -31,7 +31,7 @@ def test_proposals_are_rejected_where_they_differ_and_roll_back(tiny, kind, layo
                 proposed[wrong_at] = (proposed[wrong_at] + 1) % VOCABULARY
             outcome = driver.ask(row, got[-1:], proposed=tuple(proposed))
             got += outcome.tokens
-            assert (outcome.rejected, outcome.rejected_at) == (wrong_at < 4, wrong_at)
+            assert outcome.rejected_at == wrong_at
             assert outcome.draft_catchup_token == (None if wrong_at < 4 else proposed[-1])
             assert outcome.target_length == len(prompt) + len(got) - 1
             assert [entry.token for entry in outcome.logprobs] == list(outcome.tokens)
