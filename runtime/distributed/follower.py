@@ -29,7 +29,8 @@ def _obey(ring: Ring, replica: Replica, message: Message) -> None:
         replica.obey(*command)
     if kind is Kind.FORWARD:
         passes_on = ring.is_pipeline and not ring.is_last
-        tensors = tuple(replica.run(WireBatch(*body), next(iter(tensors), None), passes_on).states)
+        states = replica.run(WireBatch(*body), next(iter(tensors), None), passes_on).states
+        tensors = () if states is None else (states,)
     elif kind is Kind.ADAPTER:
         replica.add_adapter(body[0], body[1], tensors)
     elif kind is Kind.MOUNT:

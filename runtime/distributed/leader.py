@@ -31,8 +31,8 @@ class MirroredCopy:
 
 @dataclass
 class _Answer:
-    states: list[mx.array] | None = None
-    """None until it has come."""
+    has_come: bool = False
+    states: mx.array | None = None
 
 
 class Leader(Forward):
@@ -73,8 +73,9 @@ class Leader(Forward):
             if ring.is_pipeline:
                 self._drop_freed()
                 output = self.replica.run(wire, None, passes_on=True)
-                answer = self._ask(Kind.FORWARD, wire, *output.states)
-                return output._replace(states=[], arrival=partial(self._wait_for, answer))
+                assert output.states is not None
+                answer = self._ask(Kind.FORWARD, wire, output.states)
+                return output._replace(states=None, arrival=partial(self._wait_for, answer))
             self._send(Kind.FORWARD, wire)
             output = self.replica.run(wire, None, passes_on=False)
         ring.watchdog.hear()
@@ -131,8 +132,9 @@ class Leader(Forward):
         self._awaited.append(answer := _Answer())
         return answer
 
-    def _wait_for(self, answer: _Answer) -> list[mx.array]:
+    def _wait_for(self, answer: _Answer) -> mx.array | None:
         """Answers come in the order of their questions."""
-        while answer.states is None:
-            self._awaited.popleft().states = list(self._ring.receive().tensors)
+        while not answer.has_come:
+            tensors, oldest = self._ring.receive().tensors, self._awaited.popleft()
+            oldest.has_come, oldest.states = True, next(iter(tensors), None)
         return answer.states

@@ -31,7 +31,7 @@ class Launch(NamedTuple):
     """What is left to compute in later rounds, before the rest is launched."""
     drafted_at: float | None
     """When its drafts were read, if it has any. Until then the time was the drafter's."""
-    arrival: Callable[[], list[mx.array]] | None
+    arrival: Callable[[], mx.array | None] | None
     """In a pipeline, it waits for the final states. Until then `logits` have no batch."""
 
 
@@ -63,7 +63,7 @@ def build(
         spans.append(span)
         codes += own
     output = runner.run(spans, NextTokens(codes, sampled, arrays))
-    states = output.states[-1] if output.states else None
+    states = output.states
     logits: dict[Row, Logits] = {}
     pooled: list[mx.array] = []
     if runner.pooler and states is not None:

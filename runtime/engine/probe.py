@@ -84,7 +84,8 @@ def _logits(
             spans = [Span(row, size, size) for row, size in zip(rows, sizes, strict=True) if size]
             own = [span.sequence.length + at for span in spans for at in range(span.size)]
             output = runner.run(spans, tokens_of([rows[0].tokens[at] for at in own]))
-            got.append(runner.logits(output.states[-1]))
+            assert output.states is not None
+            got.append(runner.logits(output.states))
             mx.eval(got[-1], output.effects)
             positions += own
             for span in spans:

@@ -22,7 +22,8 @@ def teacher_forced(engine: Engine, tokens: list[int]) -> tuple[np.ndarray, float
         chunk = mx.array(tokens[sequence.length : sequence.length + size], mx.int32)
         output = runner.run([Span(sequence, size, size)], chunk)
         mx.eval(output.effects)
-        logits = np.array(runner.logits(output.states[-1]).astype(mx.float32))
+        assert output.states is not None
+        logits = np.array(runner.logits(output.states).astype(mx.float32))
         del output
         logits -= logits.max(axis=1, keepdims=True)
         parts.append(logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))

@@ -289,7 +289,8 @@ class ModelWorker:
         # Meanwhile a row may have been closed or preempted.
         rows = [row for row, logits in launch.logits.items() if row.logits is logits]
         if rows:
-            mx.async_eval(batch := self.runner.logits(states[-1]))
+            assert states is not None
+            mx.async_eval(batch := self.runner.logits(states))
             for row in rows:
                 row.logits = replace(launch.logits[row], batch=batch)
         self._with_logits += rows

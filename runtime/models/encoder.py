@@ -108,7 +108,7 @@ class EncoderForward(Forward):
         states = _joined(xs)
         if len(batch.wanted) < len(states):
             states = states[mx.array(batch.wanted)]
-        return ForwardOutput([states], states, [], False, slices)
+        return ForwardOutput(states, states, [], False, slices)
 
     def _embeddings(self, batch: ForwardBatch, tokens: mx.array, positions: mx.array) -> mx.array:
         of_tokens, of_positions, of_types = self._embed

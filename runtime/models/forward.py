@@ -72,8 +72,8 @@ class Recorder(NamedTuple):
 class ForwardOutput(NamedTuple):
     """A forward that has been built and not started."""
 
-    states: list[mx.array]
-    """The final ones as `[wanted, hidden]`, or nothing if none is wanted."""
+    states: mx.array | None
+    """The final ones as `[wanted, hidden]`, unless none is wanted."""
     early: mx.array
     """Evaluating this starts the first part of the forward."""
     effects: list[Any]
@@ -81,7 +81,7 @@ class ForwardOutput(NamedTuple):
     compiled: bool
     slices: deque[mx.array] | None = None
     """Evaluating these in turn computes it a little at a time."""
-    arrival: Callable[[], list[mx.array]] | None = None
+    arrival: Callable[[], mx.array | None] | None = None
     """Set if it is on its way through a pipeline. Waits for it, and returns its `states`."""
 
 

@@ -96,14 +96,13 @@ class PackedForward(Forward):
         for pool, arrays in zip(inputs.pools, written, strict=False):
             pool.arrays = arrays
         recorded = _write_hidden(batch.writes, states.pop(0)) if batch.writes else []
-        if not len(wanted):
-            states = []
-        elif len(states[0]) > len(wanted):
+        final = states[-1] if len(wanted) else None
+        if final is not None and len(final) > len(wanted):
             first, end = int(wanted[0]), int(wanted[-1]) + 1
             kept = slice(first, end) if end - first == len(wanted) else mx.array(wanted)
-            states = [state[kept] for state in states]
+            final = final[kept]
         effects = [last, written, own and own.written, recorded]
-        return ForwardOutput(states, early, effects, compiled is not None)
+        return ForwardOutput(final, early, effects, compiled is not None)
 
     def _features(self, batch: ForwardBatch) -> mx.array | None:
         if not (batch.images and self._encoder):

@@ -114,9 +114,9 @@ class ReplayedForward:
         if len(call.ints[0]) > self.graphs.most_ints:
             return None
         arrays = self.graphs.replay([call], touches_kv=True)
-        states: list[Any] = [ReplayedStates(array, batch.wanted) for array in arrays]
+        states: Any = ReplayedStates(arrays[-1], batch.wanted) if len(batch.wanted) else None
         nothing: Any = None
-        return ForwardOutput(states if len(batch.wanted) else [], nothing, [], compiled=True)
+        return ForwardOutput(states, nothing, [], compiled=True)
 
     def logits(self, states: ReplayedStates) -> DeviceArray:
         array = states.array

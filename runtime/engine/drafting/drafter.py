@@ -232,7 +232,7 @@ class Drafter:
     def _forward(self, spans: list[Span], codes: list[int], sampled: Any, **more: Any) -> Any:
         """Starts a forward, and returns any logits. `more` are fields of its `ForwardBatch`."""
         output = self.runner.run(spans, NextTokens(codes, sampled, self.sampler.arrays), **more)
-        logits = self.runner.logits(output.states[-1]) if output.states else None
+        logits = None if output.states is None else self.runner.logits(output.states)
         mx.async_eval(output.effects, logits)
         self.totals.update(forwards=1, forward_tokens=len(codes))
         return logits

@@ -39,7 +39,7 @@ def test_hidden_states_equal_the_stock_models(tiny, kind):
             assert driver.engine.memory.reserve(sequence, len(prompt))
             spans.append(Span(sequence, len(prompt), 3))
         states = runner.run(spans, mx.array(prompts[0] + prompts[1])).states
-        got = [np.array(each) for each in (*states, runner.logits(states[-1]))]
+        got = [np.array(each) for each in (states, runner.logits(states))]
     wants = zip(*(stock_states(tiny(kind), prompt) for prompt in prompts), strict=True)
     for own, want in zip(got, wants, strict=True):
         np.testing.assert_allclose(own, np.concatenate([w[-3:] for w in want]), atol=2e-3)
