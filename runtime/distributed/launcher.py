@@ -10,7 +10,7 @@ import msgspec
 
 from stepfuse.config.errors import ConfigError
 from stepfuse.config.log import log
-from stepfuse.config.settings import DraftSettings, Settings
+from stepfuse.config.settings import Settings
 
 BackendName = Literal["ring", "nccl", "jaccl"]
 Hosts = list[list[str]]
@@ -132,7 +132,6 @@ def check_distributed(settings: Settings) -> None:
             "memory.prefix_cache_dir can't be used with [distributed], since no rank has all of a "
             "prefix's KV; prefixes are still cached in memory"
         )
-    draft = settings.composition.draft
-    table = draft if isinstance(draft, DraftSettings) else DraftSettings()
+    draft, table = settings.composition.draft, settings.composition.draft_table
     if draft and (not table.model or table.method not in (None, "auto", "model")):
         raise ConfigError(f"composition.draft: {NO_HEADS}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from stepfuse.config.errors import ConfigError, ModelError
 from stepfuse.config.log import log
 from stepfuse.config.presets import Composition
-from stepfuse.config.settings import CompositionSettings, DraftSettings
+from stepfuse.config.settings import CompositionSettings
 from stepfuse.runtime.backends.devices import Device
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.engine.costs import CostModel
@@ -35,7 +35,7 @@ class DraftChoice:
         self.model: StoredModel | None = None
         self.head: StoredHead | None = None
         self._is_optional = chosen.draft is None
-        table = chosen.draft if isinstance(chosen.draft, DraftSettings) else DraftSettings()
+        table = chosen.draft_table
         self.method = method_for(folder, table.method or "auto") if folder else "mtp"
         has_own = target.generates and declares_mtp(target.config)
         if folder and self.method == "model":
