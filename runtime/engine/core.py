@@ -72,9 +72,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(
-            self._answers or self._asked or self.target.scheduler.runnable or self.target.in_flight
-        )
+        has_work = self.target.scheduler.runnable or self.target.pending.in_flight
+        return bool(self._answers or self._asked or has_work)
 
     @property
     def capturing(self) -> bool:

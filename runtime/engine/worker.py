@@ -1,19 +1,19 @@
 """Takes one model's rows through their forwards: schedule, draft, launch, sample, answer."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 
-import mlx.core as mx
 from msgspec.structs import replace
 
 from stepfuse.runtime.cache.manager import KVCacheManager
-from stepfuse.runtime.engine.building import Launch, build
+from stepfuse.runtime.engine.building import build
 from stepfuse.runtime.engine.costs import CostModel
 from stepfuse.runtime.engine.drafting.drafter import Drafter
 from stepfuse.runtime.engine.drafting.rounds import DraftRounds
 from stepfuse.runtime.engine.masking import renew_masks
 from stepfuse.runtime.engine.messages import Failure, Outcome, Pooled, Prefill, Share, Step
+from stepfuse.runtime.engine.pending import PendingForwards
 from stepfuse.runtime.engine.pooling import vectors_of
 from stepfuse.runtime.engine.rows import Logits, Row, Work
 from stepfuse.runtime.engine.runner import ModelRunner
@@ -25,8 +25,6 @@ from stepfuse.runtime.sampling.types import Logprobs
 
 OnAnswer = Callable[[Row, Outcome | Pooled | Failure], None]
 _FEW_ROWS = 16
-# An encoder's text can't be cut into chunks, so a longer forward of it is spread over rounds.
-_SLICE_SECONDS = 0.1
 
 
 class ModelWorker:
@@ -57,18 +55,13 @@ class ModelWorker:
         self.involved: list[Row] = []
         """The rows that may be at fault if a call raises."""
         self.sampler, self._memory, self._arrays = sampler, memory, sampler.arrays
+        self.pending = PendingForwards(runner, memory, scheduler.chunks, costs, sampler.arrays)
         self._with_logits: list[Row] = []
-        self._unlaunched: Launch | None = None
-        self.in_flight: deque[tuple[Launch, float]] = deque()
-        """The forwards on their way through a pipeline, and when each began."""
-        self._sliced_seconds = 0.0
         self._to_publish: list[Row] = []
         self._pooled: list[Row] = []
         self._with_nan: list[Row] = []
         self._unmasked: list[Row] = []
         """Their bursts go on, and their steps still have the last token's mask."""
-        self._timing: tuple[int, bool, float] | None = None
-        """The last forward's tokens, whether it had a prompt's, and its seconds so far."""
 
     def add(self, row: Row) -> None:
         self.rows[row.id] = row
@@ -109,30 +102,32 @@ class ModelWorker:
 
         Returns False if no row could run.
         """
-        began = time.perf_counter()
-        if self._unlaunched and self._run_slices(self._unlaunched, began):
+        began, pending = time.perf_counter(), self.pending
+        if sliced := pending.sliced_rows(self.rows):
+            self.involved = sliced
+            pending.run_slices(began)
             return True
         self.involved = placed = self.scheduler.placed()
         if not (ready := self._ready()):
-            if len(self.in_flight) < self.runner.forward.stages and (work := self._plan(None)):
+            if pending.has_room and (work := self._plan(None)):
                 self.involved = [item.row for item in work]
-                self._unlaunched = self._build(work, None)
-                self._start(began)
-            elif self.in_flight:
-                self._receive(*self.in_flight.popleft())
+                self._build(work, None)
+                pending.launch(began)
+            elif pending.in_flight:
+                self._with_logits += pending.receive()
             else:
                 return False
             self.involved = placed  # any of them may be in the forward that runs ahead
             began, ready = time.perf_counter(), self._ready()
         if ready:
             self._sample(ready, answer)
-            self._observe(time.perf_counter() - began)
+            pending.note_ended(time.perf_counter() - began)
             self._go_on_drafting(ready)
         return True
 
     def launch(self) -> None:
         """Finishes starting the forward that `run_round` built, while its answers are delivered."""
-        self._start(time.perf_counter())
+        self.pending.launch(time.perf_counter())
         # Only now, since publishing may resize the pools that the forward was built on.
         to_publish, pooled, self._to_publish, self._pooled = self._to_publish, self._pooled, [], []
         for row in to_publish:
@@ -155,9 +150,8 @@ class ModelWorker:
 
     def forget(self) -> None:
         """Drops all KV and all work in flight. Rows keep their tokens and their steps."""
-        self._unlaunched, self._timing, self._sliced_seconds = None, None, 0.0
         self._with_logits, self._to_publish, self._pooled, self._with_nan = [], [], [], []
-        self.in_flight.clear()
+        self.pending.clear()
         if self._drafting:
             self._drafting.forget()
         for row in list(self.scheduler.started):
@@ -166,19 +160,6 @@ class ModelWorker:
     def _ready(self) -> list[Row]:
         return [row for row in self._with_logits if row.logits and row.step]
 
-    def _run_slices(self, launch: Launch, began: float) -> bool:
-        """Goes on with a forward that takes several rounds. Returns False if its rows have left."""
-        for row in [row for row in launch.logits if row.id not in self.rows]:
-            del launch.logits[row]
-        self.involved = list(launch.logits)
-        if not self.involved:
-            self._unlaunched, self._sliced_seconds = None, 0.0
-            return False
-        while launch.slices and time.perf_counter() < began + _SLICE_SECONDS:
-            mx.eval(launch.slices.popleft())
-        self._sliced_seconds += time.perf_counter() - began
-        return True
-
     def _sample(self, ready: list[Row], answer: OnAnswer) -> None:
         self.involved = list(dict.fromkeys(ready + self.involved))
         sampling, samples = [row for row in ready if not row.open.pooling], None
@@ -186,12 +167,11 @@ class ModelWorker:
             samples = Samples(self.sampler, self.runner.batch, sampling)
         self.set_aside_paused()
         if work := self._plan_ahead(ready):
-            self._unlaunched = launch = self._build(work, samples)
-            if not launch.slices:
-                self._arrays.start(launch.arrays if _launches_whole(ready) else launch.arrays[0])
+            self._build(work, samples)
+            self.pending.launch_early(_launches_whole(ready))
         elif samples and self._drafting and self._may_go_on_drafting(sampling):
             self._drafting.run_ahead(sampling, samples)
-        following = self._unlaunched.logits if self._unlaunched else {}
+        following = launch.logits if (launch := self.pending.unlaunched) else {}
         for sampled in samples.collect() if samples else ():
             sampled.row.logits = None
             if sampled.is_nan:
@@ -238,19 +218,19 @@ class ModelWorker:
         if not self._drafting:
             return
         self._drafting.note_samples_read()
-        may_go_on = not self._unlaunched and self._may_go_on_drafting(sampled)
+        may_go_on = not self.pending.unlaunched and self._may_go_on_drafting(sampled)
         if may_go_on and (work := self._plan(set())):
             self.involved = [item.row for item in work]
-            self._unlaunched = self._build(work, None)
+            self._build(work, None)
         self._drafting.drop_unused()
 
-    def _build(self, work: list[Work], samples: Samples | None) -> Launch:
+    def _build(self, work: list[Work], samples: Samples | None) -> None:
         launch = build(self.runner, work, samples, self._drafting, self._arrays)
         for item in work:
             if item.prefilling or not item.row.answered:
                 self._note_progress(item.row)
         self._with_logits = [row for row in self._with_logits if row not in launch.logits]
-        self._with_logits += () if launch.arrival else launch.logits
+        self._with_logits += self.pending.add(launch)
         self.forwards.append([item.share for item in work])
         self.totals.update(
             forwards=1,
@@ -258,54 +238,10 @@ class ModelWorker:
             forward_rows=len(work),
             forward_tokens=launch.tokens,
         )
-        if launch.slices and self.scheduler.chunks.is_quick(launch.tokens, _SLICE_SECONDS):
-            return launch._replace(slices=None)
-        return launch
 
     def _note_progress(self, row: Row) -> None:
         row.began = row.began or time.monotonic()
         self.prefills[row.id] = Prefill(row.began, row.sequence.length, len(row.sequence.tokens))
-
-    def _start(self, began: float) -> None:
-        if not (launch := self._unlaunched) or launch.slices:
-            return
-        began = max(began, launch.drafted_at or 0) - self._sliced_seconds
-        self._unlaunched, self._sliced_seconds = None, 0.0
-        for row, logits in launch.logits.items():
-            row.logits = logits
-        has_logits = launch.arrays[-1] is not None or bool(launch.logits)
-        if launch.arrival:
-            self.in_flight.append((launch, began))
-        else:
-            (mx.async_eval if has_logits else self._arrays.wait)(launch.arrays)
-            self._time(launch, began, has_ended=not has_logits)
-        for sequence in launch.snapshots:
-            self._memory.publish(sequence)
-
-    def _receive(self, launch: Launch, began: float) -> None:
-        """Waits for a forward to come out of the pipeline, and applies the output head."""
-        assert launch.arrival
-        states = launch.arrival()
-        # Meanwhile a row may have been closed or preempted.
-        rows = [row for row, logits in launch.logits.items() if row.logits is logits]
-        if rows:
-            assert states is not None
-            mx.async_eval(batch := self.runner.logits(states))
-            for row in rows:
-                row.logits = replace(launch.logits[row], batch=batch)
-        self._with_logits += rows
-        self._time(launch, began, has_ended=not rows)
-
-    def _time(self, launch: Launch, began: float, has_ended: bool) -> None:
-        self._timing = (launch.tokens, launch.prefills, time.perf_counter() - began)
-        if has_ended:
-            self._observe(0)
-
-    def _observe(self, seconds: float) -> None:
-        """Takes note of the last forward's time, once that forward is known to have ended."""
-        if self._timing:
-            (tokens, prefills, before), self._timing = self._timing, None
-            (self.scheduler.chunks if prefills else self.costs).observe(tokens, before + seconds)
 
     def _settle(self, sampled: Sampled, following: Logits | None, answer: OnAnswer) -> None:
         """`following` are the logits after the sampled token, if the row runs ahead."""

@@ -423,7 +423,7 @@ async def test_models_get_equal_time(three, monkeypatch):
 
 
 async def test_a_stream_goes_on_inside_one_long_forward_of_an_encoder(tiny, pooling, monkeypatch):
-    monkeypatch.setattr("stepfuse.runtime.engine.worker._SLICE_SECONDS", 1e-5)
+    monkeypatch.setattr("stepfuse.runtime.engine.pending._SLICE_SECONDS", 1e-5)
     settings = {"models.e": {"id": pooling("bert"), "preload": True}}
     async with opened(tiny(), settings) as runtime, runtime.stream(endless()) as events:
         turns = Turns(monkeypatch, lambda name: 1)

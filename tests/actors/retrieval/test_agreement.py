@@ -62,7 +62,7 @@ async def test_tiny_models(pooling, name):
 async def test_a_text_that_is_cut_into_pieces_and_slices(pooling, name, portable, monkeypatch):
     device = startup.start()._replace(encoder_piece=37)
     monkeypatch.setattr(startup, "start", lambda: device)
-    monkeypatch.setattr("stepfuse.runtime.engine.worker._SLICE_SECONDS", 1e-4)
+    monkeypatch.setattr("stepfuse.runtime.engine.pending._SLICE_SECONDS", 1e-4)
     if portable:
         monkeypatch.setattr(type(current_backend()), "encoder_ops", lambda *_: EncoderOps())
     async with opened(pooling(name)) as runtime:
