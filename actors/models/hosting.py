@@ -15,7 +15,7 @@ from stepfuse.runtime.engine.messages import MemoryNeed
 from stepfuse.runtime.models.lora import Lora
 
 if TYPE_CHECKING:
-    from stepfuse.runtime.engine.resources import SharedResources
+    from stepfuse.runtime.loading.resources import SharedResources
 
 Lend = Callable[[float], None]
 
@@ -64,7 +64,7 @@ class EngineHost:
                 everything.push(stack)
 
     def _shared(self) -> "SharedResources":
-        from stepfuse.runtime.engine.resources import SharedResources
+        from stepfuse.runtime.loading.resources import SharedResources
 
         self._resources = self._resources or SharedResources(self._settings, self._shared_stack)
         return self._resources

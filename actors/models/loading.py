@@ -20,8 +20,8 @@ from stepfuse.runtime.models.pooling_spec import pooling_spec
 
 if TYPE_CHECKING:
     from stepfuse.runtime.engine.core import Engine
-    from stepfuse.runtime.engine.rank_assembly import RankAssembly
-    from stepfuse.runtime.engine.resources import SharedResources
+    from stepfuse.runtime.loading.rank_assembly import RankAssembly
+    from stepfuse.runtime.loading.resources import SharedResources
 
 
 class Supervision(NamedTuple):
@@ -50,7 +50,7 @@ def load(
         off_thread(partial(refuse_head_as_model, folder, name))
         spec = off_thread(partial(pooling_spec, folder, name))
         startup.import_mlx_lm()
-        from stepfuse.runtime.engine.assembly import open_engine
+        from stepfuse.runtime.loading.assembly import open_engine
 
         shared, draft_folder = resources() if resources else None, None
         # The text side takes about as long as a small model's weights.
@@ -82,6 +82,6 @@ def _located(
     with leading(settings, supervision.on_lost) as ring:
         startup.import_mlx_lm()
         from stepfuse.runtime.distributed.agreement import agreed_model
-        from stepfuse.runtime.engine.rank_assembly import RankAssembly
+        from stepfuse.runtime.loading.rank_assembly import RankAssembly
 
         yield agreed_model(ring, settings, locate), RankAssembly(ring, settings, supervision.submit)

@@ -6,7 +6,7 @@ from stepfuse.config.presets import Composition, resolve
 from stepfuse.config.settings import DraftMethod, Settings
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.distributed.launcher import is_follower
-from stepfuse.runtime.engine.rank_process import run_launched
+from stepfuse.runtime.loading.rank_process import run_launched
 from stepfuse.runtime.models.files import locate
 from stepfuse.runtime.models.heads.methods import method_for
 
@@ -20,7 +20,7 @@ def follow_unless_first(settings: Settings) -> None:
 def import_libraries() -> None:
     """Imports what every load needs."""
     startup.import_mlx_lm()
-    import stepfuse.runtime.engine.assembly  # noqa: F401
+    import stepfuse.runtime.loading.assembly  # noqa: F401
 
 
 def composition_for(settings: Settings) -> Composition:

@@ -21,7 +21,7 @@ from stepfuse.runtime.distributed.launcher import Hosts, free_ports
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _LOOPBACK = "127.0.0.1"
-_PROGRAM = "stepfuse.runtime.engine.rank_process"
+_PROGRAM = "stepfuse.runtime.loading.rank_process"
 
 
 class Order(msgspec.Struct):

@@ -28,8 +28,8 @@ from stepfuse import (
 )
 from stepfuse.actors.models import text_side
 from stepfuse.config.progress import pause
-from stepfuse.runtime.engine import assembly
 from stepfuse.runtime.engine.core import Engine
+from stepfuse.runtime.loading import assembly
 from support.adapters import write_adapter
 from support.engines import PAGED, active_memory, needs_cpu
 from support.hub import local_hub

@@ -14,9 +14,9 @@ from stepfuse.runtime.backends.cpu import blas
 from stepfuse.runtime.backends.cpu.backend import CpuBackend
 from stepfuse.runtime.distributed.agreement import agreed_model
 from stepfuse.runtime.distributed.membership import leading
-from stepfuse.runtime.engine.assembly import open_engine
 from stepfuse.runtime.engine.messages import Close, Draft, Open, Step
-from stepfuse.runtime.engine.rank_assembly import RankAssembly
+from stepfuse.runtime.loading.assembly import open_engine
+from stepfuse.runtime.loading.rank_assembly import RankAssembly
 from stepfuse.runtime.sampling.types import Sampling
 
 ON_CUDA = mx.cuda.is_available()

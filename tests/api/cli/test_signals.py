@@ -32,7 +32,7 @@ import os
 from stepfuse.runtime.backends import startup
 
 startup.import_mlx_lm()
-from stepfuse.runtime.engine import warmup
+from stepfuse.runtime.loading import warmup
 
 def endless(*_):
     os.write(2, b"endless\\n")

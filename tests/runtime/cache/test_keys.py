@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 from stepfuse.config.settings import RopeScaling
-from stepfuse.runtime.engine.identity import answers_key
+from stepfuse.runtime.loading.identity import answers_key
 from stepfuse.runtime.models.lora import read_lora
 from support.adapters import write_adapter
 from support.engines import driving

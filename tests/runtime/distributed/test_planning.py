@@ -17,7 +17,7 @@ from stepfuse import Config, ConfigError, ModelError
 from stepfuse.actors.models.preflight import check_before_loading
 from stepfuse.runtime.distributed import group, wire
 from stepfuse.runtime.distributed.launcher import Launch, check_distributed, describe_wait
-from stepfuse.runtime.engine.rank_assembly import counted_layers
+from stepfuse.runtime.loading.rank_assembly import counted_layers
 from stepfuse.runtime.models.layer_graph import LayerGraph, trace_layers
 from stepfuse.runtime.models.stages import share_out
 

@@ -185,7 +185,7 @@ def test_the_budget_is_that_of_the_tightest_rank(tiny, monkeypatch):
     with driving(tiny(), on_ranks("tensor") | {"memory.kv_budget": "1MiB"}) as driver:
         assert (driver.info.kv_budget, driver.info.max_context) == (2**20, 1024)
     # Only rank 0 is told that it has more.
-    monkeypatch.setattr("stepfuse.runtime.engine.resources.byte_count", lambda _: 2**30)
+    monkeypatch.setattr("stepfuse.runtime.loading.resources.byte_count", lambda _: 2**30)
     with driving(tiny(), on_ranks("tensor") | {"memory.kv_budget": "1MiB"}) as driver:
         assert (driver.info.kv_budget, driver.info.max_context) == (2**20, 1024)
 

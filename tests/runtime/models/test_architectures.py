@@ -4,7 +4,7 @@ import pytest
 
 from stepfuse import ConfigError
 from stepfuse.runtime.cache import own
-from stepfuse.runtime.engine import probe
+from stepfuse.runtime.loading import probe
 from stepfuse.runtime.models import loading, rotary
 from support import architectures
 from support.engines import PORTABLE, driving

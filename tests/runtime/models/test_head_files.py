@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 
 from stepfuse import ConfigError, ModelError
 from stepfuse.runtime.backends.selection import current_backend
-from stepfuse.runtime.engine import probe, resources
+from stepfuse.runtime.loading import probe, resources
 from stepfuse.runtime.models.heads.stored import StoredHead
 from stepfuse.runtime.models.stored import StoredModel
 from support.engines import driving

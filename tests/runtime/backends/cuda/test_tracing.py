@@ -23,7 +23,7 @@ from stepfuse.runtime.backends.replay import padded_size, padded_sizes
 from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.cache.hidden import hidden_spec
 from stepfuse.runtime.cache.spec import AttentionSpec
-from stepfuse.runtime.engine import placement, probe, replaying
+from stepfuse.runtime.loading import placement, probe, replaying
 from stepfuse.runtime.models.forward import ForwardBatch
 from stepfuse.runtime.models.heads.stored import StoredHead
 from stepfuse.runtime.models.loading import Model

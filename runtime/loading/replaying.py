@@ -10,9 +10,9 @@ from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.codecs import PLAIN
 from stepfuse.runtime.cache.spec import AttentionSpec, CacheSpec, OwnSpec, PooledSpec
 from stepfuse.runtime.cache.tensors import PoolTensors
-from stepfuse.runtime.engine import probe
-from stepfuse.runtime.engine.placement import Loaded
 from stepfuse.runtime.engine.runner import ModelRunner
+from stepfuse.runtime.loading import probe
+from stepfuse.runtime.loading.placement import Loaded
 from stepfuse.runtime.models.fused import FusedNetwork
 from stepfuse.runtime.models.heads.base import HeadNetwork
 from stepfuse.runtime.models.loading import Model

@@ -16,18 +16,18 @@ from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.cache import handover
 from stepfuse.runtime.cache.manager import KVCacheManager, row_bytes
-from stepfuse.runtime.engine import identity, placement, replaying
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.costs import ChunkSizer, CostModel
-from stepfuse.runtime.engine.decoder_loading import LoadedDecoder, load_decoder
-from stepfuse.runtime.engine.drafter_assembly import drafter_for
-from stepfuse.runtime.engine.encoder_assembly import assemble_encoder
 from stepfuse.runtime.engine.messages import EngineInfo
-from stepfuse.runtime.engine.rank_assembly import RankAssembly
-from stepfuse.runtime.engine.resources import SharedResources
 from stepfuse.runtime.engine.scheduler import Scheduler
-from stepfuse.runtime.engine.warmup import warm_up, warm_up_pooler
 from stepfuse.runtime.engine.worker import ModelWorker
+from stepfuse.runtime.loading import identity, placement, replaying
+from stepfuse.runtime.loading.decoder_loading import LoadedDecoder, load_decoder
+from stepfuse.runtime.loading.drafter_assembly import drafter_for
+from stepfuse.runtime.loading.encoder_assembly import assemble_encoder
+from stepfuse.runtime.loading.rank_assembly import RankAssembly
+from stepfuse.runtime.loading.resources import SharedResources
+from stepfuse.runtime.loading.warmup import warm_up, warm_up_pooler
 from stepfuse.runtime.models.configs import context_length
 from stepfuse.runtime.models.loading import Model
 from stepfuse.runtime.models.pooler import Pooler

@@ -11,14 +11,14 @@ from stepfuse.runtime.cache.block_pool import Budget
 from stepfuse.runtime.cache.manager import KVCacheManager
 from stepfuse.runtime.cache.stateless import StatelessStore
 from stepfuse.runtime.cache.store import Store
-from stepfuse.runtime.engine import identity
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.costs import ChunkSizer, CostModel
 from stepfuse.runtime.engine.messages import EngineInfo
-from stepfuse.runtime.engine.resources import SharedResources
 from stepfuse.runtime.engine.runner import ModelRunner
 from stepfuse.runtime.engine.scheduler import Scheduler
 from stepfuse.runtime.engine.worker import ModelWorker
+from stepfuse.runtime.loading import identity
+from stepfuse.runtime.loading.resources import SharedResources
 from stepfuse.runtime.models.encoder import EncoderForward
 from stepfuse.runtime.models.footprint import footprint
 from stepfuse.runtime.models.pooler import Pooler

@@ -15,8 +15,8 @@ from stepfuse.runtime.distributed.follower import obey_messages
 from stepfuse.runtime.distributed.replica import Replica
 from stepfuse.runtime.distributed.ring import Ring, Stopped
 from stepfuse.runtime.engine.loop import drop_locals
-from stepfuse.runtime.engine.rank_assembly import RankAssembly
-from stepfuse.runtime.engine.resources import SharedResources
+from stepfuse.runtime.loading.rank_assembly import RankAssembly
+from stepfuse.runtime.loading.resources import SharedResources
 from stepfuse.runtime.models.files import locate
 from stepfuse.runtime.models.footprint import footprint
 from stepfuse.runtime.models.loading import Model

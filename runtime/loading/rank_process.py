@@ -97,7 +97,7 @@ def _follow(group: "Group", settings: Settings) -> bool:
 
     with closing(Ring(group, settings.distributed, leave)) as ring:
         startup.import_mlx_lm()
-        from stepfuse.runtime.engine.following import follow
+        from stepfuse.runtime.loading.following import follow
 
         return follow(ring, settings)
 

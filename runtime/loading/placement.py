@@ -16,9 +16,9 @@ from stepfuse.runtime.cache.own import OwnCacheStore
 from stepfuse.runtime.cache.spec import OwnSpec, PooledSpec
 from stepfuse.runtime.cache.store import Store
 from stepfuse.runtime.cache.stores import StoreOptions, hidden_store, stores_for
-from stepfuse.runtime.engine import probe
 from stepfuse.runtime.engine.messages import MAX_PROPOSED
 from stepfuse.runtime.engine.runner import WINDOW_CHUNK, ModelRunner
+from stepfuse.runtime.loading import probe
 from stepfuse.runtime.models.adapters import LoraWeights
 from stepfuse.runtime.models.forward import Recorder
 from stepfuse.runtime.models.heads.base import HeadSpec

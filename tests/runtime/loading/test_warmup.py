@@ -9,7 +9,7 @@ import pytest
 from stepfuse.config import progress
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.backends.devices import DEVICES
-from stepfuse.runtime.engine.warmup import warm_up
+from stepfuse.runtime.loading.warmup import warm_up
 from support.engines import driving, needs_cuda
 from support.models import stock_greedy, tokens_for
 

@@ -22,9 +22,9 @@ from stepfuse.runtime.distributed.mirrors import MirroredAdapters, MirroredKind
 from stepfuse.runtime.distributed.replica import Replica, WholeModel
 from stepfuse.runtime.distributed.ring import Ring
 from stepfuse.runtime.distributed.splitting import Open, Split, into_shards, into_stages
-from stepfuse.runtime.engine import placement
 from stepfuse.runtime.engine.messages import RanksInfo
 from stepfuse.runtime.engine.runner import ModelRunner
+from stepfuse.runtime.loading import placement
 from stepfuse.runtime.models.adapters import adaptable_shapes
 from stepfuse.runtime.models.footprint import Footprint, footprint, require_room
 from stepfuse.runtime.models.loading import Model

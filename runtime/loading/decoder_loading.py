@@ -16,12 +16,12 @@ from stepfuse.config.settings import DenoisingSettings, Settings
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.distributed.launcher import NO_HEADS
-from stepfuse.runtime.engine import identity, placement
-from stepfuse.runtime.engine.drafter_assembly import DraftChoice
 from stepfuse.runtime.engine.messages import NoRoomForModel
-from stepfuse.runtime.engine.placement import Loaded
-from stepfuse.runtime.engine.rank_assembly import RankAssembly
-from stepfuse.runtime.engine.resources import SharedResources
+from stepfuse.runtime.loading import identity, placement
+from stepfuse.runtime.loading.drafter_assembly import DraftChoice
+from stepfuse.runtime.loading.placement import Loaded
+from stepfuse.runtime.loading.rank_assembly import RankAssembly
+from stepfuse.runtime.loading.resources import SharedResources
 from stepfuse.runtime.models import reading
 from stepfuse.runtime.models.footprint import Footprint, footprint, require_room
 from stepfuse.runtime.models.fused import can_fuse

@@ -11,7 +11,7 @@ from stepfuse.config.presets import Quantisation
 from stepfuse.config.progress import off_thread
 from stepfuse.config.settings import RopeScaling
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
-from stepfuse.runtime.engine.placement import window_slack
+from stepfuse.runtime.loading.placement import window_slack
 from stepfuse.runtime.models.files import fingerprint
 from stepfuse.runtime.models.loading import Model
 
