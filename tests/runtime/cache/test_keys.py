@@ -64,7 +64,7 @@ def test_a_state_that_goes_straight_to_the_disk_serves_only_its_own_length(tiny,
     proposed = stock_greedy(folder, PROMPT, 2)
     with driving(folder, disk) as driver:
         row = driver.open(len(PROMPT))
-        assert not driver.ask(row, PROMPT, proposed=tuple(proposed)).rejected
+        assert driver.ask(row, PROMPT, proposed=tuple(proposed)).rejected_at == 2
         driver.engine.memory.budget.limit = 0  # no room for a copy
     for kept, cached in [(1, 39), (2, 42)]:
         assert hit(folder, disk, [*PROMPT, *proposed[:kept], 1]) == cached

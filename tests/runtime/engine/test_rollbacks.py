@@ -163,10 +163,11 @@ def test_a_row_that_is_preempted_in_a_pipeline_ignores_its_earlier_forward(tiny,
             """As with ranks, its states come only when they are asked for."""
             output = run(*given)
             mx.eval(output.states, output.effects)
-            return output._replace(states=[], arrival=lambda: output.states)
+            return output._replace(states=None, arrival=lambda: output.states)
 
         monkeypatch.setattr(worker.runner, "run", sent_off)
-        worker.runner.runs_ahead, worker.runner.stages, worker.scheduler.stages = False, 3, 3
+        forward = worker.runner.forward
+        forward.runs_ahead, forward.stages, worker.scheduler.stages = False, 3, 3
         row = driver.open(len(PROMPT), logprobs=0)
         driver.send(row, PROMPT, steps=3)
         for _ in range(2):
