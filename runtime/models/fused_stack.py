@@ -1,6 +1,5 @@
 """A run of fused decoder layers, as the fused decoders and the draft heads have them."""
 
-from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -160,20 +159,31 @@ class FusedStack:
         state: ForwardState,
         extra: tuple[mx.array, mx.array] | None,
     ) -> tuple[mx.array, mx.array]:
-        delta = scaled(block.mix(x, state), self._residual_scale)
-        h, x = self._add_norm(h, delta, block.norms[0], self._eps, block.output_norms[0])
-        delta = scaled(block.feed_forward(x), self._residual_scale)
+        h, x = self._add(block, 0, h, block.mix(x, state), None)
+        return self._add(block, 1, h, block.feed_forward(x), extra)
+
+    def _add(
+        self,
+        block: DecoderLayer,
+        half: int,
+        h: mx.array,
+        delta: mx.array,
+        extra: tuple[mx.array, mx.array] | None,
+    ) -> tuple[mx.array, mx.array]:
+        """Adds half a layer's output to the residual. Returns that, and the next half's input."""
+        summed, norm, delta = self._summed, block.norms[half], scaled(delta, self._residual_scale)
+        if summed and block.whole is not None:
+            # In the order of `run_shards`, or a row's bits would depend on others' adapters.
+            h = summed.over_ranks(delta + h if summed.is_first else delta)
+            return h, self._backend.norm(h, norm, self._eps)
+        delta = summed.over_ranks(delta) if summed else delta
         if extra:
             delta = delta.at[extra[0]].add(extra[1])
-        return self._add_norm(h, delta, block.norms[1], self._eps, block.output_norms[1])
+        return self._add_norm(h, delta, norm, self._eps, block.output_norms[half])
 
 
 def scaled(x: mx.array, factor: Any) -> mx.array:
     return x if factor == 1 else x * factor
-
-
-def _then(first: Callable[..., mx.array], second: Projection) -> Callable[..., mx.array]:
-    return lambda *arguments: second(first(*arguments))
 
 
 def _ropes(layers: list[Any], share: float) -> tuple[dict[bool, Any], mx.array]:
@@ -201,9 +211,7 @@ def _decoder_layer(
     if builder.is_gemma:
         output_norms = norms[0], builder.norm(layer.post_feedforward_layernorm)
         norms = builder.norm(layer.pre_feedforward_layernorm), next_norm
-    if summed := builder.summed:
-        mix, feed_forward = (_then(each, summed.over_ranks) for each in (mix, feed_forward))
-    if attention and feed and not is_wider and not (summed and builder.is_gemma):
+    if attention and feed and not is_wider and not (builder.summed and builder.is_gemma):
         factors = getattr(args, "residual_multiplier", 1), args.rms_norm_eps
         parts = LayerParts(attention, feed, norms, output_norms, *factors)
         whole = builder.projector.backend.whole_layer(parts)

@@ -119,6 +119,10 @@ class DirectCpuBackend(CpuBackend):
     def add_norm(self, width: int) -> AddNorm:
         return rows.add_norm
 
+    def norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
+        """It gives the bits of the norms inside whole layers, wherever the layers are cut."""
+        return rows.add_norm(x, mx.zeros_like(x), weight, eps, None)[1]
+
     def attention(self) -> AttentionBackend:
         return CpuAttentionBackend()
 

@@ -75,7 +75,9 @@ static void half_layer_job(const Call *p) {
   } else {
     self_attention(p, &job->call, x, scratch, p->c);
   }
-  float kept = job->adds_residual;
-  for (long i = 0; i < tokens * width; i++) p->c[i] = p->c[i] * l->residual_scale + kept * p->a[i];
+  // Two loops, so that the product is rounded as it is when a layer runs part by part.
+  for (long i = 0; i < tokens * width; i++) p->c[i] *= l->residual_scale;
+  if (job->adds_residual)
+    for (long i = 0; i < tokens * width; i++) p->c[i] += p->a[i];
   free(x);
 }
