@@ -58,7 +58,7 @@ class Compiler:
         self, grammar: Grammar, whitespace: Whitespace = "spaced", wide: bool = False
     ) -> Compiled:
         """A `wide` grammar is one that we wrote from a schema, with its many alternatives."""
-        key = (grammar.kind, grammar.text, whitespace)
+        key = (grammar.kind, grammar.text, whitespace, wide)
         build, is_cached = (
             partial(self._within_limits, grammar, whitespace, wide),
             key in self._cache,

@@ -193,7 +193,8 @@ def _ints(requests: np.ndarray, extras: _Extras, count: int) -> list[np.ndarray]
         starts = table.size + sizes.cumsum() - sizes
         table[own, _MASK] = starts[::2] * (sizes[::2] > 0)
         table[own, _ADJUSTMENTS], table[own, _ADJUSTMENTS + 1] = starts[1::2], sizes[1::2] // 3
-    return [table.ravel(), *parts]
+    # NumPy would let go of the interpreter for each mask that it copies, and wait to get it back.
+    return [table.ravel(), np.frombuffer(b"".join(part.data for part in parts), np.int32)]
 
 
 def _sample(
