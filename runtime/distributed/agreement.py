@@ -63,6 +63,6 @@ def _compare(ring: Ring, facts: dict[str, object]) -> None:
 def _code() -> str:
     """Builds from different commits may have the same version number."""
     digest = hashlib.sha256(metadata.version("stepfuse").encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
+        digest.update(path.read_bytes() if path.suffix in (".py", ".c", ".h", ".cu") else b"")
     return digest.hexdigest()
