@@ -213,7 +213,7 @@ def _layer(width, attention_input):
 
 
 def _eagle3(case, config):
-    width = config["hidden_size"]
+    width = config.get("text_config", config)["hidden_size"]
     sizes = _layer_sizes(width, 1) | {"model_type": "llama"}
     layer = _layer(width, 2 * width) | _norms(width, "hidden_norm")
     shapes = _norms(width, "norm") | {"fc.weight": (width, 3 * width)}
@@ -230,7 +230,7 @@ def _eagle3(case, config):
 
 
 def _dflash(case, config):
-    width = config["hidden_size"]
+    width = config.get("text_config", config)["hidden_size"]
     layer = _layer(width, width) | _norms(64, "self_attn.q_norm", "self_attn.k_norm")
     shapes = _norms(width, "norm", "hidden_norm") | {"fc.weight": (width, 2 * width)}
     own = {

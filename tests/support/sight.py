@@ -90,8 +90,9 @@ GEMMA = {
 }
 
 
-def write_qwen(folder, kind):
+def write_qwen(folder, kind, **text_changes):
     config = deepcopy(QWEN[kind]) | {"model_type": kind}
+    config.get("text_config", config).update(text_changes)
     config["vision_config"]["model_type"] = kind
     sizes = {"patch_size": 14, "min_pixels": 56 * 56, "max_pixels": 700 * 700}
     return _write(folder, config, {"chat_template": TEMPLATE}, {"preprocessor_config": sizes})

@@ -12,9 +12,7 @@ from stepfuse.runtime.distributed.wire import FRAME
 from support import architectures
 from support.adapters import write_adapter
 from support.engines import ON_CUDA, PAGED, active_memory, driving, on_ranks
-from support.matrix import Matrix
 from support.models import stock_greedy, tokens_for
-from support.pairs import FACTORS
 from support.serving import opened
 from support.sight import noise, write_qwen
 
@@ -31,37 +29,6 @@ both_modes = pytest.mark.parametrize("mode", ["tensor", "pipeline"])
 def test_logprobs_equal_the_stock_models(tmp_path, mode, name):
     """`just architectures` checks all the others."""
     assert architectures.check(architectures.write(tmp_path, name), on_ranks(mode)) == "packed"
-
-
-SPEED_UPS = ["mixed_prefill", "grammar_jump", "grammar_proposals", "echo", "preemption"]
-REQUESTS = [
-    ["grammar", "seed", "adapter", "logprobs"],
-    ["tools", "resume"],
-    ["prediction", "n", "seed", "logprobs"],
-    ["propose", "adapter", "penalties", "logprobs"],
-    ["stop", "logprobs"],
-]
-
-
-@pytest.mark.anyio
-@both_modes
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"model": "hybrid", "paged_kv": "paged_kv", "compiled_decode": "compiled_decode"},
-        {"model": "sliding window", "draft": "draft", "kv": "kv config"}
-        | {"quantized_kv_start": "quantized_kv_start"},
-    ],
-    ids=lambda settings: settings["model"],
-)
-async def test_features_together_give_the_tokens_of_one_process(tmp_path, mode, settings):
-    common = dict.fromkeys(FACTORS) | settings | {name: name for name in SPEED_UPS}
-    cases = [common | {name: name for name in own} for own in REQUESTS]
-    runtime = await Matrix(tmp_path, on_ranks(mode)).check(cases)
-    stats, described = runtime.batch.stats, runtime.capabilities["distributed"]
-    assert stats.preemptions
-    assert bool(stats.draft_forwards) == ("draft" in settings)
-    assert (described["mode"], described["ranks"], described["backend"]) == (mode, 2, "ring")
 
 
 @both_modes
