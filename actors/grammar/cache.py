@@ -15,9 +15,6 @@ class CompileCache(Generic[T]):
         self._entries: OrderedDict[Hashable, T] = OrderedDict()
         self._building: dict[Hashable, anyio.Event] = {}
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._entries
-
     async def get(self, key: Hashable, build: Callable[[], Awaitable[T]]) -> T:
         """Requests that miss together wait for the first. If that one fails or leaves, each builds
         for itself, since an error names the field of its own request."""

@@ -4,9 +4,11 @@ import json
 import re
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import anyio
 from llguidance import LLMatcher, LLParserLimits
@@ -23,7 +25,7 @@ from stepfuse.config.settings import GrammarSettings, Whitespace
 
 _CACHED = 128
 # A request waits this long at most for a cached grammar to be built once more.
-_QUICK_BUILD_SECONDS = 0.05
+_QUICK_BUILD_SECONDS = 0.1
 # The defaults fail in mid-reply on an object with 500 optional properties.
 _WIDE: dict[str, Any] = {"max_items_in_row": 100_000, "step_max_items": 5_000_000}
 
@@ -32,16 +34,26 @@ _WIDE: dict[str, Any] = {"max_items_in_row": 100_000, "step_max_items": 5_000_00
 class Compiled:
     parsers: deque[LLMatcher]
     """At the start of the grammar. A parser's copies share its lexer, which computes one mask at a
-    time. So a grammar that many requests use is built several times."""
+    time. So a grammar that many rows use at once is built several times."""
     first: bytes
     """The mask there."""
     workers: anyio.CapacityLimiter
     pool: MaskPool | None
     """None on a machine with few cores."""
-    builds_left: int
+    most_builds: int
+    builds: int = 1
     pace: MaskPace = field(default_factory=MaskPace)
+    _users: WeakSet[object] = field(default_factory=WeakSet)
+    _most_users: int = 0
 
-    def new_parser(self) -> LLMatcher:
+    @property
+    def wants_build(self) -> bool:
+        """More rows have used it at once than it has lexers."""
+        return self.builds < min(self._most_users, self.most_builds)
+
+    def new_parser(self, user: object) -> LLMatcher:
+        self._users.add(user)
+        self._most_users = max(self._most_users, len(self._users))
         self.parsers.rotate()
         return self.parsers[0].deep_copy()
 
@@ -59,14 +71,12 @@ class Compiler:
     ) -> Compiled:
         """A `wide` grammar is one that we wrote from a schema, with its many alternatives."""
         key = (grammar.kind, grammar.text, whitespace, wide)
-        build, is_cached = (
-            partial(self._within_limits, grammar, whitespace, wide),
-            key in self._cache,
-        )
+        build = partial(self._within_limits, grammar, whitespace, wide)
         compiled = await self._cache.get(key, build)
-        if is_cached and compiled.builds_left:
-            compiled.builds_left -= 1
-            compiled.parsers += (await build()).parsers
+        if compiled.wants_build and self._compilers.available_tokens:
+            compiled.builds += 1
+            with anyio.move_on_after(_QUICK_BUILD_SECONDS), suppress(RequestError):
+                compiled.parsers += (await build()).parsers
         return compiled
 
     def check_size(self, text: str, field: str) -> None:
@@ -110,9 +120,9 @@ class Compiler:
             schema = json.loads(grammar.text) if grammar.kind == "json" else None
             refusal = RequestError(f"{grammar.field}: {_explained(problem, schema)}", grammar.field)
             raise loggable(refusal, "the grammar can't be compiled")
-        is_quick = time.thread_time() - began < _QUICK_BUILD_SECONDS
-        builds_left = 2 * THREADS - 1 if self._pool and is_quick else 0
-        return Compiled(deque([matcher]), first, self._maskers, self._pool, builds_left)
+        is_quick = time.thread_time() - began < _QUICK_BUILD_SECONDS / 2
+        most_builds = 2 * THREADS if self._pool and is_quick else 1
+        return Compiled(deque([matcher]), first, self._maskers, self._pool, most_builds)
 
 
 def check_schema(schema: dict[str, Any]) -> None:

@@ -12,11 +12,14 @@ from stepfuse.actors.grammar.compiler import Compiled
 from stepfuse.config.errors import GenerationError
 from stepfuse.runtime.engine.messages import Failure
 
+# Each forced token costs the tokenizing of all the forced text, so the actor jumps a longer one.
+_MOST_FORCED_BYTES = 256
+
 
 class Matcher:
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled
-        self._parser = compiled.new_parser()
+        self._parser = compiled.new_parser(self)
         self._marked = False
         self._at_mark: LLMatcher | None = None
 
@@ -92,18 +95,33 @@ class BurstMasks:
         self._compiled, self._parser, self._jumps = compiled, parser, jumps
 
     def advance(self, token: int, room: int, until: frozenset[int]) -> list[int] | None:
+        began = time.monotonic()
+        forced = self._advance(token, room, until)
+        self._compiled.pace.note_pooled_call(time.monotonic() - began)
+        return forced if self._compiled.pace.may_pool else None
+
+    def _advance(self, token: int, room: int, until: frozenset[int]) -> list[int] | None:
         parser, forced = self._parser, list[int]()
         while parser.consume_token(token) and not parser.is_stopped():
+            if not (self._jumps and (text := parser.compute_ff_bytes())):
+                return forced
+            if len(text) > _MOST_FORCED_BYTES:
+                break
             # A mask allows only the first of these. The rest may change once that is taken.
-            coming = parser.compute_ff_tokens() if self._jumps and len(forced) < room else []
-            if not coming or coming[0] in until:
-                return forced if self._compiled.pace.may_pool else None
+            coming = parser.compute_ff_tokens()
+            if not coming or coming[0] in until or len(forced) == room:
+                return forced
             forced.append(token := coming[0])
         return None
 
     def masks_of(self, sources: Sequence[Self]) -> list[bytes | Failure]:
         assert self._compiled.pool
-        masks, seconds = self._compiled.pool.masks([each._parser for each in sources])
+        try:
+            masks, seconds = self._compiled.pool.masks([each._parser for each in sources])
+        except Exception as error:
+            if sources[1:]:
+                return [mask for each in sources for mask in each.masks_of([each])]
+            return [Failure(f"the grammar failed: {error}")]
         for each in sources:
             each._compiled.pace.note_pooled_call(seconds)
         problems = (_problem(each._parser) for each in sources)

@@ -82,7 +82,7 @@ class NextMasks(Protocol):
         """
 
     def masks_of(self, sources: Sequence[Self]) -> "list[bytes | Failure]":
-        """Computes the next mask of each of a model's rows, in one call."""
+        """Computes the next mask of each of a model's rows, in one call. It never raises."""
 
 
 class Step(Message, frozen=True, kw_only=True):

@@ -114,12 +114,23 @@ def test_the_pool_takes_a_grammar_that_is_quick_on_average(seconds, may_pool):
     assert own.may_pool == may_pool
 
 
-async def test_a_grammar_that_is_used_again_gets_more_lexers(tiny, calls):
+async def test_a_grammar_gets_a_lexer_for_each_row_that_uses_it_at_once(tiny, calls, monkeypatch):
+    monkeypatch.setattr(compiler, "_QUICK_BUILD_SECONDS", 60)
     async with opened(tiny()) as runtime:
         grammars = compiler.Compiler(runtime.model_info.vocabulary, runtime.config.grammar)
-        grammar, counts = compiler.Grammar("regex", "[ac]+b", "grammar"), []
-        for _ in range(6):
-            counts.append(len((compiled := await grammars.compile(grammar)).parsers))
-    assert counts == [1, 2, 3, 4, 4, 4]
-    copied = {id(compiled.new_parser() and compiled.parsers[0]) for _ in range(4)}
-    assert len(copied) == 4
+    grammar, counts, rows = compiler.Grammar("regex", "[ac]+b", "grammar"), [], []
+    for stays in [False] * 3 + [True] * 6:
+        counts.append(len((compiled := await grammars.compile(grammar)).parsers))
+        rows += [matcher.Matcher(compiled)] * stays
+    assert counts == [1, 1, 1, 1, 1, 2, 3, 4, 4]
+    assert len({id(matcher.Matcher(compiled) and compiled.parsers[0]) for _ in range(4)}) == 4
+
+
+async def test_a_request_does_not_fail_with_a_further_build(tiny, calls, monkeypatch):
+    async with opened(tiny()) as runtime:
+        grammars = compiler.Compiler(runtime.model_info.vocabulary, runtime.config.grammar)
+    compiled = await grammars.compile(grammar := compiler.Grammar("regex", "[ac]+b", "grammar"))
+    compiled.most_builds, rows = 4, [matcher.Matcher(compiled) for _ in range(2)]
+    monkeypatch.setattr(compiler, "_source", lambda *_: 1 / 0)
+    assert await grammars.compile(grammar) is compiled
+    assert (compiled.builds, len(compiled.parsers)) == (len(rows), 1)

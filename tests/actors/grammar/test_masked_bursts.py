@@ -8,7 +8,7 @@ import pytest
 from stepfuse import GenerationError, Request
 from stepfuse.actors import request as actor
 from stepfuse.actors.batch import RowChannel
-from stepfuse.actors.grammar import compiler, matcher, pace
+from stepfuse.actors.grammar import compiler, mask_pool, matcher, pace
 from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.messages import Costs, Grant, Step
@@ -96,20 +96,46 @@ async def test_a_row_that_has_proposals_leaves_its_burst(tiny, sent, proposer):
     assert bool(sent["revoked"]) == (proposer == "echo")
 
 
-async def test_a_grammar_that_fails_in_a_burst_fails_only_its_request(tiny, sent, monkeypatch):
-    advance, calls = matcher.BurstMasks.advance, Counter()
+async def test_a_long_forced_text_is_left_to_the_actor(tiny, sent, monkeypatch):
+    advance, jumps = matcher.BurstMasks.advance, []
+    monkeypatch.setattr(
+        matcher.BurstMasks, "advance", lambda *given: jumps.append(advance(*given)) or jumps[-1]
+    )
+    grammar = {"type": "string", "pattern": "^[0-9]{9}" + "x" * 300 + "$"}
+    async with opened(tiny(), {"composition.grammar_jump": True}) as runtime:
+        (got,), _ = await check(
+            runtime, requests_with([{"grammar": grammar, "max_tokens": 400}]), sent
+        )
+    assert got.parsed.endswith("x" * 300)
+    assert sum(map(len, filter(None, jumps))) < 50, "the actor jumps 256 at a time"
+    assert len(jumps) > 2
+
+
+@pytest.mark.parametrize("raises", [False, True])
+async def test_a_grammar_that_fails_in_a_burst_fails_only_its_request(
+    tiny, sent, monkeypatch, raises
+):
+    advance, calls, spoilt = matcher.BurstMasks.advance, Counter(), []
+    masks = mask_pool.MaskPool.masks
+
+    def raising(pool, parsers):
+        if raises and any(parser in spoilt for parser in parsers):
+            raise RuntimeError("broken")
+        return masks(pool, parsers)
 
     def spoiling(source, *given):
         forced = advance(source, *given)
         calls[source] += 1
         if source is next(iter(calls)) and calls[source] == 5:
             source._parser.consume_token(10**6)
+            spoilt.append(source._parser)
         return forced
 
     requests = requests_with(FIELDS[:1] * 3)
     async with opened(tiny()) as runtime:
         want, _ = await check(runtime, requests, sent)
         monkeypatch.setattr(matcher.BurstMasks, "advance", spoiling)
+        monkeypatch.setattr(mask_pool.MaskPool, "masks", raising)
         got = await asyncio.gather(*map(runtime.generate, requests), return_exceptions=True)
     (error,) = (each for each in got if isinstance(each, GenerationError))
     assert "the grammar failed" in str(error)
@@ -118,18 +144,15 @@ async def test_a_grammar_that_fails_in_a_burst_fails_only_its_request(tiny, sent
             assert_same(*pair)
 
 
-async def test_a_slow_call_ends_the_burst(tiny, sent, monkeypatch):
+async def test_after_a_slow_call_a_grammar_takes_single_steps(tiny, sent, monkeypatch):
     requests = requests_with(FIELDS[:1])
     async with opened(tiny()) as runtime:
         want, _ = await check(runtime, requests, sent)
-        masks_of = matcher.BurstMasks.masks_of
-
-        def slow(source, sources):
-            monkeypatch.setattr(pace, "POOLED_RUN", 10**9)
-            return masks_of(source, sources)
-
-        monkeypatch.setattr(matcher.BurstMasks, "masks_of", slow)
+        fill = mask_pool.MaskPool.masks
+        monkeypatch.setattr(pace, "POOLED_RUN", 1)
+        monkeypatch.setattr(pace.MaskPace, "note_mask", lambda *_: None)
+        monkeypatch.setattr(mask_pool.MaskPool, "masks", lambda *given: (fill(*given)[0], 61))
         sent.clear()
         assert_same(got := await runtime.generate(requests[0]), want[0])
-    assert sent["bursts"] == 1
+    assert sent["bursts"] <= 1
     assert sent["steps"] >= len(got.tokens) - 3
