@@ -129,6 +129,16 @@ async def test_a_bidirectional_model_sees_the_whole_gap_and_the_suffix(tiny, len
         assert [e.logprob for e in got.logprobs[start:end]] == pytest.approx(want.max(1), abs=1e-3)
 
 
+@pytest.fixture(scope="module")
+async def solo(tiny):
+    """For each kind, the replies to `mixed` one at a time and with no prefix cache."""
+    settings, replies = SMALL | {"memory.prefix_cache": False, "composition.max_rows": 1}, {}
+    for kind in KINDS:
+        async with opened(tiny(kind), settings) as runtime:
+            replies[kind] = [await runtime.generate(request) for request in mixed()]
+    return replies
+
+
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -139,11 +149,8 @@ async def test_a_bidirectional_model_sees_the_whole_gap_and_the_suffix(tiny, len
         ("modernbert", PAGED),
     ],
 )
-async def test_batched_and_cached_equal_solo_and_uncached(tiny, kind, settings):
-    requests, got = mixed(), {}
-    solo = SMALL | {"memory.prefix_cache": False, "composition.max_rows": 1}
-    async with opened(tiny(kind), solo) as runtime:
-        want = [await runtime.generate(request) for request in requests]
+async def test_batched_and_cached_equal_solo_and_uncached(tiny, solo, kind, settings):
+    requests, want, got = mixed(), solo[kind], {}
 
     async def run(at):
         got[at] = await runtime.generate(requests[at])

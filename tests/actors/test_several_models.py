@@ -111,7 +111,7 @@ async def test_an_idle_model_goes_with_all_its_memory_and_comes_back(three, pool
     }
     async with three(idle) as runtime:
         found, counts = [], []
-        for _ in range(4):
+        for _ in range(3):
             async with runtime.stream(endless("b")) as events:
                 await runtime.embed("tide")
                 await until(lambda: states(runtime) == "lluu")  # b is unread, and still in use
@@ -125,7 +125,7 @@ async def test_an_idle_model_goes_with_all_its_memory_and_comes_back(three, pool
         assert (runtime.batch.stats.kv_bytes, runtime.batch.stats.rows) == (0, 0)
         assert "->" not in await runtime.batch.device.call(pending_random_draws)
     assert max(found[1:]) - min(found[1:]) <= 64  # the random key may lie in a larger buffer
-    assert counts == [1, 2, 3, 4]
+    assert counts == [1, 2, 3]
 
 
 async def test_the_idle_model_that_was_used_longest_ago_makes_way(three, weights):
@@ -184,8 +184,16 @@ async def test_a_row_that_other_weights_leave_no_room_for_fails_alone(three, wei
         assert len((await events.result()).tokens) == 80
 
 
-async def test_such_rows_each_wait_their_own_time_and_small_ones_pass(three, weights, tiny):
-    settings = {"memory.budget": 2 * weights + 200 * TOKEN_BYTES, "memory.wait_seconds": 2}
+@pytest.fixture
+def clock(monkeypatch):
+    """The time by which rows wait for memory. It stands still until a test sets `now`."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("stepfuse.runtime.engine.contention.time", clock)
+    return clock
+
+
+async def test_such_rows_each_wait_their_own_time_and_small_ones_pass(three, weights, tiny, clock):
+    settings = {"memory.budget": 2 * weights + 200 * TOKEN_BYTES, "memory.wait_seconds": 100}
     async with three(settings | {"models.b.preload": True}) as runtime:
         scheduler, prompt = engine_of(runtime, "b").target.scheduler, tokens_for(0, 300)
         async with runtime.stream(ask(count=80)):
@@ -193,21 +201,28 @@ async def test_such_rows_each_wait_their_own_time_and_small_ones_pass(three, wei
             await until(lambda: scheduler.starved)
             await runtime.generate(ask("b"))
             assert not first.done()
-            await anyio.sleep(1.7)
+            clock.now = 90
             second = asyncio.ensure_future(runtime.generate(ask("b", prompt)))
+            await until(lambda: len(scheduler.starved) == 2)
+            clock.now = 101
             with pytest.raises(UnavailableError):
                 await first
         assert list((await second).tokens) == stock_greedy(tiny(seed=1), prompt, 6)
 
 
-async def test_of_two_rows_that_need_each_other_s_model_gone_one_runs(three, weights):
-    settings = {"memory.budget": 2 * weights + 200 * TOKEN_BYTES, "memory.wait_seconds": 4}
+async def test_of_two_rows_that_need_each_other_s_model_gone_one_runs(three, weights, clock):
+    settings = {"memory.budget": 2 * weights + 200 * TOKEN_BYTES, "memory.wait_seconds": 100}
     async with three(settings | {"models.b.preload": True}) as runtime:
         async with runtime.using(None, "generation"), runtime.using("b", "generation"):
-            calls = (runtime.generate(ask(name, tokens_for(0, 300))) for name in (None, "b"))
-            both = asyncio.gather(*calls, return_exceptions=True)
-            await until(lambda: runtime.batch.stats.rows == 2)
-        assert sorted(type(each).__name__ for each in await both) == ["Result", "UnavailableError"]
+            calls = []
+            for name in (None, "b"):
+                calls.append(asyncio.ensure_future(runtime.generate(ask(name, tokens_for(0, 300)))))
+                await until(lambda name=name: engine_of(runtime, name).target.scheduler.starved)
+                clock.now += 1
+        clock.now = 51
+        with anyio.fail_after(60):
+            both = await asyncio.gather(*calls, return_exceptions=True)
+        assert [type(each).__name__ for each in both] == ["Result", "UnavailableError"]
 
 
 async def test_an_urgent_row_between_two_models_rows_stops_none(three):

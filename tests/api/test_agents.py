@@ -3,16 +3,18 @@
 import json
 import re
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import pytest
 
 from stepfuse.actors.hints import dropped
+from stepfuse.runtime.engine.messages import Step
 from support.agents import prompt_of
 from support.families import family
 from support.hub import real
 from support.serving import engine_of, outside_data, serving
-from support.templates import needs_templates, write_scripted
+from support.templates import needs_templates, write_random, write_scripted
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
@@ -30,10 +32,24 @@ def granite():
         yield server
 
 
-@contextmanager
-def scripted(folder, template, path, body, script):
-    """A server whose reply to this body is `script`, and the prompt that the body gives."""
-    with serving(write_scripted(folder, template)) as server:
+@pytest.fixture(scope="module")
+def unscripted(tmp_path_factory):
+    """unscripted("qwen3.5") is a server with that template on random weights."""
+    with ExitStack() as stack:
+        yield cache(
+            lambda template: stack.enter_context(
+                serving(write_random(tmp_path_factory.mktemp("random"), template))
+            )
+        )
+
+
+@pytest.fixture
+def scripted(unscripted, tmp_path):
+    """Gives a server whose reply to this body is `script`, and the prompt that the body gives."""
+
+    @contextmanager
+    def serve(template, path, body, script):
+        server = unscripted(template)
         if path == "/v1/messages":
             length = server.http.post(f"{path}/count_tokens", json=body).json()["input_tokens"]
             prompt = None
@@ -43,9 +59,11 @@ def scripted(folder, template, path, body, script):
         if not script:
             yield server, prompt
             return
-    texts = [script] if isinstance(script, str) else script
-    with serving(write_scripted(folder, template, [(length, texts)])) as server:
-        yield server, prompt
+        texts = [script] if isinstance(script, str) else script
+        with serving(write_scripted(tmp_path, template, [(length, texts)])) as server:
+            yield server, prompt
+
+    return serve
 
 
 def message_of(reply):
@@ -62,13 +80,14 @@ def said(reply):
 
 def cached_with_another_header(reply, prompt, again):
     changed = again(lambda text: text.replace("cch=11111", "cch=22222"))
-    return changed["usage"]["cache_read_input_tokens"] >= 400
+    return changed["usage"]["input_tokens"] == 1 < changed["usage"]["cache_read_input_tokens"]
 
 
 ANSWERED = (
     *("tool-lookahead-builtin", "tool-unique-items", "codex-mixed-tools", "tool-reference-block"),
     *("late-system-message", "roles-must-alternate", "codex-verbosity", "thinking-display"),
 )
+FOR_ANY_WEIGHTS = (*ANSWERED, "seed-minus-one", "billing-block-cached")
 EXPECTED = {
     **dict.fromkeys(ANSWERED, lambda reply, *_: reply["usage"]),
     "arguments-out-of-order-xml": lambda reply, *_: (
@@ -93,7 +112,7 @@ EXPECTED = {
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_reported_cases(request, tmp_path, name):
+def test_reported_cases(request, scripted, name):
     cases = {case["id"]: case for case in outside_data("agents.jsonl")}
     assert cases.keys() == EXPECTED.keys()
     path, body, model = (cases[name][key] for key in ("path", "body", "model"))
@@ -108,14 +127,14 @@ def test_reported_cases(request, tmp_path, name):
         reply = again(str)
         assert EXPECTED[name](reply, prompt, again), reply
 
+    if name in FOR_ANY_WEIGHTS and model == GRANITE:
+        model = "mock:granite4.0"
     if model == GRANITE:
         check(request.getfixturevalue("granite"), None)
         return
     if "script" in cases[name]:  # these tokenizers are small, and spell most words out
         body["max_tokens"] *= 3
-    with scripted(
-        tmp_path, model.removeprefix("mock:"), path, body, cases[name].get("script")
-    ) as own:
+    with scripted(model.removeprefix("mock:"), path, body, cases[name].get("script")) as own:
         check(*own)
 
 
@@ -184,7 +203,7 @@ def test_a_real_tool_loop_in_responses(granite):
     ],
     ids=["json", "xml"],
 )
-def test_a_custom_tools_call_streams_its_plain_input_and_is_taken_back(tmp_path, template, script):
+def test_a_custom_tools_call_streams_its_plain_input_and_is_taken_back(scripted, template, script):
     body = {
         "model": "m",
         "input": "Go.",
@@ -192,7 +211,7 @@ def test_a_custom_tools_call_streams_its_plain_input_and_is_taken_back(tmp_path,
         "temperature": 0,
         "max_output_tokens": 99,
     }
-    with scripted(tmp_path, template, "/v1/responses", body, script) as (server, prompt):
+    with scripted(template, "/v1/responses", body, script) as (server, prompt):
         assert "Lark grammar" in prompt
         events = list(server.openai.responses.create(**body, stream=True))
         (call,) = events[-1].response.output
@@ -299,7 +318,12 @@ def test_a_hint_is_logged_once(server, caplog):
 def test_each_protocol_sends_its_own_events_while_a_prompt_is_read(server, monkeypatch):
     engine = engine_of(server.runtime)
     step = engine.run_round
-    monkeypatch.setattr(engine, "run_round", lambda *given: time.sleep(0.15) or step(*given))
+
+    def slow_to_begin(messages):
+        time.sleep(0.3 * any(isinstance(message, Step) for _, message in messages))
+        return step(messages)
+
+    monkeypatch.setattr(engine, "run_round", slow_to_begin)
     ask, fields = [{"role": "user", "content": "Go."}], {"model": "m", "extra_body": {"seed": 1}}
     text = server.http.post(
         "/v1/messages", json={"messages": ask, "max_tokens": 1, "stream": True}

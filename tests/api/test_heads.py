@@ -13,7 +13,7 @@ from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.messages import Costs
 from support import sight
 from support.adapters import write_adapter
-from support.engines import DIRECT, ON_CPU, ON_CUDA
+from support.engines import DIRECT, ON_CPU, ON_CUDA, needs_cuda
 from support.heads import LOUD, TOPIC_WIDTH, TOPICS
 from support.models import tokens_for
 from support.serving import assert_same, engine_of, opened, serving
@@ -21,7 +21,6 @@ from support.serving import assert_same, engine_of, opened, serving
 pytestmark = pytest.mark.usefixtures("short_hits")
 FASTEST = DIRECT if ON_CPU or ON_CUDA else {}
 NO_DRAFTS = FASTEST | {"composition.draft": False}
-KINDS = ["qwen3.5", "qwen3-next", "deepseek", "glm", "eagle3", "dflash", "assistant"]
 ON_TOPIC = dict.fromkeys(TOPICS, -100)
 SCHEMA = {
     "type": "object",
@@ -63,7 +62,13 @@ def in_each_situation(server):
 
 
 @pytest.mark.parametrize(
-    ("name", "bits"), [*((name, None) for name in KINDS), ("qwen3.5", 4), ("eagle3", 4)]
+    ("name", "bits"),
+    [
+        *((name, None) for name in ("qwen3-next", "deepseek", "glm", "dflash", "assistant")),
+        *((name, 4) for name in ("qwen3.5", "eagle3")),
+        # On a CPU, the quantised forms stand for these too.
+        *(pytest.param(name, None, marks=needs_cuda) for name in ("qwen3.5", "eagle3")),
+    ],
 )
 def test_through_the_server(headed, tmp_path, name, bits):
     pair = headed(name, right=True, bits=bits)

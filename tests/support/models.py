@@ -286,10 +286,15 @@ def stock_logprobs(folder, tokens):
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
+@cache
+def _likeliest_after(folder, tokens):
+    return int(stock_logprobs(folder, tokens)[-1].argmax())
+
+
 def stock_greedy(folder, prompt, count):
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(int(stock_logprobs(folder, tokens)[-1].argmax()))
+        tokens.append(_likeliest_after(folder, tuple(tokens)))
     return tokens[len(prompt) :]
 
 

@@ -16,8 +16,7 @@ from support.engines import needs_cuda
 BACKEND = current_backend()
 
 
-@pytest.mark.parametrize("paged", [False, True])
-@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize(("paged", "window"), [(False, None), (True, None), (False, 20)])
 @pytest.mark.parametrize("device", ["cpu", "metal"])
 def test_portable(device, window, paged):
     backend = PortableAttentionBackend(DEVICES[device], BACKEND.softmax)

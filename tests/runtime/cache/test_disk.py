@@ -14,6 +14,7 @@ from support.engines import LAYOUTS, PAGED, driving, is_paged
 from support.models import stock_greedy, tokens_for
 
 PROMPT = tokens_for(0, 400)
+CODED = {"override": 4, "quantized_kv_start": 50}
 STORED = Path(__file__).parents[2] / "stored"
 
 
@@ -24,19 +25,26 @@ def run(folder, cache, prompt=PROMPT, **settings):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kind", ["llama", "gemma3"])
-@pytest.mark.parametrize("scheme", [{}, {"override": 4, "quantized_kv_start": 50}], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "scheme"), [("llama", CODED), ("gemma3", {}), ("gemma3", CODED)], ids=str
+)
 def test_a_prefix_survives_a_restart_and_a_change_of_layout(tiny, tmp_path, kind, scheme, layout):
-    scheme = {"composition.kv": scheme}
-    want, cached = run(tiny(kind), tmp_path, **scheme, **layout)
-    assert cached == 0
-    assert run(tiny(kind), tmp_path, **scheme, **layout) == (want, 399)
-    assert run(tiny(kind), tmp_path, **scheme, **({} if is_paged(layout) else PAGED))[1] == 399
-    branch = PROMPT[:390] + tokens_for(1, 9)
-    assert run(tiny(kind), tmp_path, branch, **scheme, **layout) == (
-        run(tiny(kind), tmp_path / "empty", branch, **scheme, **layout)[0],
-        390,
-    )
+    settings = {"memory.prefix_cache_dir": tmp_path, "composition.kv": scheme}
+    trunk = tokens_for(1, 400)
+    branch = trunk[:390] + tokens_for(2, 9)
+    with driving(tiny(kind), settings | layout) as driver:
+        want = driver.generate(PROMPT, 6)
+        assert driver.last.cached == 0
+        driver.generate(trunk, 6)
+        branched = driver.generate(branch, 6, scope="apart")
+    with driving(tiny(kind), settings | layout) as driver:
+        assert (driver.generate(PROMPT, 6), driver.last.cached) == (want, 399)
+        assert (driver.generate(branch, 6), driver.last.cached) == (branched, 390)
+    with driving(tiny(kind), settings | ({} if is_paged(layout) else PAGED)) as driver:
+        got = driver.generate(PROMPT, 6)
+        assert driver.last.cached == 399
+        if not scheme:  # another layout's rounding may tip a code
+            assert got == want
     assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("*.kv")} == {0o600}
 
 

@@ -105,12 +105,18 @@ def test_the_least_recently_used_prefix_goes_first(tiny, layout):
         assert cached == [0, 0, 249, 0, 249, 0]
 
 
-@by_layout
-@pytest.mark.parametrize("kind", ["llama", "gemma3"])
-def test_preempted_rows_continue_unchanged_and_nothing_starves(tiny, kind, layout):
+@pytest.fixture(scope="module", params=["llama", "gemma3"])
+def alone(request, tiny):
+    """A kind of model, some prompts, and the tokens that each gets with memory to spare."""
     prompts = [tokens_for(seed, size) for seed, size in enumerate((230, 240, 500, 20, 250))]
-    with driving(tiny(kind), layout) as driver:
-        want = [driver.generate(prompt, 60, temperature=1.0) for prompt in prompts]
+    with driving(tiny(request.param)) as driver:
+        replies = [driver.generate(prompt, 60, temperature=1.0) for prompt in prompts]
+    return request.param, prompts, replies
+
+
+@by_layout
+def test_preempted_rows_continue_unchanged_and_nothing_starves(tiny, alone, layout):
+    kind, prompts, want = alone
     paged = is_paged(layout)
     budget = ((520 if paged and kind == "llama" else 770) + 64 * paged) * TOKEN_BYTES
     with driving(tiny(kind), layout | {"memory.kv_budget": budget}) as driver:

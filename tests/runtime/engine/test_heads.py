@@ -136,7 +136,7 @@ def test_logits_equal_the_references_over_rounds_with_rejections(headed, name, l
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [name for name in KINDS if name != "eagle3"])  # it has 8 layers
 def test_rows_draft_together_inside_their_bursts(headed, name, layout):
     pair, prompts = headed(name), [tokens_for(size, size) for size in (1, 14, 330)]
     with driving(pair.model, settings_for(pair, layout)) as driver:

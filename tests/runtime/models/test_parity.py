@@ -22,10 +22,10 @@ def assert_matches_stock(driver, folder, prompt, steps=6, tolerance=2e-4):
         tokens += outcome.tokens
     want = stock_logprobs(folder, tokens[:-1])
     assert [entry.token for entry in got] == tokens[1:]
-    for entry, expected in zip(got, want, strict=True):
-        ids, values = zip((entry.token, entry.logprob), *entry.top, strict=True)
-        np.testing.assert_allclose(values, expected[list(ids)], atol=tolerance)
-        np.testing.assert_allclose(values[1:], np.sort(expected)[:-21:-1], atol=tolerance)
+    ids, values = np.array([[(entry.token, entry.logprob), *entry.top] for entry in got]).T
+    own = np.take_along_axis(want, ids.T.astype(int), axis=1)
+    np.testing.assert_allclose(values.T, own, atol=tolerance)
+    np.testing.assert_allclose(values[1:].T, np.sort(want)[:, :-21:-1], atol=tolerance)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -261,14 +261,20 @@ SPECS = {
 FORWARDS = [[1, 31, 32, 65], [1, 1, 1, 1], [5, 0, 40, 70], [1, 1, 0, 1]]
 
 
+def attended(kind, paged):
+    sinks = mx.arange(16.0) if kind == "sinks" else None
+    arguments = SPECS[kind], paged, FORWARDS, sinks, "bidirectional" in kind
+    return attention.check(CpuAttentionBackend(), *arguments)
+
+
+@cache
+def attended_in_plain_c(kind):
+    with using("plain C"):
+        return attended(kind, paged=True)
+
+
 @pytest.mark.parametrize("kind", SPECS)
 def test_attention(kind):
-    def run(paged):
-        sinks = mx.arange(16.0) if kind == "sinks" else None
-        arguments = SPECS[kind], paged, FORWARDS, sinks, "bidirectional" in kind
-        return attention.check(CpuAttentionBackend(), *arguments)
-
-    got = run(paged=True)
-    assert (got == run(paged=False)).all(), "the layout changed a bit"
-    with using("plain C"):
-        assert np.isclose(got, run(paged=True), atol=1e-4).mean() > 0.999
+    got = attended(kind, paged=True)
+    assert (got == attended(kind, paged=False)).all(), "the layout changed a bit"
+    assert np.isclose(got, attended_in_plain_c(kind), atol=1e-4).mean() > 0.999
