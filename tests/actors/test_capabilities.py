@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stepfuse import Delta, Request
 from support.adapters import write_adapter
 from support.engines import ON_CUDA
-from support.models import tokens_for
+from support.models import stock_logprobs, tokens_for
 from support.serving import assert_same, opened, until
 from support.sight import asking, noise, write_qwen
 
@@ -124,6 +124,12 @@ async def beside_another_row(runtime, opening, count=None):
     return stream, events, shared
 
 
+def assert_scored_as_by_the_stock_model(folder, prompt, result):
+    tokens = list(result.tokens)
+    want = stock_logprobs(folder, [*prompt, *tokens])[len(prompt) - 1 :][range(len(tokens)), tokens]
+    assert [entry.logprob for entry in result.logprobs] == pytest.approx(want, abs=1e-3)
+
+
 @pytest.mark.parametrize("key", [key for key, proof in PROOFS.items() if proof[3]])
 async def test_it_runs_in_a_shared_forward(tiny, tmp_path, key):
     kind, needed, request, holds = PROOFS[key]
@@ -142,7 +148,11 @@ async def test_it_runs_in_a_shared_forward(tiny, tmp_path, key):
         run = Run(await stream.result(), sources, shared, runtime.batch.stats)
         reported = runtime.capabilities
     assert holds(run), run
-    assert_same(run.result, want or run.result)
+    if want:
+        assert_same(run.result, want)
+    else:  # a rule changes the text, so no plain run gives it
+        assert run.result.text.startswith("a tide runs" * 2)
+        assert_scored_as_by_the_stock_model(folder, request.prompt, run.result)
     expected = {"method": "denoising", "grouped_methods": ["autoregressive", "speculative"]}
     assert reported[key] == expected.get(key, True)
     assert key in ALWAYS or not needed or plain is False

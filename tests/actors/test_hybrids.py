@@ -6,16 +6,20 @@ import pytest
 from msgspec.structs import replace
 
 from stepfuse import Request
-from support.serving import assert_same, opened
+from support.engines import ON_CPU
+from support.serving import assert_same, evictions_of, opened
 
 pytestmark = pytest.mark.anyio
 SCHEMA = {"type": "array", "items": {"enum": ["the morning tide", "the river"]}, "minItems": 4}
 SYSTEM = {"role": "system", "content": "The boats wait there for the morning tide. " * 6}
+# On a Linux CPU, the rows outgrow these budgets. Other devices take the largest.
+TIGHT = {"mamba": "1500kB", "latent": "250kB", "own caches": "150kB"}
 
 
 @pytest.mark.parametrize("kind", ["mamba", "latent", "own caches"])
-@pytest.mark.parametrize("budget", [None, "1500kB"])
-async def test_grammars_speculation_and_checkpoints_change_nothing(tiny, kind, budget):
+@pytest.mark.parametrize("tight", [False, True], ids=["ample", "tight"])
+async def test_grammars_speculation_and_checkpoints_change_nothing(tiny, kind, tight):
+    budget = TIGHT[kind if ON_CPU else "mamba"] if tight else None
     common = {"prompt": "The river runs down to the harbour", "max_tokens": 40, "logprobs": 1}
     kinds = [{"n": 2}, {"grammar": SCHEMA}, {"logit_bias": {70: 20, 71: 20}}, {"temperature": 0}]
     requests = [Request(seed=seed, **common, **fields) for seed, fields in enumerate(kinds)]
@@ -27,12 +31,15 @@ async def test_grammars_speculation_and_checkpoints_change_nothing(tiny, kind, b
     async with opened(
         tiny(kind), {"composition": composition, "memory.kv_budget": budget}
     ) as runtime:
+        evictions = evictions_of(runtime)
         got = await asyncio.gather(*map(runtime.generate, requests))
         async with runtime.stream(requests[1]) as events:
             await anext(events), await anext(events)
         async with runtime.resume(events.checkpoint()) as events:
             assert_same(await events.result(), want[1])
         assert runtime.capabilities["packed"] == (kind != "own caches")
+        if tight and ON_CPU:
+            assert evictions or runtime.batch.stats.preemptions, "the budget is not tight"
     for pair in zip(got, want, strict=True):
         assert_same(*pair)
     assert 0 < sum(r.usage.accepted_tokens for r in got) < sum(r.usage.proposed_tokens for r in got)

@@ -25,7 +25,7 @@ from stepfuse.runtime.engine.messages import Open, Step
 from stepfuse.runtime.sampling.types import Sampling
 from support.engines import PAGED
 from support.models import EOS, stock_greedy, tokens_for
-from support.serving import assert_same, engine_of, opened, until
+from support.serving import assert_same, engine_of, evictions_of, opened, until
 
 pytestmark = pytest.mark.anyio
 ENDLESS = Request(prompt="The", ignore_eos=True, seed=0)
@@ -58,7 +58,20 @@ def random_request(draw):
     )
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gemma3"])
+@pytest.fixture(scope="module", params=["qwen3", "gemma3"])
+async def traffic(request, tiny):
+    """A model, and random requests with the reply that each gets alone."""
+    folder, draw = tiny(request.param), random.Random(request.param)
+    requests = [random_request(draw) for _ in range(24)]
+    plain = {
+        "composition.compiled_decode": False,
+        "composition.max_rows": 1,
+        "memory.prefix_cache": False,
+    }
+    async with opened(folder, plain) as runtime:
+        return folder, [(each, await runtime.generate(each)) for each in requests]
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -69,16 +82,8 @@ def random_request(draw):
     ],
     ids=["few-rows", "auto", "paged-tight", "unpaged-tight"],
 )
-async def test_random_traffic_gives_solo_outputs_and_leaks_nothing(tiny, kind, settings):
-    draw = random.Random(f"{kind}{settings}")
-    requests = [random_request(draw) for _ in range(24)]
-    plain = {
-        "composition.compiled_decode": False,
-        "composition.max_rows": 1,
-        "memory.prefix_cache": False,
-    }
-    async with opened(tiny(kind), plain) as runtime:
-        solo = [await runtime.generate(request) for request in requests]
+async def test_random_traffic_gives_solo_outputs_and_leaks_nothing(traffic, settings):
+    (folder, solo), draw = traffic, random.Random(str(settings))
 
     async def client(request, want, after, leave_after):
         await until(lambda: runtime.batch.stats.forwards >= after or not runtime.batch.stats.rows)
@@ -89,12 +94,12 @@ async def test_random_traffic_gives_solo_outputs_and_leaks_nothing(tiny, kind, s
             for _ in range(leave_after):
                 await anext(events, None)
 
-    async with opened(tiny(kind), settings) as runtime:
-        tasks_before = len(asyncio.all_tasks())
+    async with opened(folder, settings) as runtime:
+        tasks_before, evictions = len(asyncio.all_tasks()), evictions_of(runtime)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(runtime.generate, replace(ENDLESS, max_tokens=60))
             await until(lambda: runtime.batch.stats.rows)
-            for request, want in zip(requests, solo, strict=True):
+            for request, want in draw.sample(solo, len(solo)):
                 tasks.start_soon(
                     client, request, want, draw.randrange(60), draw.choice([None] * 5 + [0, 3])
                 )
@@ -102,6 +107,7 @@ async def test_random_traffic_gives_solo_outputs_and_leaks_nothing(tiny, kind, s
             lambda: not runtime.batch.stats.rows and len(asyncio.all_tasks()) == tasks_before
         )
         load, memory = runtime.batch.stats, engine_of(runtime).memory
+        assert evictions or "memory.kv_budget" not in settings, "the budget is not tight"
         assert load.forward_rows > 1.2 * load.forwards
         assert not memory._live
 

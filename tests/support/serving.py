@@ -27,6 +27,20 @@ def engine_of(runtime, model=None):
     return runtime.batch.engines.engine(model or runtime.registry.default.name)
 
 
+def evictions_of(runtime):
+    """A list that gets an entry for each prefix that is evicted from now on."""
+    memory, evictions = engine_of(runtime).memory, []
+    evict = memory._evict
+
+    def noting(**options):
+        if evicted := evict(**options):
+            evictions.append(options)
+        return evicted
+
+    memory._evict = noting
+    return evictions
+
+
 def outside_data(name):
     file = Path(os.environ.get("STEPFUSE_TEST_DATA", ""), name)
     if not file.exists():

@@ -68,6 +68,9 @@ async def test_every_checkpoint_goes_on_to_the_same_reply_under_another_composit
         runs = await asyncio.gather(*(capture_everywhere(runtime, each) for each in requests))
         assert runtime.capabilities["shared_checkpoints"]
         assert runtime.batch.stats.forward_rows > 2 * runtime.batch.stats.forwards
+    usages = [result.usage for result, _ in runs]
+    assert any(each.forced_tokens for each in usages)
+    assert any(0 < each.accepted_tokens < each.proposed_tokens for each in usages)
     assert runs[-1][0].tool_calls
     assert runs[-1][0].reasoning
 

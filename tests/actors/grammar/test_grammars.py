@@ -124,7 +124,7 @@ async def test_a_reply_that_was_cut_short_has_no_value(runtime):
 @pytest.mark.parametrize(
     ("grammar", "named"),
     [
-        ({"not": {"type": "null"}}, "not"),
+        ({"not": {"type": "null"}}, '"not"'),
         ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
         ({"items": {"oneOf": [SMALL, {"type": "number"}]}}, "oneOf at #/items"),
         ({"$ref": "#/x/a", "x": {"a": {"oneOf": [SMALL, SMALL]}}}, "oneOf"),

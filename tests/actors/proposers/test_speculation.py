@@ -93,6 +93,8 @@ async def test_speculation_changes_nothing(tiny, plain, proposers, layout):
     async with opened(tiny(kind), {"composition": composition} | layout) as runtime:
         got = await asyncio.gather(*map(runtime.generate, requests))
         load, capabilities = runtime.batch.stats, runtime.capabilities
+        by_source = runtime.batch.metrics.proposed
+    assert {name: by_source[name] > 0 for name in on} == on
     for pair in zip(got, want, strict=True):
         assert_same(*pair)
     proposed, accepted, steps, tokens = (

@@ -73,18 +73,21 @@ async def test_a_text_that_is_cut_into_pieces_and_slices(pooling, name, portable
 @pytest.mark.parametrize("name", ["qwen3-every-mode", "Qwen3-Reranker"])
 async def test_a_decoder_in_chunks_and_with_preemption(pooling, name, layout):
     async with opened(pooling(name), layout) as runtime:
-        engine, calls = engine_of(runtime), iter(range(10**6))
+        engine, calls, lost = engine_of(runtime), iter(range(10**6)), []
         scheduler, run_round = engine.target.scheduler, engine.run_round
         scheduler.chunks.size = lambda *_, **__: 24
 
         def preempting(messages):
             if next(calls) in (2, 5, 9) and scheduler.started:
-                scheduler.preempt(next(reversed(scheduler.started)))
+                row = next(reversed(scheduler.started))
+                lost.append(row.sequence.length)
+                scheduler.preempt(row)
             return run_round(messages)
 
         with mock.patch.object(engine, "run_round", preempting):
             await assert_agrees(runtime, name)
         assert runtime.batch.stats.forwards > 15
+        assert any(lost), "no row lost any KV"
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -113,8 +116,17 @@ async def test_a_vector_does_not_depend_on_its_batch(pooling, name):
 
 async def test_a_forward_has_no_padding(pooling):
     async with opened(pooling("bert")) as runtime:
-        await runtime.embed([[5] * length for length in (1, 2, 50, 200, 9)])
-        assert runtime.batch.stats.forward_tokens == 262
+        forward = engine_of(runtime).target.runner.forward
+        linear, sizes = forward._ops.linear, []
+
+        def noting(layer, x):
+            if layer is forward._layers[0].qkv:
+                sizes.append(len(x))
+            return linear(layer, x)
+
+        with mock.patch.object(forward._ops, "linear", noting):
+            await runtime.embed([[5] * length for length in (1, 2, 50, 200, 9)])
+    assert sum(sizes) == 262
 
 
 @pytest.mark.parametrize("name", ["bert", "modernbert", "bert-scores"])
@@ -159,13 +171,15 @@ async def test_documents_share_the_kv_of_their_query_and_leave_only_that(pooling
 @needs_cpu
 async def test_scores_are_the_same_when_caching_a_query_resizes_the_pools(pooling):
     documents = [prose(at, 20 * (at % 4) + 3) for at in range(12)]
-    found = []
+    found, resizes = [], []
     for settings in ({}, {"memory.kv_budget": 1030 * 2048}):
         async with opened(pooling("qwen3-logits"), settings) as runtime:
             found.append([])
             for first in (100, 103):
                 calls = (scores(runtime, prose(first + at, 20), documents) for at in range(3))
                 found[-1] += await asyncio.gather(*calls)
+            resizes.append(engine_of(runtime).memory.budget.resizes)
+    assert resizes[1] > 2 * resizes[0]
     np.testing.assert_allclose(*found, atol=1e-4, rtol=0)
 
 

@@ -57,7 +57,7 @@ def is_held(server, client):
         ({"messages": HELLO * 16385}, 400, "messages"),
         ({"metadata": [[]] * 2**19}, 413, "JSON objects, arrays and strings"),
         ({"messages": [{"role": "user", "content": "a" * 2**22}]}, 400, "4194304 characters"),
-        ({"n": 129}, 400, "n"),
+        ({"n": 129}, 400, "n: expected int <= 128"),
         ({"n": 17}, 400, "server.limits.queue"),
         ({"stop": ["a"] * 257}, 400, "stop"),
         ({"tools": [tool(f"t{at}") for at in range(513)]}, 400, "tools"),
@@ -139,6 +139,7 @@ def test_a_client_that_leaves_between_requests_frees_its_socket_at_once(tiny):
         for _ in range(20):
             with raw(server, json.dumps(SHORT).encode()) as client:
                 assert client.recv(12) == b"HTTP/1.1 200"
+                assert is_held(server, client)
                 client.shutdown(socket.SHUT_WR)
                 wait_until(lambda: not is_held(server, client))
 

@@ -265,7 +265,7 @@ def test_sigterm_drains_and_then_ends_streams_so_that_they_can_go_on(tiny, tmp_p
         assert "shutting down" in ending
         assert process.wait(30) == 0
     with serving(tiny(), {"checkpoints.dir": tmp_path}) as running:
-        assert next(events(post(running.http, body, "long", had[-1][0])))[0] > "0"
+        following = next(events(post(running.http, body, "long", had[-1][0])))
         replayed = events(post(running.http, body, "long"))
-        assert [next(replayed) for _ in had] == had
+        assert [next(replayed) for _ in range(len(had) + 1)] == [*had, following]
         replayed.close()

@@ -215,6 +215,7 @@ def test_a_keyed_stream_resumes_after_any_event(server, path, body):
         return event.partition('"usage"')[0]
 
     first = events()
+    assert len(first) > 5
     for at, event in enumerate(first):
         rest = events(**{"Last-Event-ID": event.split("\n")[0].removeprefix("id: ")})
         assert list(map(said, rest)) == list(map(said, first[at + 1 :] or first[-1:]))

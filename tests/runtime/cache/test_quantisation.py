@@ -8,7 +8,6 @@ import pytest
 
 from stepfuse import ConfigError
 from stepfuse.runtime.cache.codecs import Turbo
-from stepfuse.runtime.engine.messages import Failure
 from support.engines import DIRECT, LAYOUTS, ON_CUDA, PAGED, driving, needs_cuda
 from support.models import stock_logprobs, tokens_for
 
@@ -76,7 +75,8 @@ def test_rows_on_both_sides_of_the_start_share_a_forward(tiny, layout):
                 got[row] += outcome.tokens
                 driver.send(row, outcome.tokens, ahead=True)
         assert list(got.values()) == want
-        assert isinstance(driver.ask(driver.open(36), PROMPT[:36], proposed=(1, 2)), Failure)
+        refusal = driver.ask(driver.open(36), PROMPT[:36], proposed=(1, 2))
+        assert "proposals past composition.kv.quantized_kv_start" in refusal.reason
 
 
 def test_more_bits_come_nearer_to_plain_kv(tiny):
@@ -90,7 +90,7 @@ def test_more_bits_come_nearer_to_plain_kv(tiny):
         with driving(tiny(), kv(**table) | {"composition.compiled_decode": False}) as driver:
             errors.append(error_of(tiny(), scores(driver, PROMPT)).mean())
     assert 0 < errors[0] < 0.05
-    assert errors == sorted(errors)
+    assert errors == sorted(set(errors))
 
 
 @pytest.mark.parametrize("layout", [{}, PAGED])

@@ -40,9 +40,9 @@ def test_a_steady_load_copies_nothing(tiny, pools, budget):
         serve(driver, draw, 80, drafts)
         before = driver.engine.memory.budget.resizes
         serve(driver, draw, 80, drafts)
-        assert not driver.stats.preemptions
+        assert (driver.stats.preemptions, bool(driver.stats.draft_forwards)) == (0, drafts)
         assert driver.stats.cached_prefixes > 3 or budget == 2**30
-        assert driver.engine.memory.budget.resizes - before <= 1
+        assert driver.engine.memory.budget.resizes - before <= 1 < before
 
 
 def test_spare_memory_goes_back_once_it_has_not_been_needed_for_a_while(tiny, monkeypatch):

@@ -121,7 +121,7 @@ def test_a_failing_drafter_costs_only_its_drafts(tiny, monkeypatch):
 def test_a_draft_needs_a_drafter(tiny):
     with driving(tiny()) as driver:
         driver.draft(row := driver.open(1), [5], 1)
-        assert isinstance(driver.settle()[row], Failure)
+        assert driver.settle()[row] == Failure("a draft needs composition.draft")
 
 
 def test_a_slow_first_forward_is_forgotten_at_once():

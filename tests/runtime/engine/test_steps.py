@@ -106,18 +106,18 @@ def test_many_choices_do_not_keep_a_later_request_waiting(tiny):
 
 
 @pytest.mark.parametrize(
-    ("known", "step"),
+    ("known", "step", "reason"),
     [
-        ([], {}),
-        ([5], {"masks": (None, None)}),
-        ([5, 6], {"score": 1}),
-        ([5], {"proposed": (5,) * 65}),
-        ([5], {"proposed": (5,), "steps": 2}),
+        ([], {}, "needs a known token"),
+        ([5], {"masks": (None, None)}, "one mask for each sampled position"),
+        ([5, 6], {"score": 1}, "in a row without logprobs"),
+        ([5], {"proposed": (5,) * 65}, "more than 64 proposals"),
+        ([5], {"proposed": (5,), "steps": 2}, "a burst only without proposals"),
     ],
 )
-def test_a_malformed_step_is_refused(tiny, known, step):
+def test_a_malformed_step_is_refused(tiny, known, step, reason):
     with driving(tiny()) as driver:
-        assert isinstance(driver.ask(driver.open(1), known, **step), Failure)
+        assert reason in driver.ask(driver.open(1), known, **step).reason
 
 
 def test_a_token_without_an_embedding_is_refused_and_the_row_goes_on(tiny):

@@ -120,6 +120,8 @@ IDS, UNSET = "eagle_aux_hidden_state_layer_ids", {"layer_types": None, "sliding_
         ("qwen3.5", {"tensors": with_whole_norms}),
         ("eagle3", {"eagle_config": {IDS: [1, 3, 4]}}),
         ("eagle3", {"eagle_config": {IDS: [2, 4, 5]}}),
+        # Those two are also its default, and this is not.
+        ("eagle3 with a window", {IDS: None, "eagle_config": {IDS: [0, 1, 2]}}),
         ("eagle3", {"num_hidden_layers": 40, "vocab_size": 501, "sliding_window": 4}),
         (
             "eagle3",

@@ -37,6 +37,8 @@ def test_tokens_that_are_taken_back_leave_no_trace(prompt_length, steps):
         draws = [
             Draw(sequence, tuple(proposed[:at]), None) for at in range(0, len(proposed) + 1, 3)
         ]
-        for at, (ids, changes) in batch.sampling_batch(draws).adjustments.items():
-            want = counted([*sequence.tokens, *draws[at].uncommitted], prompt_length)
+        adjustments = batch.sampling_batch(draws).adjustments
+        for at, draw in enumerate(draws):
+            ids, changes = adjustments[at]
+            want = counted([*sequence.tokens, *draw.uncommitted], prompt_length)
             assert dict(zip(ids.tolist(), map(tuple, changes), strict=True)) == want

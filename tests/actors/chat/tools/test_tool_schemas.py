@@ -83,7 +83,7 @@ UNENFORCEABLE = [
     ({"type": "array", "items": INTEGER, "uniqueItems": True}, "uniqueItems", [1, 1], ["a"]),
     ({"type": "string", "pattern": r"^(?!\.)\w+$", "maxLength": 3}, "look-around", ".a", "abcd"),
     ({"type": "string", "pattern": r"^\cA[^]$", "minLength": 2}, "regex", "ab", "a"),
-    ({"type": "integer", "not": {"const": 1}, "maximum": 5}, "not", 1, 6),
+    ({"type": "integer", "not": {"const": 1}, "maximum": 5}, '"not"', 1, 6),
     ({"type": "float", "enum": [1.5]}, "float", 1.5, 2),
     ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf", 1, [1]),
     ({"type": "integer", "$ref": "other.json"}, "other.json", 1, [1]),

@@ -268,9 +268,9 @@ async def test_fill_rules(tiny):
         # Proposals that run through a rule's trigger are held to the rule.
         unfilled = await runtime.generate(Request(**fields))
         for guess in (result, unfilled):
-            assert_same(
-                await runtime.generate(Request(fill=rules, prediction=guess.text, **fields)), result
-            )
+            got = await runtime.generate(Request(fill=rules, prediction=guess.text, **fields))
+            assert_same(got, result)
+            assert got.usage.proposed_tokens
         # A grammar outranks a rule.
         bound = await runtime.generate(Request(prompt="a", fill=rules, grammar={"const": "bed"}))
         assert bound.text == '"bed"'
