@@ -53,6 +53,7 @@ async def check(runtime, requests, sent):
     """Returns the results, which are the same with bursts as alone without them."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GrammarState, "burst", lambda _: None)
+        patch.setattr(GrammarState, "masked_burst", lambda _: None)
         want = [await runtime.generate(request) for request in requests]
     assert not sent["bursts"]
     sent.clear()

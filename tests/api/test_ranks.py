@@ -103,7 +103,7 @@ def test_idle_ranks_sleep_past_the_timeout_and_none_outlives_rank_zero(folder, a
         time.sleep(TIMEOUT + 0.5)
         used = [sum(each.cpu_times()[:2]) - old for each, old in zip(ranks, before, strict=True)]
         assert len(used) == 2
-        assert max(used) < 0.3  # one that spun would have had seconds
+        assert max(used) < TIMEOUT / 10  # one that spun would have had all of it
         ranks[1].terminate()  # as a service manager does to all, while rank 0 is to drain
         assert text_of(http.post(TEXT, json=ASK)) == alone(30)
         next(stream := events(http))

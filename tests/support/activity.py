@@ -48,7 +48,7 @@ class Activity:
             (Leader, "build", lambda *_: self._count(self._info.distributed.mode)),
             (DraftProposer, "offer", self._offer),
             (DiskCache, "get", lambda found, *_: self._note(prefix_cache_dir=found)),
-            (attention, "attend", self._attended),
+            (attention.PortableAttention, "_read", self._attended),
             (RequestActor, "_commit", self._committed),
         ]
         with _observing(observers):
@@ -152,8 +152,8 @@ class Activity:
     def _offer(self, offer, proposer, *_, **__):
         self._note(adaptive=offer.tokens < proposer._most)
 
-    def _attended(self, _, q, keys, values, spec, *__):
-        self._note(fused_sdpa=spec.codec.tiled)
+    def _attended(self, _, reader, read, *__):
+        self._note(fused_sdpa=read.spec.codec.tiled)
         self._count("portable attention")
 
     def _committed(self, _, actor, token, logprob, source):

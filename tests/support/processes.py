@@ -19,13 +19,21 @@ def served(model, *settings, program=STEPFUSE, **options):
     command = [*program, "serve", model, "--port", "0", *(f"--set={each}" for each in settings)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
-            urls = (re.search(r"http://[\d.:]+", line) for line in process.stderr)
-            url = next(filter(None, urls))[0]
+            url = _address_in(process.stderr)
             threading.Thread(target=process.stderr.read, daemon=True).start()
             with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
                 yield process, http
         finally:
             process.kill()
+
+
+def _address_in(log):
+    said = []
+    for line in log:
+        if found := re.search(r"http://[\d.:]+", line):
+            return found[0]
+        said.append(line)
+    raise AssertionError(f"the server ended before it was ready:\n{''.join(said)}")
 
 
 def run_command(*arguments):
