@@ -118,22 +118,24 @@ class RequestActor:
     async def _follow_burst(self, row: RowChannel, buffer: ChoiceBuffer, step: Step) -> None:
         """Commits a burst's outcomes after its first. It grants more as the reader keeps up, and
         changes the number of drafts as their gain changes."""
-        received, limit, grant = 1, step.limit, Grant(step.steps, step.draft)
+        received, grant = 1, Grant(step.steps, step.draft)
         while not self._finish:
             buffer.add(self._output.take())
-            wanted, granted = min(limit, received + buffer.free), grant.steps
-            drafts = self._drafts_in_burst(row, bool(step.next_masks)) if granted else None
-            if drafts is None:
-                if granted:
-                    row.send(grant := Grant(0))
-            elif wanted - granted >= _LEAST_EXTENSION or granted < wanted == limit:
-                row.send(grant := Grant(wanted, drafts))
-            elif drafts != grant.draft:
-                row.send(grant := Grant(granted, drafts))
+            room = received + buffer.free
+            if grant.steps and (due := self._grant(row, step, grant, room)) != grant:
+                row.send(grant := due)
             outcome, received = await row.outcome(), received + 1
             self._settle(outcome, None, 0)
             if not outcome.continues:
                 return
+
+    def _grant(self, row: RowChannel, step: Step, last: Grant, room: int) -> Grant:
+        """Returns what the burst should have now. The reader has `room` for so many outcomes."""
+        if (drafts := self._drafts_in_burst(row, bool(step.next_masks))) is None:
+            return Grant(0)
+        wanted = min(step.limit, room)
+        extends = wanted - last.steps >= _LEAST_EXTENSION or last.steps < wanted == step.limit
+        return Grant(wanted if extends else last.steps, drafts)
 
     def _drafts_in_burst(self, row: RowChannel, masked: bool) -> int | None:
         """Returns how many the engine is to make, or None if the actor may have proposals."""
