@@ -23,7 +23,6 @@ from stepfuse.runtime.loading.placement import Loaded
 from stepfuse.runtime.loading.rank_assembly import RankAssembly
 from stepfuse.runtime.loading.resources import SharedResources
 from stepfuse.runtime.models import reading
-from stepfuse.runtime.models.denoisers import CONTEXTS
 from stepfuse.runtime.models.footprint import Footprint, footprint, require_room
 from stepfuse.runtime.models.fused import can_fuse
 from stepfuse.runtime.models.heads.methods import NAMES
@@ -70,8 +69,8 @@ def load_decoder(
     )
     source = open_model()
     rounds = rounds_activations(chosen, source, backend)
-    if (sees := CONTEXTS.get(source.config["model_type"], "causal")) != "causal":
-        denoising(settings, backend.device.kind, sees == "blocks")  # before a drafter is looked at
+    if source.sees != "causal":  # it refuses any drafter, before that is looked at
+        denoising(settings, backend.device.kind, source.sees == "blocks")
     draft = DraftChoice(source, draft_folder, settings.composition, open_draft_model)
     no_images = why_no_images(folder) or _why_no_place_for_images(source)
     others = [footprint(_DRAFT_MODEL, draft.model, backend)] if draft.model else []

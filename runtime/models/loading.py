@@ -16,7 +16,6 @@ from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.cache.spec import PooledSpec
 from stepfuse.runtime.models import seam
 from stepfuse.runtime.models.adapters import LoraWeights
-from stepfuse.runtime.models.denoisers import CONTEXTS
 from stepfuse.runtime.models.fused import FusedNetwork, can_fuse
 from stepfuse.runtime.models.projections import Projector
 from stepfuse.runtime.models.stock import StockNetwork
@@ -49,7 +48,7 @@ class Model:
         self.head_tensors = source.head_tensors
         backend = source.backend
         self.kind: str = self.config["model_type"]
-        self.sees = CONTEXTS.get(self.kind, "causal")
+        self.sees = source.sees
 
         # The cast is undone before anything is evaluated, so that a packer meets the stored
         # weights, and a wider copy of the whole model never exists.

@@ -64,6 +64,7 @@ class StoredModel:
         try:
             config = load_config(folder)
             kind = config.get("model_type", "")
+            self.sees = CONTEXTS.get(kind, "causal")
             classes = denoiser_classes if kind in CONTEXTS else kind in TEXT_MODELS and text_classes
             classes = _encoder_classes if is_encoder else classes
             options: Any = {"get_model_classes": classes} if classes else {}
