@@ -1,4 +1,4 @@
-"""Makes what happens in a run of the matrix independent of how fast the machine is."""
+"""Makes what happens in a run independent of how fast the machine is."""
 
 import asyncio
 from contextlib import contextmanager
@@ -18,15 +18,20 @@ _CHUNK = 64
 _COSTS = Costs(per_token=0.35, draft_fixed=0.01, draft_per_token=0.001)
 
 
+def allow_masked_bursts(patch, after_steps):
+    """On any machine and for any grammar, once a row has taken that many plain steps."""
+    patch.setattr(actor, "_PLAIN_STEPS_TO_RUN_AHEAD", after_steps)
+    patch.setattr(compiler, "THREADS", 2)
+    patch.setattr(pace, "POOLED_RUN", 0)
+    patch.setattr(pace, "VERY_SLOW_SECONDS", 60)
+
+
 @contextmanager
 def without_warming_up():
     """Meanwhile, what a runtime does only after a while or with many cores, it does at once."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packed, "SIGHTINGS_TO_COMPILE", 1)
-        patch.setattr(actor, "_PLAIN_STEPS_TO_RUN_AHEAD", 1)
-        patch.setattr(compiler, "THREADS", 2)
-        patch.setattr(pace, "POOLED_RUN", 0)
-        patch.setattr(pace, "VERY_SLOW_SECONDS", 60)
+        allow_masked_bursts(patch, after_steps=1)
         yield
 
 
@@ -50,6 +55,7 @@ def start_together(runtime, requests):
             del engines.receive
             receive(held, reports_seen)
 
+    # A call that was queued while they were held may run after they have been let go.
     engines.receive = lambda *given: (holding if "receive" in vars(engines) else receive)(*given)
 
 

@@ -6,15 +6,15 @@ from collections import Counter
 import pytest
 
 from stepfuse import GenerationError, Request
-from stepfuse.actors import request as actor
 from stepfuse.actors.batch import RowChannel
-from stepfuse.actors.grammar import compiler, mask_pool, matcher, pace
+from stepfuse.actors.grammar import mask_pool, matcher, pace
 from stepfuse.actors.grammar.state import GrammarState
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.messages import Costs, Grant, Step
 from support.dictation import ASK
 from support.families import family, tool
 from support.serving import assert_same, opened
+from support.staging import allow_masked_bursts
 
 pytestmark = pytest.mark.anyio
 RECORD = {
@@ -51,10 +51,7 @@ def sent(monkeypatch):
 
     monkeypatch.setattr(RowChannel, "send", counting)
     monkeypatch.setattr(Engine, "_costs", lambda _: Costs(fixed=1.0, per_token=0.001))
-    monkeypatch.setattr(actor, "_PLAIN_STEPS_TO_RUN_AHEAD", 0)
-    monkeypatch.setattr(compiler, "THREADS", 2)
-    monkeypatch.setattr(pace, "POOLED_RUN", 0)
-    monkeypatch.setattr(pace, "VERY_SLOW_SECONDS", 60)
+    allow_masked_bursts(monkeypatch, after_steps=0)
     return counts
 
 
