@@ -5,6 +5,7 @@ from collections import Counter
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.buffer import ChoiceBuffer
 from stepfuse.actors.inputs.prepared import PreparedRequest
+from stepfuse.actors.output import OutputProcessor
 from stepfuse.actors.request import DenoisingActor, RequestActor
 from stepfuse.actors.transcript import Transcript
 from stepfuse.actors.types import Usage
@@ -59,6 +60,6 @@ class Choices:
     def _actor(self, index: int) -> RequestActor:
         prompt, choice = self._places[index]
         kind = DenoisingActor if prompt.plan.denoising else RequestActor
-        actor = kind(prompt, choice, index, self._one_token_deltas)
+        actor = kind(prompt, choice, OutputProcessor(index, prompt.plan, self._one_token_deltas))
         self._usage[index] = actor.usage
         return actor

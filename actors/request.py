@@ -28,10 +28,8 @@ _LEAST_EXTENSION = BUFFER // 4
 
 
 class RequestActor:
-    def __init__(
-        self, prepared: PreparedPrompt, choice: int, index: int, one_token_deltas: bool
-    ) -> None:
-        """`choice` counts within its request, and `index` within its stream."""
+    def __init__(self, prepared: PreparedPrompt, choice: int, output: OutputProcessor) -> None:
+        """`choice` counts among those of its prompt."""
         self.usage: Counter[str] = Counter()
         self._prepared, self._plan = prepared, prepared.plan
         self._composition = prepared.composition
@@ -39,7 +37,7 @@ class RequestActor:
         self._grammar = GrammarState(prepared.rules)
         self._parser, self._drafter = prepared.parser(choice), prepared.drafter()
         self._proposers = prepared.proposers(self._drafter)
-        self._output = OutputProcessor(index, prepared.plan, one_token_deltas)
+        self._output = output
         self._left = prepared.plan.max_tokens
         self._finish: FinishReason | None = None if self._left else "length"
         self._ended = False

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from stepfuse.actors.models.loading import Supervision, load
 from stepfuse.actors.models.text_side import ModelParts
+from stepfuse.config.long_work import cancelled_by, in_slices
 from stepfuse.config.models import ConfiguredModel
-from stepfuse.config.progress import cancelled_by, in_slices
 from stepfuse.config.settings import Settings
 from stepfuse.runtime.engine.loop import EngineLoop, drop_locals
 from stepfuse.runtime.engine.messages import MemoryNeed

@@ -10,7 +10,7 @@ from stepfuse.actors.models.files import locate_drafter, locate_model
 from stepfuse.actors.models.text_side import ModelParts, TextSide
 from stepfuse.config.errors import RanksLost
 from stepfuse.config.log import log
-from stepfuse.config.progress import off_thread, result_of
+from stepfuse.config.long_work import off_thread, result_of
 from stepfuse.config.settings import Settings
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.distributed.membership import leading

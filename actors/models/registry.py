@@ -25,8 +25,8 @@ from stepfuse.actors.models.names import ModelNames
 from stepfuse.actors.models.served import LoadedModel, ServedModel
 from stepfuse.config.errors import ModelError, OverloadedError, StepfuseError, UnavailableError
 from stepfuse.config.log import log
+from stepfuse.config.long_work import cancelled_by
 from stepfuse.config.models import configured_models, errors_of
-from stepfuse.config.progress import cancelled_by
 from stepfuse.config.settings import Settings
 from stepfuse.runtime.engine.messages import NoRoomForModel
 from stepfuse.runtime.models.lora import Lora

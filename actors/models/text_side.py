@@ -18,7 +18,7 @@ from stepfuse.actors.retrieval.judging import JudgingPrompt
 from stepfuse.actors.vocabulary import Vocabulary
 from stepfuse.config.errors import ConfigError, ModelError, explain
 from stepfuse.config.log import log
-from stepfuse.config.progress import off_thread, result_of
+from stepfuse.config.long_work import off_thread, result_of
 from stepfuse.config.settings import SamplingDefaults, Settings
 from stepfuse.runtime.engine.messages import EngineInfo
 from stepfuse.runtime.models.files import read_json

@@ -26,8 +26,8 @@ import safetensors
 import safetensors.numpy
 
 from stepfuse.config.log import log
+from stepfuse.config.long_work import result_of
 from stepfuse.config.paths import make_private_folder, require_folder
-from stepfuse.config.progress import result_of
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens
 from stepfuse.runtime.cache.store import Copyable, KVCopy, Saved
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Protocol, cast
 
-from stepfuse.config.progress import pause
+from stepfuse.config.long_work import pause
 from stepfuse.runtime.cache.block_pool import BlockPool, Budget, Growth, NoRoom
 from stepfuse.runtime.cache.prefixes import Prefix, PrefixIndex, Tokens, common_length
 from stepfuse.runtime.cache.sequence import Sequence

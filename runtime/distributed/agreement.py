@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from stepfuse.config.errors import ConfigError
-from stepfuse.config.progress import off_thread
+from stepfuse.config.long_work import off_thread
 from stepfuse.config.settings import Settings
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.distributed.ring import Ring

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from stepfuse.config.long_work import off_thread
 from stepfuse.config.presets import Quantisation
-from stepfuse.config.progress import off_thread
 from stepfuse.config.settings import RopeScaling
 from stepfuse.runtime.cache.spec import AttentionSpec, PooledSpec
 from stepfuse.runtime.loading.placement import window_slack

@@ -10,7 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from stepfuse.config.errors import ModelError
-from stepfuse.config.progress import off_thread, pause
+from stepfuse.config.long_work import off_thread, pause
 from stepfuse.config.settings import Settings, byte_count
 from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.cache.block_pool import Budget

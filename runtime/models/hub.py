@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stepfuse.config.errors import ModelError
 from stepfuse.config.log import log
-from stepfuse.config.progress import cancellation_check
+from stepfuse.config.long_work import cancellation_check
 
 _FILES = ["*.json", "model*.safetensors", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 _FILES += ["mtp*.safetensors"]

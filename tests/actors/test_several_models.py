@@ -27,7 +27,7 @@ from stepfuse import (
     UnavailableError,
 )
 from stepfuse.actors.models import text_side
-from stepfuse.config.progress import pause
+from stepfuse.config.long_work import pause
 from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.loading import assembly
 from support.adapters import write_adapter

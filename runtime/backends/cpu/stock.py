@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from stepfuse.config.progress import pause
+from stepfuse.config.long_work import pause
 from stepfuse.runtime.backends.cpu.calls import addresses
 from stepfuse.runtime.backends.cpu.experts import grouped
 from stepfuse.runtime.backends.cpu.panels import (

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import infer_quant_config
 
 from stepfuse.config.errors import ModelError
-from stepfuse.config.progress import off_thread
+from stepfuse.config.long_work import off_thread
 from stepfuse.config.settings import DraftMethod
 from stepfuse.runtime.backends.portable.backend import Backend
 from stepfuse.runtime.cache.spec import PooledSpec

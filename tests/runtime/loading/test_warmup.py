@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import mlx.core as mx
 import pytest
 
-from stepfuse.config import progress
+from stepfuse.config import long_work, progress
 from stepfuse.runtime.backends import startup
 from stepfuse.runtime.backends.devices import DEVICES
 from stepfuse.runtime.loading.warmup import warm_up
@@ -88,8 +88,8 @@ def test_it_stops_within_a_round_of_being_cancelled(driver):
     cancelled, before = threading.Event(), driver.stats.forwards
     with (
         shown(lambda *_: cancelled.set()),
-        progress.cancelled_by(cancelled),
-        pytest.raises(progress.Cancelled),
+        long_work.cancelled_by(cancelled),
+        pytest.raises(long_work.Cancelled),
     ):
         warm_up(driver.engine, driver.info, DEVICES["cuda"])
     assert 0 < driver.stats.forwards - before <= 3

@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.utils import load_model
 
-from stepfuse.config import progress
+from stepfuse.config import long_work, progress
 from stepfuse.runtime.backends.selection import current_backend
 from stepfuse.runtime.models import reading
 from stepfuse.runtime.models.loading import PROBE_TOKENS, Model
@@ -160,8 +160,8 @@ def test_a_cancelled_load_stops_between_tensors(tiny, monkeypatch):
     cancel = threading.Event()
     with (
         recorded(cancel.set) as stages,
-        pytest.raises(progress.Cancelled),
-        progress.cancelled_by(cancel),
+        pytest.raises(long_work.Cancelled),
+        long_work.cancelled_by(cancel),
         driving(tiny()),
     ):
         pass
