@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -157,6 +158,20 @@ def test_a_signal_ends_the_running_command_and_the_report_is_printed(run_with, n
     assert (status, psutil.Process().children()) == (1, before)
     rows = {"f0 x 1 0 0 passed", "f1 x 1 0 0 INTERRUPTED", "f2 x 0 0 0 NOT RUN"}
     assert {*rows, "benchmark: NOT RUN", "stepfuse verify: FAILED (interrupted)"} <= {*lines}
+
+
+def test_a_signal_while_a_command_starts_leaves_no_process_behind(run_with, monkeypatch):
+    started, start = [], subprocess.Popen
+
+    def start_and_signal(*arguments, **options):
+        started.append(start(*arguments, **options))
+        signal.raise_signal(signal.SIGTERM)
+        return started[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", start_and_signal)
+    status, lines = run_with("time.sleep(60)", "pass")
+    assert (status, [each.poll() is None for each in started]) == (1, [False])
+    assert "stepfuse verify: FAILED (interrupted)" in lines
 
 
 def test_the_machine_is_described_even_if_mlx_does_not_start(monkeypatch):

@@ -105,8 +105,19 @@ def verify(arguments, scratch):
 
 def _run(command):
     """Returns the exit status, and leaves none of the command's workers or servers behind."""
-    process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, start_new_session=True)
+    # An interruption inside `Popen` would lose the process, so signals wait until it has returned.
+    came = []
+    _on_signals(lambda number, _: came.append(number))
     try:
+        options = {"cwd": ROOT, "stdin": subprocess.DEVNULL, "start_new_session": True}
+        process = subprocess.Popen(command, **options)
+    except Exception:
+        _on_signals(signal.default_int_handler)
+        raise
+    try:
+        _on_signals(signal.default_int_handler)
+        if came:
+            raise KeyboardInterrupt
         return process.wait()
     except KeyboardInterrupt:
         _signal_all(process, signal.SIGINT)
@@ -123,9 +134,13 @@ def _signal_all(process, number):
         os.killpg(process.pid, number)
 
 
-def main(arguments):
+def _on_signals(handler):
     for number in SIGNALS:
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, handler)
+
+
+def main(arguments):
+    _on_signals(signal.default_int_handler)
     with tempfile.TemporaryDirectory() as scratch:
         lines, passed = verify(arguments, Path(scratch))
         print("", *lines, sep="\n", flush=True)
