@@ -20,6 +20,7 @@ from support.engines import PAGED
 from support.families import family, tool
 from support.models import EOS, tokens_for
 from support.serving import assert_same, engine_of, opened, until, wait_until
+from support.staging import cheap_proposals
 
 pytestmark = pytest.mark.anyio
 TOOLS = [tool("now")]
@@ -45,7 +46,7 @@ def sent(monkeypatch):
         send(row, message)
 
     monkeypatch.setattr(RowChannel, "send", counting)
-    monkeypatch.setattr(Engine, "_costs", lambda _: Costs(fixed=1.0, per_token=0.001))
+    cheap_proposals(monkeypatch)
     return counts
 
 

@@ -12,6 +12,7 @@ from support.engines import ON_CUDA
 from support.models import stock_logprobs, tokens_for
 from support.serving import assert_same, opened, until
 from support.sight import asking, noise, write_qwen
+from support.staging import cheap_proposals
 
 pytestmark = pytest.mark.anyio
 FREE = Request(prompt=tokens_for(0, 12), max_tokens=24, temperature=0, ignore_eos=True, logprobs=0)
@@ -131,7 +132,8 @@ def assert_scored_as_by_the_stock_model(folder, prompt, result):
 
 
 @pytest.mark.parametrize("key", [key for key, proof in PROOFS.items() if proof[3]])
-async def test_it_runs_in_a_shared_forward(tiny, tmp_path, key):
+async def test_it_runs_in_a_shared_forward(tiny, tmp_path, monkeypatch, key):
+    cheap_proposals(monkeypatch)
     kind, needed, request, holds = PROOFS[key]
     folder = write_qwen(tmp_path, kind) if "vl" in kind else tiny(kind)
     settings = {"composition": {"mixed_prefill": True, "compiled_decode": False}}

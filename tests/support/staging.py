@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from stepfuse.actors import request as actor
 from stepfuse.actors.grammar import compiler, pace
+from stepfuse.runtime.engine.core import Engine
 from stepfuse.runtime.engine.messages import Costs, Step
 from stepfuse.runtime.models import packed
 from support.serving import engine_of
@@ -33,6 +34,11 @@ def without_warming_up():
         patch.setattr(packed, "SIGHTINGS_TO_COMPILE", 1)
         allow_masked_bursts(patch, after_steps=1)
         yield
+
+
+def cheap_proposals(patch):
+    """Proposals pay in every engine, whatever its own timings say."""
+    patch.setattr(Engine, "_costs", lambda _: Costs(fixed=1.0, per_token=0.001))
 
 
 def steady(engine):

@@ -20,6 +20,7 @@ from stepfuse import GenerationError, Request, RequestError
 from stepfuse.actors.grammar.compiler import Compiler
 from stepfuse.actors.grammar.shapes import Document
 from support.serving import assert_same, opened
+from support.staging import cheap_proposals
 
 pytestmark = pytest.mark.anyio
 SMALL = {"type": "integer", "minimum": 0, "maximum": 99}
@@ -210,7 +211,8 @@ def record_requests():
 
 
 @pytest.mark.parametrize("whitespace", ["spaced", "compact", "flexible"])
-async def test_jumps_and_proposals_save_steps_and_change_nothing(tiny, whitespace):
+async def test_jumps_and_proposals_save_steps_and_change_nothing(tiny, monkeypatch, whitespace):
+    cheap_proposals(monkeypatch)
     runs = []
     for features in (
         [],

@@ -9,12 +9,11 @@ from stepfuse import GenerationError, Request
 from stepfuse.actors.batch import RowChannel
 from stepfuse.actors.grammar import mask_pool, matcher, pace
 from stepfuse.actors.grammar.state import GrammarState
-from stepfuse.runtime.engine.core import Engine
-from stepfuse.runtime.engine.messages import Costs, Grant, Step
+from stepfuse.runtime.engine.messages import Grant, Step
 from support.dictation import ASK
 from support.families import family, tool
 from support.serving import assert_same, opened
-from support.staging import allow_masked_bursts
+from support.staging import allow_masked_bursts, cheap_proposals
 
 pytestmark = pytest.mark.anyio
 RECORD = {
@@ -50,7 +49,7 @@ def sent(monkeypatch):
         send(row, message)
 
     monkeypatch.setattr(RowChannel, "send", counting)
-    monkeypatch.setattr(Engine, "_costs", lambda _: Costs(fixed=1.0, per_token=0.001))
+    cheap_proposals(monkeypatch)
     allow_masked_bursts(monkeypatch, after_steps=0)
     return counts
 

@@ -4,13 +4,13 @@ import mlx.core as mx
 import pytest
 
 from stepfuse import Request
-from stepfuse.runtime.engine.core import Engine
-from stepfuse.runtime.engine.messages import MAX_PROPOSED, Costs, Grant
+from stepfuse.runtime.engine.messages import MAX_PROPOSED, Grant
 from support.dictation import ASK
 from support.engines import DIRECT, driving, needs_kernels
 from support.families import family
 from support.models import EOS, stock_greedy, stock_logprobs, tokens_for
 from support.serving import opened
+from support.staging import cheap_proposals
 
 pytestmark = pytest.mark.usefixtures("short_hits")
 PROMPT = tokens_for(0, 20)
@@ -83,7 +83,7 @@ def test_a_drafts_penalties_count_the_drafts_before_it(tiny):
 
 @pytest.mark.anyio
 async def test_drafts_stop_at_the_budget_for_reasoning(tiny, monkeypatch):
-    monkeypatch.setattr(Engine, "_costs", lambda _: Costs(fixed=1.0, per_token=0.001))
+    cheap_proposals(monkeypatch)
     folder, results = tiny(**family("json_tools")), []
     for settings in ({}, {"composition.draft": {"model": folder, "num_draft_tokens": 4}}):
         async with opened(folder, settings) as runtime:
